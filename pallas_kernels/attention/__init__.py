@@ -1,0 +1,1 @@
+"""Flash attention over packed or paged keys."""

@@ -1,0 +1,187 @@
+"""Attention for requests of one query.
+
+A request that holds at least two lanes' worth of the batch's keys is split over that many lanes,
+and a second kernel merges its pieces. Lengths are read on the device, so one long request among
+short ones, or alone in a large capacity, still fills the GPU.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jaxtyping import Float, Int
+
+from pallas_kernels.attention.core import (
+    Attention,
+    Outputs,
+    Queries,
+    Tiling,
+    attend,
+    empty_softmax,
+    normalise,
+    write,
+    write_padding,
+)
+from pallas_kernels.attention.problem import Inputs, key_count
+from pallas_kernels.batch import Batch
+from pallas_kernels.device import current_device
+from pallas_kernels.launch import launch
+from pallas_kernels.maths import exp2
+from pallas_kernels.schedule import count_lanes, for_each
+from pallas_kernels.tiles import Axis, block, cdiv, div, divide, iota, load, span, store, tile_size
+
+MAX_REQUESTS = 8192  # Each program holds every request's length while it finds its piece.
+_SHORTEST_PIECE = 128
+_WORKSPACE_BYTES = 24 << 20
+_MERGE_PIECES, _MERGE_ELEMENTS = 16, 256
+
+
+class Pieces(NamedTuple):
+    """Lane l's piece of a split request, and the lanes that each request was split over."""
+
+    out: Float[Array, "lanes heads v_dim"]
+    log2_sum: Float[Array, "lanes heads"]
+    first: Int[Array, " requests"]
+    count: Int[Array, " requests"]  # 0 for a request that was not split.
+
+
+def decode(
+    call: Attention,
+    tiling: Tiling,
+    inputs: Inputs,
+    batch: Batch,
+    outputs: Outputs,
+    *,
+    per_core: int = 8,
+) -> Outputs:
+    """Writes the rows of one-query requests; and the padding, unless prefill ran before."""
+    alone = isinstance(outputs.out, jax.ShapeDtypeStruct)
+    tiles = pl.cdiv(call.group, tiling.rows)
+    width = call.kv_heads * tiles
+    budget = _WORKSPACE_BYTES if alone else min(_WORKSPACE_BYTES, outputs.out.nbytes)
+    spare = (budget - 8 * batch.requests - 1024) // (4 * call.heads * (call.v_dim + 1))
+    lanes = max(1, per_core * current_device().cores // width)
+    splits = min(lanes, spare)
+    if splits < 2:
+        splits = 0
+    lanes = min(lanes, max(splits, batch.requests))
+
+    def visible_keys(batch: Batch, request: Array) -> tuple[Array, Array]:
+        start, end = batch.rows(request)
+        keys = key_count(batch, request)
+        low, high = call.mask.reach(keys - 1, keys - 1, keys)
+        return low, jnp.where(end - start == 1, high, low)
+
+    def kernel(
+        program: Array, inputs: Inputs, batch: Batch, outputs: Outputs, pieces: Pieces | None
+    ) -> None:
+        lane, rest = divide(program, width)
+        kv_head, tile = divide(rest, tiles)
+        requests = jnp.minimum(iota(tile_size(batch.requests)), batch.requests)
+        counts = jnp.zeros_like(requests)
+        if pieces is not None:
+            # In float32, as the sum can pass 2³¹. The margin keeps the pieces within `splits`.
+            low, high = visible_keys(batch, requests)
+            lengths = (high - low).astype(jnp.float32)
+            share = jnp.maximum(jnp.sum(lengths) / (splits + 0.5), _SHORTEST_PIECE)
+            counts = (lengths / share).astype(jnp.int32)
+            counts = jnp.where(counts > 1, counts, jnp.int32(0))
+        ends = jnp.cumsum(counts, dtype=jnp.int32)
+        taken = jnp.max(ends)
+        owner = jnp.sum((ends <= lane).astype(jnp.int32), dtype=jnp.int32)
+
+        def run(item: Array) -> None:
+            """Items are the pieces, and then every request; a split one only records its lanes."""
+            is_piece = item < taken
+            request = jnp.where(is_piece, owner, item - taken)
+            count = jnp.max(jnp.where(requests == request, counts, jnp.int32(0)))
+            first = jnp.max(jnp.where(requests == request, ends - counts, jnp.int32(0)))
+            start, end = batch.rows(request)
+            if pieces is not None:
+                store(pieces.first, request, value=first, where=~is_piece & (rest == 0))
+                store(pieces.count, request, value=count, where=~is_piece & (rest == 0))
+
+            @pl.when((end - start == 1) & (is_piece | (count == 0)))
+            def _() -> None:
+                low, high = visible_keys(batch, request)
+                origin = div(low, tiling.keys) * tiling.keys
+                size = cdiv(cdiv(high - origin, tiling.keys), jnp.maximum(count, 1)) * tiling.keys
+                origin += jnp.where(is_piece, item - first, jnp.int32(0)) * size
+                low, high = jnp.maximum(low, origin), jnp.minimum(high, origin + size)
+                rows = tile * tiling.rows
+                queries = Queries.locate(call, batch, request, kv_head, rows, tiling.rows)
+                result = attend(call, tiling, inputs, batch, queries, low, high)
+                write(call, outputs, queries.token, queries.head, queries.valid & ~is_piece, result)
+                if pieces is not None:
+                    heads = Axis(queries.head, queries.valid & is_piece)
+                    columns = block(0, call.v_width, call.v_dim)
+                    store(pieces.out, lane, heads, columns, value=result[0])
+                    store(pieces.log2_sum, lane, heads, value=result[1])
+
+        for_each(lane, lanes, taken + batch.count, run)
+        if alone:
+            write_padding(call, outputs, batch, program, lanes * width)
+
+    space = Pieces(
+        jax.ShapeDtypeStruct((splits, call.heads, call.v_dim), jnp.float32),
+        jax.ShapeDtypeStruct((splits, call.heads), jnp.float32),
+        jax.ShapeDtypeStruct((batch.requests,), jnp.int32),
+        jax.ShapeDtypeStruct((batch.requests,), jnp.int32),
+    )
+    results = launch(
+        kernel,
+        name="attention_decode",
+        inputs={"inputs": inputs, "batch": batch},
+        outputs={"outputs": outputs, "pieces": space if splits else None},
+        programs=lanes * width,
+        warps=tiling.warps,
+        stages=tiling.stages,
+    )
+    outputs = Outputs(*results["outputs"])
+    return _merge(call, batch, results["pieces"], outputs) if splits else outputs
+
+
+def _merge(call: Attention, batch: Batch, pieces: Pieces, outputs: Outputs) -> Outputs:
+    """Averages each split request's pieces, weighted by their sums."""
+    height = max(1, _MERGE_ELEMENTS // call.v_width)
+    blocks = pl.cdiv(call.heads, height)
+    lanes = count_lanes(batch.requests, blocks, 8)
+
+    def kernel(program: Array, batch: Batch, pieces: Pieces, outputs: Outputs) -> None:
+        lane, number = divide(program, blocks)
+        heads, columns = block(number, height, call.heads), block(0, call.v_width, call.v_dim)
+
+        def run(request: Array) -> None:
+            first, count = pieces.first[request], pieces.count[request]
+
+            def fold(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+                output, maximum, total = carry
+                some = span(first + i * _MERGE_PIECES, _MERGE_PIECES, first + count)
+                log2_sum = load(pieces.log2_sum, some, heads, other=-jnp.inf)
+                parts = load(pieces.out, some, heads, columns)
+                peak = jnp.maximum(maximum, jnp.max(log2_sum, axis=0))
+                weights, shrink = exp2(log2_sum - peak), exp2(maximum - peak)
+                output = output * shrink[:, None] + jnp.sum(weights[:, :, None] * parts, axis=0)
+                return output, peak, total * shrink + jnp.sum(weights, axis=0)
+
+            @pl.when(count > 0)
+            def _() -> None:
+                empty = empty_softmax(height, call.v_width)
+                state = lax.fori_loop(jnp.int32(0), cdiv(count, _MERGE_PIECES), fold, empty)
+                token, _ = batch.rows(request)
+                valid = heads.index < call.heads
+                write(call, outputs, token, heads.index, valid, normalise(*state))
+
+        for_each(lane, lanes, batch.count, run)
+
+    results = launch(
+        kernel,
+        name="attention_merge",
+        inputs={"batch": batch, "pieces": pieces},
+        outputs={"outputs": outputs},
+        programs=lanes * blocks,
+        warps=4,
+    )
+    return Outputs(*results["outputs"])

@@ -1,0 +1,71 @@
+"""Attention for requests of many queries: a program takes a tile of queries through its keys."""
+
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels.attention.core import (
+    Attention,
+    Outputs,
+    Queries,
+    Tiling,
+    attend,
+    write,
+    write_padding,
+)
+from pallas_kernels.attention.problem import Inputs
+from pallas_kernels.batch import Batch
+from pallas_kernels.launch import launch
+from pallas_kernels.schedule import count_lanes, count_tiles, find_tile, for_each
+from pallas_kernels.tiles import divide
+
+import re
+
+
+def prefill(
+    call: Attention, tiling: Tiling, inputs: Inputs, batch: Batch, outputs: Outputs, shortest: int
+) -> Outputs:
+    """Writes the rows of requests with at least `shortest` queries, and the padding rows."""
+    opts = dict((k, int(v)) for k, v in re.findall(r"([a-z])=(\d+)", tiling.variant.partition(":")[2]))
+    import dataclasses
+    tiling = dataclasses.replace(tiling, variant=tiling.variant.partition(":")[0])
+    full = pl.cdiv(call.tokens * call.group, tiling.rows)
+    lanes = full + min(batch.requests, max(full // 2, 16))
+    lanes = pl.cdiv(lanes, opts.get("p", 1))
+    together = min(opts.get("h", 1), call.kv_heads)
+
+    def kernel(program: Array, inputs: Inputs, batch: Batch, outputs: Outputs) -> None:
+        # Neighbouring programs take neighbouring tiles of one head, and share its keys in L2.
+        rest, member = divide(program, together)
+        kv_head, lane = divide(rest, lanes)
+        kv_head = kv_head * together + member
+        items = count_tiles(batch, tiling.rows, call.group)
+
+        def run(item: Array) -> None:
+            # Later tiles see more keys, so they start first.
+            request, tile = find_tile(batch, items - 1 - item, tiling.rows, call.group)
+            start, end = batch.rows(request)
+            first = tile * tiling.rows
+
+            @pl.when((end - start >= shortest) & (first < (end - start) * call.group))
+            def _() -> None:
+                queries = Queries.locate(call, batch, request, kv_head, first, tiling.rows)
+                low, high = call.mask.reach(queries.oldest, queries.newest, queries.keys)
+                result = attend(call, tiling, inputs, batch, queries, low, high)
+                write(call, outputs, queries.token, queries.head, queries.valid, result)
+
+        if opts.get("o"):
+            pl.when(lane < items)(lambda: run(lane))
+        else:
+            for_each(lane, lanes, items, run)
+        write_padding(call, outputs, batch, program, lanes * call.kv_heads)
+
+    results = launch(
+        kernel,
+        name="attention_prefill",
+        inputs={"inputs": inputs, "batch": batch},
+        outputs={"outputs": outputs},
+        programs=lanes * call.kv_heads,
+        warps=tiling.warps,
+        stages=tiling.stages,
+    )
+    return Outputs(*results["outputs"])

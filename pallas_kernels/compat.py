@@ -1,0 +1,41 @@
+"""Everything that depends on the version of JAX, or on an optional package."""
+
+import functools
+import importlib
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import jax
+from jax.extend import core
+
+
+def pallas_triton() -> ModuleType:
+    """Pallas's Triton backend. JAX has deprecated it, so nothing imports it until it is used."""
+    return importlib.import_module("jax.experimental.pallas.triton")
+
+
+@functools.cache
+def import_failure(module: str) -> str | None:
+    """Why `module` cannot be imported, or None if it can."""
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        return f"{module} cannot be imported ({error})"
+    return None
+
+
+def abstract_gpu() -> tuple[str, int] | None:
+    """The kind and core count of the GPU that an enclosing `use_abstract_mesh` compiles for."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    if device is None or "NVIDIA" not in device.device_kind:
+        return None
+    return device.device_kind, device.num_cores or 1
+
+
+def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
+    """Every equation of a jaxpr, open or closed, and of the jaxprs nested in it."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from equations(inner)

@@ -1,0 +1,204 @@
+"""Causal depthwise convolution over a pool of histories.
+
+With e = history ‖ x:  y[t] = φ(bias + Σⱼ w[j]·e[t + j]),  and the history becomes e's last W − 1.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jaxtyping import Float
+
+from pallas_kernels.batch import Batch
+from pallas_kernels.launch import Ref, launch
+from pallas_kernels.maths import activate
+from pallas_kernels.schedule import count_lanes, count_tiles, fill_rows, find_tile, for_each
+from pallas_kernels.tiles import (
+    Axis,
+    block,
+    cdiv,
+    divide,
+    finish_reads,
+    iota,
+    load,
+    load_f32,
+    span,
+    store,
+    tile_size,
+)
+
+MAX_TAPS = 9  # Only a request's first tile reads its history, so a tile spans taps − 1 rows.
+
+
+class Inputs(NamedTuple):
+    x: Float[Array, "*tokens channels"]
+    weight: Float[Array, "channels taps"]
+    bias: Float[Array, " channels"] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    rows: int  # Of one tile: tokens in prefill, requests in decode.
+    channels: int
+    warps: int
+    steps: int = 1  # Tiles that share one search and one load of the weights, in prefill.
+    programs_per_core: int = 64
+
+
+PREFILL = Config(rows=16, channels=256, warps=4, steps=4, programs_per_core=128)
+DECODE = Config(rows=4, channels=256, warps=4)
+
+
+class Filter(NamedTuple):
+    """The weights of one block of channels."""
+
+    taps: Sequence[Array]
+    bias: Array | None
+    activation: str | None
+
+    @classmethod
+    def load(cls, inputs: Inputs, channels: Axis, activation: str | None) -> "Filter":
+        width = inputs.weight.shape[1]
+        taps = span(0, tile_size(width), width)
+        weight = load_f32(inputs.weight, channels, taps)  # Whole rows: a column alone is strided.
+        columns = [jnp.sum(jnp.where(taps.index == j, weight, 0), axis=1) for j in range(width)]
+        bias = None if inputs.bias is None else load_f32(inputs.bias, channels)
+        return cls(columns, bias, activation)
+
+    def __call__(self, window: Sequence[Array]) -> Array:
+        """Filters W tiles in the pool's dtype, oldest first."""
+        total = self.taps[0] * window[0].astype(jnp.float32)
+        if self.bias is not None:
+            total += self.bias
+        for tap, tile in zip(self.taps[1:], window[1:], strict=True):
+            total += tap * tile.astype(jnp.float32)
+        return activate(total, self.activation).astype(window[0].dtype)
+
+
+def prefill(
+    inputs: Inputs,
+    pool: Float[Array, "slots history channels"],
+    batch: Batch,
+    *,
+    activation: str | None,
+    config: Config = PREFILL,
+) -> tuple[Float[Array, "tokens channels"], Float[Array, "slots history channels"]]:
+    """Requests of any length. A request's first program alone touches its slots."""
+    tokens, width = inputs.x.shape
+    history = inputs.weight.shape[1] - 1
+    size = tile_size(width, most=config.channels)
+    blocks = pl.cdiv(width, size)
+    stride = config.rows * config.steps
+    lanes = count_lanes(tokens // stride + batch.requests, blocks, config.programs_per_core)
+
+    def kernel(program: Array, inputs: Inputs, batch: Batch, y: Ref, pool: Ref) -> None:
+        lane, number = divide(program, blocks)
+        channels = block(number, size, width)
+        apply = Filter.load(inputs, channels, activation)
+
+        def run(item: Array) -> None:
+            request, tile = find_tile(batch, item, stride)
+            start, end = batch.rows(request)
+            slots = batch.slots(request)
+            first = start + tile * stride
+
+            def new(rows: Array, valid: Array) -> Array:
+                return load(inputs.x, Axis(rows, valid), channels).astype(pool.dtype)
+
+            def new_or_old(rows: Array, valid: Array) -> Array:
+                """Rows before the request's start are its history."""
+                is_old = rows < start
+                columns = Axis(rows - start + history, is_old & valid & slots.resumes)
+                old = load(pool, slots.source, columns, channels)
+                return jnp.where(is_old[:, None], old, new(rows, valid & ~is_old))
+
+            def emit(first: Array, read: Callable[[Array, Array], Array]) -> None:
+                rows = first + iota(config.rows)
+                valid = rows < end
+                window = [read(rows - back, valid) for back in range(history, -1, -1)]
+                store(y, Axis(rows, valid), channels, value=apply(window))
+
+            opens = slots.live & (tile == 0)
+
+            @pl.when(opens)
+            def _() -> None:
+                emit(start, new_or_old)
+                columns = iota(tile_size(history))
+                kept = new_or_old(end - history + columns, columns < history)
+                finish_reads()
+                store(pool, slots.target, Axis(columns, columns < history), channels, value=kept)
+
+            stop = jnp.clip(end, first, first + stride)
+            steps = jnp.where(slots.live, cdiv(stop - first, config.rows), jnp.int32(0))
+            lax.fori_loop(
+                opens.astype(jnp.int32), steps, lambda i, _: emit(first + i * config.rows, new), None
+            )
+            fill_rows(y, first, jnp.where(slots.live, first, stop), channels)
+
+        for_each(lane, lanes, count_tiles(batch, stride), run)
+        fill_rows(y, batch.tokens, tokens, channels, lane=lane, lanes=lanes)
+
+    return _launch(kernel, "conv_prefill", inputs, pool, batch, lanes * blocks, config)
+
+
+def decode(
+    inputs: Inputs,
+    pool: Float[Array, "slots history channels"],
+    batch: Batch,
+    *,
+    activation: str | None,
+    config: Config = DECODE,
+) -> tuple[Float[Array, "tokens channels"], Float[Array, "slots history channels"]]:
+    """Requests of at most one token, several to a tile."""
+    tokens, width = inputs.x.shape
+    history = inputs.weight.shape[1] - 1
+    size = tile_size(width, most=config.channels)
+    blocks = pl.cdiv(width, size)
+    lanes = count_lanes(pl.cdiv(batch.requests, config.rows), blocks, config.programs_per_core)
+
+    def kernel(program: Array, inputs: Inputs, batch: Batch, y: Ref, pool: Ref) -> None:
+        lane, number = divide(program, blocks)
+        channels = block(number, size, width)
+        apply = Filter.load(inputs, channels, activation)
+
+        def run(item: Array) -> None:
+            requests = jnp.minimum(item * config.rows + iota(config.rows), batch.requests)
+            start, end = batch.rows(requests)
+            slots = batch.slots(requests)
+            source, target = Axis(slots.source, slots.resumes), Axis(slots.target, slots.live)
+            window = [load(pool, source, j, channels) for j in range(history)]
+            window.append(load(inputs.x, Axis(start, slots.live), channels).astype(pool.dtype))
+            output = jnp.where(slots.live[:, None], apply(window), 0)
+            finish_reads()
+            store(y, Axis(start, end > start), channels, value=output)
+            for j in range(history):
+                store(pool, target, j, channels, value=window[j + 1])
+
+        for_each(lane, lanes, cdiv(batch.count, config.rows), run)
+        fill_rows(y, batch.tokens, tokens, channels, lane=lane, lanes=lanes)
+
+    return _launch(kernel, "conv_decode", inputs, pool, batch, lanes * blocks, config)
+
+
+def _launch(
+    kernel: Callable[..., None],
+    name: str,
+    inputs: Inputs,
+    pool: Array,
+    batch: Batch,
+    programs: int,
+    config: Config,
+) -> tuple[Array, Array]:
+    results = launch(
+        kernel,
+        name=name,
+        inputs={"inputs": inputs, "batch": batch},
+        outputs={"y": jax.ShapeDtypeStruct(inputs.x.shape, inputs.x.dtype), "pool": pool},
+        programs=programs,
+        warps=config.warps,
+    )
+    return results["y"], results["pool"]

@@ -1,0 +1,73 @@
+"""Launch a Pallas kernel on the Triton backend, or in the interpreter where there is no GPU."""
+
+import contextvars
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import jax
+from jax.experimental import pallas as pl
+
+from pallas_kernels import compat
+from pallas_kernels.device import current_device
+
+Ref: TypeAlias = Any
+
+_INTERPRETING = contextvars.ContextVar("interpreting", default=True)
+
+
+def compiling_kernel() -> bool:
+    """Whether the code being traced is the body of a kernel for a GPU."""
+    return not _INTERPRETING.get()
+
+
+def launch(
+    kernel: Callable[..., None],
+    *,
+    name: str,
+    inputs: Mapping[str, Any],
+    outputs: Mapping[str, Any],
+    programs: int,
+    warps: int,
+    stages: int = 1,
+) -> dict[str, Any]:
+    """Runs `kernel(program, **inputs, **outputs)`, with every array replaced by a whole-array ref.
+
+    The grid has one axis, since only CUDA's first may pass 65,535. Kernels get its size as a
+    Python number: JAX 0.11 can reuse a trace with a stale `pl.num_programs`.
+
+    Args:
+        inputs: Pytrees of arrays, by the kernel's parameter names.
+        outputs: Likewise. A `jax.ShapeDtypeStruct` is allocated; an array is updated in place.
+
+    Returns:
+        The outputs, by name.
+    """
+    interpret = not current_device().is_nvidia
+    operands, input_tree = jax.tree.flatten(dict(inputs))
+    results, output_tree = jax.tree.flatten(dict(outputs))
+    updated = [i for i, r in enumerate(results) if not isinstance(r, jax.ShapeDtypeStruct)]
+
+    def body(*refs: Ref) -> None:
+        token = _INTERPRETING.set(interpret)
+        try:
+            kernel(
+                pl.program_id(0),
+                **input_tree.unflatten(refs[: len(operands)]),
+                **output_tree.unflatten(refs[-len(results) :]),
+            )
+        finally:
+            _INTERPRETING.reset(token)
+
+    params = None
+    if not interpret:
+        params = compat.pallas_triton().CompilerParams(num_warps=warps, num_stages=stages)
+    call = pl.pallas_call(
+        body,
+        out_shape=[jax.ShapeDtypeStruct(r.shape, r.dtype) for r in results],
+        grid=(programs,),
+        input_output_aliases={len(operands) + n: i for n, i in enumerate(updated)},
+        compiler_params=params,
+        interpret=interpret,
+        name=name,
+    )
+    return dict(output_tree.unflatten(call(*operands, *(results[i] for i in updated))))

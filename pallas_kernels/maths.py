@@ -1,0 +1,54 @@
+"""Arithmetic that kernels share. It also runs outside a kernel, as plain `jax.numpy`."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels import compat
+from pallas_kernels.launch import compiling_kernel
+
+LOG2_E = math.log2(math.e)
+
+
+def dot(a: Array, b: Array) -> Array:
+    """a·b, accumulated in float32. float32 operands get IEEE products, never TF32."""
+    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else lax.Precision.DEFAULT
+    return jnp.dot(a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def exp2(x: Array) -> Array:
+    """2ˣ to 2 ulp, with subnormal results flushed to zero."""
+    return _instruction("ex2.approx.ftz.f32", x) if compiling_kernel() else jnp.exp2(x)
+
+
+def sigmoid(x: Array) -> Array:
+    if compiling_kernel():
+        return _instruction("rcp.approx.ftz.f32", 1 + exp2(-LOG2_E * x))
+    return jax.nn.sigmoid(x)
+
+
+def silu(x: Array) -> Array:
+    return x * sigmoid(x)
+
+
+def softplus(x: Array) -> Array:
+    """ln(1 + eˣ) up to 20, and x above."""
+    return jnp.where(x > 20, x, jnp.log1p(jnp.exp(jnp.minimum(x, 20))))
+
+
+def activate(x: Array, activation: str | None) -> Array:
+    return x if activation is None else {"silu": silu, "sigmoid": sigmoid}[activation](x)
+
+
+def _instruction(name: str, x: Array) -> Array:
+    """One special-function instruction; libdevice's versions add several around it."""
+    (result,) = compat.pallas_triton().elementwise_inline_asm(
+        f"{name} $0, $1;",
+        args=[x],
+        constraints="=f,f",
+        pack=1,
+        result_shape_dtypes=[jax.ShapeDtypeStruct(x.shape, jnp.float32)],
+    )
+    return jnp.asarray(result)

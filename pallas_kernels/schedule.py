@@ -1,0 +1,87 @@
+"""Sharing a ragged batch among a fixed number of programs.
+
+Grids are static, but the work is only known on the device. So a grid has some number of *lanes*,
+and lane l takes items l, l + lanes, … until the real work ends. Unused capacity launches no extra
+programs, and programs find their request from the batch's table with no table of tiles.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.batch import START, Batch
+from pallas_kernels.device import current_device
+from pallas_kernels.launch import Ref
+from pallas_kernels.tiles import Axis, Index, cdiv, div, iota, span, store, tile_size
+
+_SEARCH_WIDTH = 256
+_FILL_ELEMENTS = 4096
+
+
+def count_lanes(most_items: int, programs_per_item: int, programs_per_core: int) -> int:
+    """A lane for each item that the capacity allows, up to a bound on the size of the grid."""
+    bound = programs_per_core * current_device().cores // programs_per_item
+    return max(1, min(most_items, bound))
+
+
+def for_each(lane: Index, lanes: int, count: Index, body: Callable[[Array], None]) -> None:
+    """Calls `body` on this lane's share of the items 0 … count − 1."""
+    steps = cdiv(jnp.maximum(count - lane, 0), lanes)
+    lax.fori_loop(jnp.int32(0), steps, lambda i, _: body(lane + i * lanes), None)
+
+
+def find_request(batch: Batch, first_item: Callable[[Array, Array], Array], item: Array) -> Array:
+    """The last request r with `first_item(r, START[r]) <= item`; `first_item` never decreases."""
+    width = tile_size(batch.requests, 2, _SEARCH_WIDTH)
+    strides = [1]
+    while strides[-1] * width < batch.requests:
+        strides.append(strides[-1] * width)
+    found = jnp.int32(0)
+    for stride in reversed(strides):
+        probes = found + stride * iota(width)
+        request = jnp.minimum(probes, batch.requests)
+        reached = first_item(request, batch.field(START, request)) <= item
+        found = jnp.max(jnp.where(reached & (probes < batch.requests), probes, found))
+    return found
+
+
+def count_tiles(batch: Batch, size: Index, rows_per_token: int = 1) -> Array:
+    """The number of items that `find_tile` needs to cover the batch."""
+    return div(batch.tokens * rows_per_token, size) + batch.count
+
+
+def find_tile(
+    batch: Batch, item: Array, size: Index, rows_per_token: int = 1
+) -> tuple[Array, Array]:
+    """The request that owns an item, and which of its tiles of `size` rows the item is.
+
+    Request r's items begin at ⌊first row / size⌋ + r. That leaves room for all its tiles without a
+    prefix sum, and at most one spare item, whose tile lies past the request's end.
+    """
+
+    def first_item(request: Array, start: Array) -> Array:
+        return div(start * rows_per_token, size) + request
+
+    request = find_request(batch, first_item, item)
+    return request, item - first_item(request, batch.field(START, request))
+
+
+def fill_rows(
+    ref: Ref,
+    first: Index,
+    end: Index,
+    *rest: Index | Axis,
+    lane: Index = 0,
+    lanes: int = 1,
+    value: float = 0,
+) -> None:
+    """Sets `ref[first:end, *rest]` to a value; each of `lanes` callers does its share."""
+    width = math.prod(len(i.index) for i in rest if isinstance(i, Axis))
+    height = max(1, _FILL_ELEMENTS // width)
+
+    def fill(tile: Array) -> None:
+        store(ref, span(first + tile * height, height, end), *rest, value=value)
+
+    for_each(lane, lanes, cdiv(jnp.maximum(end - first, 0), height), fill)

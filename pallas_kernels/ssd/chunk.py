@@ -1,0 +1,93 @@
+"""The Mamba-2 recurrence for one head, a chunk of tokens at a time, inside a kernel.
+
+With aₜ = Σ_{s≤t} A·Δₛ over the chunk, and S₀ the state that enters it:
+
+    yₜ = exp(aₜ)·S₀Cₜ + Σ_{s≤t} (Cₜ·Bₛ)·exp(aₜ − aₛ)·Δₛ·xₛ
+    S  = exp(a_last)·S₀ + Σₛ exp(a_last − aₛ)·Δₛ·xₛ Bₛᵀ
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.launch import Ref
+from pallas_kernels.maths import LOG2_E, dot, exp2, silu
+from pallas_kernels.ssd.inputs import LOG2_DECAY_FLOOR, Head, Inputs, StepSize
+from pallas_kernels.tiles import Axis, cdiv, iota, load, load_f32, span, store
+
+
+def scan(
+    inputs: Inputs,
+    y: Ref | None,
+    state: Array,
+    rows: tuple[Array, Array],
+    tile: tuple[Array, Axis, Axis],
+    *,
+    step_size: StepSize,
+    chunk: int,
+    variant: str = "",
+) -> tuple[Array, Array]:
+    """Advances a tile (head, dims, columns) of the state over token rows [first, end).
+
+    Writes the outputs to `y`, if given. Returns the state and log₂ of its whole decay.
+    """
+    first, end = rows
+    head, dims, columns = tile
+    params = Head.load(inputs, head, dims)
+    rate = params.A * LOG2_E
+    dtype = inputs.x.dtype
+    step = iota(chunk)
+
+    def load_dt(i: Array) -> Array:
+        return load(inputs.dt, span(first + i * chunk, chunk, end), head)
+
+    def prepare(dt, i):
+        delta = jnp.where(first + i * chunk + step < end, step_size(dt, params.dt_bias), 0)
+        a = jnp.cumsum(jnp.maximum(rate * delta, LOG2_DECAY_FLOOR))
+        last = jnp.sum(jnp.where(step == chunk - 1, a, 0))
+        return delta, a, last
+
+    def advance(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        state, whole, dt = carry
+        tokens = span(first + i * chunk, chunk, end)
+        if "n" in variant:
+            dt = following = load_dt(i)
+        else:
+            following = load_dt(i + 1)
+        x = load(inputs.x, tokens, head, dims)
+        b = load(inputs.B, tokens, params.group, columns)
+        delta, a, last = prepare(dt, i)
+
+        if y is not None:
+            c = load(inputs.C, tokens, params.group, columns)
+            fold = "f" in variant and params.D is not None and params.D.ndim == 0
+            if "t" in variant:
+                decay = exp2(a[None, :] - a[:, None]) * delta[:, None]
+                scores = jnp.where(step[:, None] <= step[None, :], dot(b, c.T) * decay, 0)
+                if fold:
+                    scores += jnp.where(step[:, None] == step[None, :], params.D, 0)
+                output = dot(state.astype(dtype), c.T) * exp2(a)[None, :]
+                output = (output + dot(x.T, scores.astype(dtype))).T
+            else:
+                decay = exp2(a[:, None] - a[None, :]) * delta[None, :]
+                scores = jnp.where(step[:, None] >= step[None, :], dot(c, b.T) * decay, 0)
+                if fold:
+                    scores += jnp.where(step[:, None] == step[None, :], params.D, 0)
+                output = dot(c, state.astype(dtype).T) * exp2(a)[:, None]
+                output += dot(scores.astype(dtype), x)
+            if params.D is not None and not fold:
+                output += params.D * x.astype(jnp.float32)
+            if inputs.z is not None:
+                output *= silu(load_f32(inputs.z, tokens, head, dims))
+            store(y, tokens, head, dims, value=output)
+
+        weight = exp2(last - a) * delta
+        if "x" in variant:
+            weighted = (x.T.astype(jnp.float32) * weight[None, :]).astype(dtype)
+        else:
+            weighted = (x.astype(jnp.float32) * weight[:, None]).astype(dtype).T
+        return exp2(last) * state + dot(weighted, b), whole + last, following
+
+    zero = jnp.int32(0)
+    carry = (state, jnp.float32(0), load_dt(zero))
+    state, whole, _ = lax.fori_loop(zero, cdiv(end - first, chunk), advance, carry)
+    return state, whole

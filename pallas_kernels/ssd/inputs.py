@@ -1,0 +1,80 @@
+"""The operands of the Mamba-2 recurrence.
+
+    Δ = clamp(softplus(dt + dt_bias))
+    S ← exp(A·Δ)·S + Δ·x Bᵀ
+    y = (S C + D ⊙ x) ⊙ silu(z)
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from pallas_kernels.maths import softplus
+from pallas_kernels.tiles import Axis, div, load_f32
+
+MAX_STATE = 512  # A tile of the state spans all its columns.
+
+# A chunk takes differences of summed log decays, which one huge term would swamp. Nothing survives
+# a decay of 2⁻¹⁵⁰ in float32, so flooring each term there changes no result.
+LOG2_DECAY_FLOOR = -150.0
+
+
+class Inputs(NamedTuple):
+    x: Float[Array, "*tokens heads dim"]
+    dt: Float[Array, "*tokens heads"]
+    A: Float[Array, " heads"]
+    B: Float[Array, "*tokens groups state"]
+    C: Float[Array, "*tokens groups state"]
+    D: Float[Array, " heads"] | Float[Array, "heads dim"] | None
+    z: Float[Array, "*tokens heads dim"] | None
+    dt_bias: Float[Array, " heads"] | None
+
+    def map_tokens(self, fn: Callable[[Array], Array]) -> "Inputs":
+        """Applies `fn` to the operands that have token axes."""
+        z = None if self.z is None else fn(self.z)
+        return self._replace(x=fn(self.x), dt=fn(self.dt), B=fn(self.B), C=fn(self.C), z=z)
+
+
+@dataclasses.dataclass(frozen=True)
+class StepSize:
+    """How dt becomes Δ."""
+
+    softplus: bool
+    low: float
+    high: float
+
+    def __call__(self, dt: Array, bias: Array | None) -> Array:
+        delta = dt.astype(jnp.float32)
+        if bias is not None:
+            delta += bias.astype(jnp.float32)
+        if self.softplus:
+            delta = softplus(delta)
+        # Selects, since a GPU's min and max would swallow a NaN.
+        delta = jnp.where(delta < self.low, self.low, delta)
+        return delta if self.high == math.inf else jnp.where(delta > self.high, self.high, delta)
+
+
+class Head(NamedTuple):
+    """One head's parameters in float32, inside a kernel."""
+
+    group: Array
+    A: Array
+    D: Array | None  # A scalar, or one value for each of `dims`.
+    dt_bias: Array | None
+
+    @classmethod
+    def load(cls, inputs: Inputs, head: Array, dims: Axis) -> "Head":
+        skip = None
+        if inputs.D is not None:
+            skip = load_f32(inputs.D, head, *([dims] if inputs.D.ndim == 2 else []))
+        return cls(
+            group=div(head, inputs.x.shape[1] // inputs.B.shape[1]),
+            A=load_f32(inputs.A, head),
+            D=skip,
+            dt_bias=None if inputs.dt_bias is None else load_f32(inputs.dt_bias, head),
+        )

@@ -1,0 +1,192 @@
+"""Mamba-2 prefill: one fused kernel scans each request and head, from slot to slot.
+
+A request that holds more than its share of the batch would leave most of the GPU idle, so it is cut
+into *segments* that run side by side. A lighter kernel runs first, and only for such requests: it
+finds each segment's effect on the state, from which the fused kernel gets each entering state.
+"""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jaxtyping import Float
+
+from pallas_kernels.batch import Batch
+from pallas_kernels.device import current_device
+from pallas_kernels.launch import Ref, launch
+from pallas_kernels.maths import exp2
+from pallas_kernels.schedule import (
+    count_lanes,
+    count_tiles,
+    fill_rows,
+    find_request,
+    find_tile,
+    for_each,
+)
+from pallas_kernels.ssd.chunk import scan
+from pallas_kernels.ssd.inputs import Inputs, StepSize
+from pallas_kernels.tiles import (
+    Axis,
+    block,
+    cdiv,
+    div,
+    divide,
+    finish_reads,
+    load_f32,
+    store,
+    tile_size,
+)
+
+_SHORTEST_SEGMENT = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    chunk: int = 64
+    dims: int = 64  # Rows of the state in one tile.
+    warps: int = 4
+    stages: int = 2
+    resident: int = 2  # Programs that one core runs at once; segments aim to fill these places.
+    programs_per_core: int = 32
+    variant: str = "tx"
+
+
+class Effects(NamedTuple):
+    """Entry k of a cut request takes S to 2^decay·S + state. Entry 0 holds its initial state."""
+
+    state: Float[Array, "entries heads dim state"]
+    decay: Float[Array, "entries tiles"]
+
+
+def choose_config(inputs: Inputs) -> Config:
+    return Config()
+
+
+def prefill(
+    inputs: Inputs,
+    pool: Float[Array, "slots heads dim state"],
+    batch: Batch,
+    *,
+    step_size: StepSize,
+    config: Config | None = None,
+) -> tuple[Float[Array, "tokens heads dim"], Float[Array, "slots heads dim state"]]:
+    config = config or choose_config(inputs)
+    tokens, heads, dim = inputs.x.shape
+    state_size = pool.shape[-1]
+    height, width = tile_size(dim, 16, config.dims), tile_size(state_size, 16)
+    blocks = pl.cdiv(dim, height)
+    tiles = heads * blocks
+    run_chunks = functools.partial(
+        scan, step_size=step_size, chunk=config.chunk, variant=config.variant
+    )
+
+    # The batch is worth `shares` segments. Each takes two entries, and all of those together must
+    # stay smaller than the output.
+    shares = min(
+        config.resident * current_device().cores // tiles,
+        tokens // _SHORTEST_SEGMENT,
+        tokens * inputs.x.dtype.itemsize // (8 * (state_size + 1)),
+    )
+    cuts = shares > 1 and batch.longest > _SHORTEST_SEGMENT
+    lanes = count_lanes(batch.requests + cuts * shares, tiles, config.programs_per_core)
+
+    def segment_length(batch: Batch) -> Array:
+        share = jnp.maximum(cdiv(batch.tokens, shares), _SHORTEST_SEGMENT)
+        return cdiv(share, config.chunk) * config.chunk
+
+    def is_cut(length: Array, segment: Array) -> Array:
+        """Cutting off less than half a segment costs more than it saves."""
+        return (length > segment + div(segment, 2)) & cuts
+
+    def first_entry(start: Array, segment: Array) -> Array:
+        """A cut request has ⌈L / segment⌉ ≤ 2·⌊L / segment⌋ entries, so these never overlap."""
+        return 2 * div(start, segment)
+
+    def state_tile(number: Array) -> tuple[Array, Axis, Axis]:
+        head, part = divide(number, blocks)
+        return head, block(part, height, dim), block(0, width, state_size)
+
+    def summarise(program: Array, inputs: Inputs, batch: Batch, pool: Ref, effects: Effects) -> None:
+        entry, number = divide(program, tiles)
+        tile, segment = state_tile(number), segment_length(batch)
+        request = find_request(batch, lambda _, start: first_entry(start, segment), entry)
+        start, end = batch.rows(request)
+        slots = batch.slots(request)
+        k = entry - first_entry(start, segment)
+        stop = start + k * segment
+
+        @pl.when(slots.live & is_cut(end - start, segment) & (stop < end))
+        def _() -> None:
+            state = load_f32(pool, slots.source, *tile, where=slots.resumes & (k == 0))
+            rows = (jnp.maximum(stop - segment, start), stop)
+            state, decay = run_chunks(inputs, None, state, rows, tile)
+            store(effects.state, entry, *tile, value=state)
+            store(effects.decay, entry, number, value=decay)
+
+    def fused(
+        program: Array, inputs: Inputs, batch: Batch, effects: Effects | None, y: Ref, pool: Ref
+    ) -> None:
+        lane, number = divide(program, tiles)
+        tile = head, dims, _ = state_tile(number)
+        segment = segment_length(batch) if cuts else jnp.int32(tokens)
+        items = count_tiles(batch, segment) if cuts else batch.count
+
+        def run(item: Array) -> None:
+            item = items - 1 - item  # Schedulers put the long requests last; start with those.
+            request, k = find_tile(batch, item, segment) if cuts else (item, jnp.int32(0))
+            start, end = batch.rows(request)
+            slots = batch.slots(request)
+            whole = ~is_cut(end - start, segment)
+            first = jnp.where(whole & (k > 0), end, start + k * segment)
+            stop = jnp.where(whole, end, jnp.minimum(first + segment, end))
+
+            @pl.when(slots.live & (first < end))
+            def _() -> None:
+                # A cut request's last segment may overwrite the slot before its first has read it.
+                state = load_f32(pool, slots.source, *tile, where=slots.resumes & whole)
+                if effects is not None:
+
+                    def follow(entry: Array, state: Array) -> Array:
+                        decay = exp2(effects.decay[entry, number])
+                        return decay * state + load_f32(effects.state, entry, *tile)
+
+                    base = first_entry(start, segment)
+                    state = lax.fori_loop(base, jnp.where(whole, base, base + k + 1), follow, state)
+                state, _ = run_chunks(inputs, y, state, (first, stop), tile)
+                finish_reads()
+                store(pool, slots.target, *tile, value=state, where=stop == end)
+
+            fill_rows(y, first, jnp.where(slots.live, first, stop), head, dims)
+
+        for_each(lane, lanes, items, run)
+        fill_rows(y, batch.tokens, tokens, head, dims, lane=lane, lanes=lanes)
+
+    effects = None
+    if cuts:
+        space = Effects(
+            jax.ShapeDtypeStruct((2 * shares, heads, dim, state_size), jnp.float32),
+            jax.ShapeDtypeStruct((2 * shares, tiles), jnp.float32),
+        )
+        effects = launch(
+            summarise,
+            name="ssd_summarise",
+            inputs={"inputs": inputs._replace(z=None, D=None), "batch": batch, "pool": pool},
+            outputs={"effects": space},
+            programs=2 * shares * tiles,
+            warps=config.warps,
+            stages=config.stages + 1,
+        )["effects"]
+    results = launch(
+        fused,
+        name="ssd_prefill",
+        inputs={"inputs": inputs, "batch": batch, "effects": effects},
+        outputs={"y": jax.ShapeDtypeStruct(inputs.x.shape, inputs.x.dtype), "pool": pool},
+        programs=lanes * tiles,
+        warps=config.warps,
+        stages=config.stages,
+    )
+    return results["y"], results["pool"]

@@ -1,0 +1,69 @@
+"""State passing between chunks: s ← exp(dA_cumsum[h, c, −1])·s + states[c], on Pallas."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
+from jaxtyping import Float, Int
+
+from pallas_kernels.launch import Ref, launch
+from pallas_kernels.tiles import block, divide, load_f32, store, tile_size
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    elements: int = 1024
+    warps: int = 4
+    ahead: int = 1
+
+
+def state_passing(
+    states: Float[Array, "chunks heads size"],
+    dA_cumsum: Float[Array, "heads chunks chunk_size"],
+    seq_idx: Int[Array, " chunks"],
+    initial_states: Float[Array, "sequences heads size"] | None,
+    *,
+    out_dtype: DTypeLike,
+    config: Config = Config(),
+) -> Float[Array, "chunks heads size"]:
+    chunks, heads, size = states.shape
+    last = dA_cumsum.shape[-1] - 1
+    width = tile_size(size, most=config.elements)
+    blocks = pl.cdiv(size, width)
+
+    def kernel(program: Array, states: Ref, sums: Ref, owners: Ref, initial: Ref, out: Ref) -> None:
+        first, rest = divide(program, heads * blocks)
+        head, number = divide(rest, blocks)
+        columns = block(number, width, size)
+
+        def fetch(chunk):
+            c = jnp.minimum(chunk, chunks - 1)
+            return load_f32(states, chunk, head, columns, where=chunk < chunks), load_f32(sums, head, c, last), owners[c]
+
+        def advance(chunk: Array, carry):
+            state, previous, queue = carry
+            (new, log_decay, owner), *queue = [*queue, fetch(chunk + config.ahead)]
+            opens = owner != previous
+            start = jnp.zeros_like(state)
+            if initial is not None:
+                known = opens & (owner >= 0) & (owner < initial.shape[0])
+                start = load_f32(initial, owner, head, columns, where=known)
+            state = jnp.exp(log_decay) * jnp.where(opens, start, state) + new
+            store(out, chunk, head, columns, value=jnp.where(owner >= 0, state, 0))
+            return state, owner, queue
+
+        carry = (jnp.zeros(width, jnp.float32), jnp.int32(-1), [fetch(jnp.int32(i)) for i in range(config.ahead)])
+        lax.fori_loop(jnp.int32(0), jnp.int32(chunks), advance, carry)
+
+    results = launch(
+        kernel,
+        name="ssd_state_passing",
+        inputs={"states": states, "sums": dA_cumsum, "owners": seq_idx, "initial": initial_states},
+        outputs={"out": jax.ShapeDtypeStruct(states.shape, out_dtype)},
+        programs=heads * blocks,
+        warps=config.warps,
+    )
+    return jnp.asarray(results["out"])

@@ -1,0 +1,101 @@
+"""State passing between chunks, in Triton. Importing this module needs the `cuda` extra."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import triton
+import triton.language as tl
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Float, Int
+
+from pallas_kernels.tiles import tile_size
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    elements: int = 1024
+    warps: int = 4
+    stages: int = 3
+
+
+@triton.jit
+def kernel(
+    states: tl.tensor,
+    sums: tl.tensor,
+    owners: tl.tensor,
+    initial: tl.tensor,
+    out: tl.tensor,
+    CHUNKS: tl.constexpr,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    CHUNK_SIZE: tl.constexpr,
+    SEQUENCES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """s ← exp(sums[h, c, −1])·s + states[c] for WIDTH elements of one head, over every chunk."""
+    blocks = tl.cdiv(SIZE, WIDTH)
+    head = (tl.program_id(0) // blocks).to(tl.int64)
+    columns = tl.program_id(0) % blocks * WIDTH + tl.arange(0, WIDTH)
+    inside = columns < SIZE
+    state = tl.zeros([WIDTH], tl.float32)
+    previous = -1
+    for chunk in tl.range(CHUNKS, num_stages=STAGES):
+        place = (tl.cast(chunk, tl.int64) * HEADS + head) * SIZE + columns
+        new = tl.load(states + place, mask=inside).to(tl.float32)
+        log_decay = tl.load(sums + (head * CHUNKS + chunk + 1) * CHUNK_SIZE - 1).to(tl.float32)
+        owner = tl.load(owners + chunk)
+        if owner != previous:
+            known = inside & (owner >= 0) & (owner < SEQUENCES)
+            source = initial + (owner.to(tl.int64) * HEADS + head) * SIZE + columns
+            state = tl.load(source, mask=known, other=0.0).to(tl.float32)
+        state = tl.exp(log_decay) * state + new
+        tl.store(out + place, tl.where(owner >= 0, state, 0.0), mask=inside)
+        previous = owner
+
+
+def launch_arguments(
+    states: Array,
+    dA_cumsum: Array,
+    seq_idx: Array,
+    initial_states: Array | None,
+    out_dtype: DTypeLike,
+    config: Config = Config(),
+) -> tuple[tuple[Array, ...], dict[str, Any]]:
+    """What `triton_call` gets. The compile and interpreter tests take the same."""
+    chunks, heads, size = states.shape
+    width = tile_size(size, most=config.elements)
+    # With no initial states SEQUENCES is 0, and the stand-in is never read.
+    operands = (states, dA_cumsum, seq_idx, states if initial_states is None else initial_states)
+    return operands, {
+        "kernel": kernel,
+        "out_shape": jax.ShapeDtypeStruct(states.shape, out_dtype),
+        "grid": (heads * triton.cdiv(size, width),),
+        "num_warps": config.warps,
+        "CHUNKS": chunks,
+        "HEADS": heads,
+        "SIZE": size,
+        "CHUNK_SIZE": dA_cumsum.shape[-1],
+        "SEQUENCES": 0 if initial_states is None else len(initial_states),
+        "WIDTH": width,
+        "STAGES": config.stages,
+    }
+
+
+def state_passing(
+    states: Float[Array, "chunks heads size"],
+    dA_cumsum: Float[Array, "heads chunks chunk_size"],
+    seq_idx: Int[Array, " chunks"],
+    initial_states: Float[Array, "sequences heads size"] | None,
+    *,
+    out_dtype: DTypeLike,
+    config: Config = Config(),
+) -> Float[Array, "chunks heads size"]:
+    import jax_triton  # It needs JAX's CUDA plugin, which the kernel itself does not.
+
+    operands, options = launch_arguments(
+        states, dA_cumsum, seq_idx, initial_states, out_dtype, config
+    )
+    return jax.numpy.asarray(jax_triton.triton_call(*operands, **options))

@@ -1,0 +1,120 @@
+"""Masked loads and stores of tiles, with the same meaning on a GPU and in the interpreter."""
+
+import functools
+import operator
+from typing import NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from pallas_kernels import compat
+from pallas_kernels.launch import Ref, compiling_kernel
+
+Index: TypeAlias = int | Array
+
+
+class Axis(NamedTuple):
+    """One dimension of a tile: the indices that it visits, and which of them exist."""
+
+    index: Array
+    valid: Array | None = None
+
+
+def cdiv(a: Index, b: Index) -> Array:
+    """⌈a / b⌉ for a ≥ 0."""
+    return div(a + (b - 1), b)
+
+
+def div(a: Index, b: Index) -> Array:
+    """⌊a / b⌋ for a ≥ 0, without the sign corrections of `//`."""
+    a, b = jnp.broadcast_arrays(jnp.asarray(a, jnp.int32), jnp.asarray(b, jnp.int32))
+    return lax.div(a, b)
+
+
+def divide(a: Index, b: Index) -> tuple[Array, Array]:
+    """Quotient and remainder, for a ≥ 0."""
+    quotient = div(a, b)
+    return quotient, a - quotient * b
+
+
+def tile_size(size: int, least: int = 1, most: int = 1 << 30) -> int:
+    """The power of two that covers `size`, within the bounds. Tensor-core operands need 16."""
+    return max(least, min(most, 1 << max(size - 1, 0).bit_length()))
+
+
+def iota(size: int) -> Array:
+    return jnp.arange(size, dtype=jnp.int32)
+
+
+def span(first: Index, size: int, end: Index) -> Axis:
+    """`size` consecutive indices from `first`, of which those before `end` exist."""
+    index = first + iota(size)
+    if isinstance(first, int) and isinstance(end, int) and first + size <= end:
+        return Axis(index)
+    return Axis(index, index < end)
+
+
+def block(number: Index, size: int, extent: int) -> Axis:
+    """Block `number` of a dimension of `extent` cut into blocks of `size`."""
+    index = number * size + iota(size)
+    return Axis(index, index < extent if extent % size else None)
+
+
+def all_of(*masks: Array | None) -> Array | None:
+    """The conjunction of the masks that are given."""
+    given = [mask for mask in masks if mask is not None]
+    return functools.reduce(operator.and_, given) if given else None
+
+
+def load(ref: Ref, *index: Index | Axis, where: Array | None = None, other: float = 0) -> Array:
+    """The tile with one dimension per `Axis`. Absent elements are not read, and give `other`."""
+    indices, mask = _address(index, where)
+    if mask is None:
+        return jnp.asarray(ref[indices])
+    fill = jnp.full(mask.shape, other, ref.dtype)
+    if compiling_kernel():
+        return jnp.asarray(compat.pallas_triton().load(ref.at[indices], mask=mask, other=fill))
+    return jnp.where(mask, ref[indices], fill)
+
+
+def load_f32(ref: Ref, *index: Index | Axis, where: Array | None = None) -> Array:
+    return load(ref, *index, where=where).astype(jnp.float32)
+
+
+def store(ref: Ref, *index: Index | Axis, value: ArrayLike, where: Array | None = None) -> None:
+    """Writes the elements of a tile that exist, rounded to the ref's dtype."""
+    indices, mask = _address(index, where)
+    shape = tuple(len(i.index) for i in index if isinstance(i, Axis))
+    tile = jnp.broadcast_to(jnp.asarray(value).astype(ref.dtype), shape)
+    if compiling_kernel():
+        compat.pallas_triton().store(ref.at[indices], tile, mask=mask)
+        return
+    # The interpreter's masked store writes old values back, which can undo a live lane's write.
+    if mask is not None:
+        indices = (jnp.where(mask, indices[0], ref.shape[0]), *indices[1:])
+    ref[...] = ref[...].at[indices].set(tile, mode="drop")
+
+
+def finish_reads() -> None:
+    """Orders every thread's loads before the stores that follow, for updates in place."""
+    if compiling_kernel():
+        compat.pallas_triton().debug_barrier()
+
+
+def _address(
+    index: tuple[Index | Axis, ...], where: Array | None
+) -> tuple[tuple[Index, ...], Array | None]:
+    """Index arrays and their mask. `pl.ds` is avoided: the interpreter shifts it at the edge."""
+    shape = tuple(len(i.index) for i in index if isinstance(i, Axis))
+    indices: list[Index] = []
+    masks = [where]
+    for i in index:
+        if not isinstance(i, Axis):
+            indices.append(i)
+            continue
+        along = (len(masks) - 1,)
+        indices.append(lax.broadcast_in_dim(i.index, shape, along))
+        masks.append(None if i.valid is None else lax.broadcast_in_dim(i.valid, shape, along))
+    mask = all_of(*masks)
+    return tuple(indices), None if mask is None else jnp.broadcast_to(mask, shape)

@@ -1,0 +1,1 @@
+"""Attention with a sliding window, and its paged cache."""

@@ -1,0 +1,160 @@
+"""The public attention ops."""
+
+import functools
+from typing import Any, TypeAlias
+
+from jax import Array
+from jaxtyping import Float
+
+from pallas_kernels.attention import flash
+from pallas_kernels.attention.problem import Inputs, Mask
+from pallas_kernels.batch import dense_batch
+from recurrent_jax.ops.attention import reference, tiled
+from recurrent_jax.ops.attention.cache import Scale, bind_caches
+from recurrent_jax.ops.binding import Binding, Layer
+from recurrent_jax.ops.checks import Shapes, flag, positive
+from recurrent_jax.ops.dispatch import Backend, Implementation, Op
+from recurrent_jax.plans.metadata import MAX_POSITION, integer
+from recurrent_jax.plans.plan import Plan
+
+# The output, or with `return_lse` a pair. A union would make typed callers narrow every result.
+Result: TypeAlias = Any
+
+
+def attention(
+    q: Float[Array, "batch time heads qk_dim"],
+    k: Float[Array, "batch key_time kv_heads qk_dim"],
+    v: Float[Array, "batch key_time kv_heads v_dim"],
+    *,
+    causal: bool = True,
+    window: int | None = None,
+    scale: float | None = None,
+    return_lse: bool = False,
+    backend: Backend = "auto",
+) -> Result:
+    """softmax(scale·q·kᵀ)·v over the keys that each query sees.
+
+    The queries take the last of the keys' positions. With d = query position − key position, a key
+    is seen when 0 ≤ d < window, or, if not `causal`, when |d| < window. A query that sees no key
+    gives 0, and an LSE of −∞.
+
+    Args:
+        k, v: In the dtype of `q`. Head h reads KV head h // (heads / kv_heads).
+        window: Counts the query's own position. No bound by default.
+        scale: Positive; 1 / √qk_dim by default.
+        return_lse: Whether to return ln Σ exp(score) as well, as float32 `[batch, heads, time]`.
+
+    Returns:
+        `[batch, time, heads, v_dim]` in the dtype of `q`; with `return_lse`, that and the LSE.
+    """
+    shapes = Shapes()
+    inputs = _inputs(shapes, "batch time", "batch key_time", q, k, v)
+    out, lse = _DENSE(backend, inputs, **_options(shapes, causal, window, scale, return_lse))
+    return (out, lse) if return_lse else out
+
+
+def packed_attention(
+    q: Float[Array, "tokens heads qk_dim"],
+    k: Float[Array, "key_tokens kv_heads qk_dim"],
+    v: Float[Array, "key_tokens kv_heads v_dim"],
+    plan: Plan,
+    *,
+    causal: bool = True,
+    window: int | None = None,
+    scale: float | None = None,
+    return_lse: bool = False,
+    backend: Backend = "auto",
+) -> Result:
+    """`attention` within each packed request. The plan's `key_lengths` say whose keys are whose.
+
+    Returns:
+        `[tokens, heads, v_dim]`, zero for padding rows; with `return_lse`, that and the LSE as
+        `[heads, tokens]`.
+    """
+    binding = Binding(plan)
+    shapes, capacity = binding.shapes, binding.capacity
+    field = "key_tokens" if capacity.key_tokens else "tokens"
+    shapes.fix("key_tokens", getattr(capacity, field), f"plan.capacity.{field}")
+    inputs = _inputs(shapes, "tokens", "key_tokens", q, k, v)
+    options = _options(shapes, causal, window, scale, return_lse)
+    out, lse = _PACKED(backend, inputs, binding.batch, **options)
+    return (out, lse) if return_lse else out
+
+
+def paged_attention(
+    q: Float[Array, "tokens heads qk_dim"],
+    k_cache: Float[Array, "*layers pages page_size kv_heads qk_dim"],
+    v_cache: Float[Array, "*layers pages page_size kv_heads v_dim"],
+    plan: Plan,
+    *,
+    causal: bool = True,
+    window: int | None = None,
+    scale: float | None = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    return_lse: bool = False,
+    layer: Layer = None,
+    backend: Backend = "auto",
+) -> Result:
+    """`packed_attention` over each request's cached keys: prefill, decode and mixed batches.
+
+    Args:
+        k_cache, v_cache: They already hold the new tokens; see `write_kv_cache`. Holes in the page
+            table are not attended.
+        k_scale, v_scale: The scales that `float8_e4m3fn` caches were written with.
+        layer: Which caches to use, if they are stacks.
+    """
+    binding = Binding(plan, layer)
+    q = binding.shapes.array("q", q, "tokens heads qk_dim")
+    caches, scales = bind_caches(binding, k_cache, v_cache, k_scale, v_scale)
+    options = _options(binding.shapes, causal, window, scale, return_lse)
+    out, lse = _PAGED(backend, Inputs(q, *caches, *scales), binding.batch, **options)
+    return (out, lse) if return_lse else out
+
+
+def _inputs(shapes: Shapes, queries: str, keys: str, q: Array, k: Array, v: Array) -> Inputs:
+    q = shapes.array("q", q, f"{queries} heads qk_dim")
+    k = shapes.array("k", k, f"{keys} kv_heads qk_dim", [q.dtype])
+    return Inputs(q, k, shapes.array("v", v, f"{keys} kv_heads v_dim", [q.dtype]))
+
+
+def _options(
+    shapes: Shapes, causal: bool, window: int | None, scale: float | None, return_lse: bool
+) -> dict[str, Any]:
+    shapes.divides("kv_heads", "heads")
+    if window is not None and (window := integer("window", window, 1)) >= MAX_POSITION:
+        window = None
+    return {
+        "mask": Mask.of(flag("causal", causal), window),
+        "scale": shapes["qk_dim"] ** -0.5 if scale is None else positive("scale", scale),
+        "with_lse": flag("return_lse", return_lse),
+    }
+
+
+def _as_packed(ragged: Implementation, inputs: Inputs, **options: Any) -> tuple[Array, Array | None]:
+    """A dense call as a batch of equal requests."""
+    size, time, heads, _ = inputs.q.shape
+    rows = Inputs(*(x.reshape(-1, *x.shape[2:]) for x in (inputs.q, inputs.k, inputs.v)))
+    out, lse = ragged(rows, dense_batch(size, time, inputs.k.shape[1]), **options)
+    if lse is not None:
+        lse = lse.reshape(heads, size, time).swapaxes(0, 1)
+    return out.reshape(size, time, heads, -1), lse
+
+
+_RAGGED: dict[str, Implementation] = {
+    "reference": reference.attention,
+    "xla": tiled.ragged,
+    "pallas": flash.attention,
+}
+_PACKED = Op("packed_attention", _RAGGED, limits=flash.obstacle)
+_PAGED = Op("paged_attention", _RAGGED, limits=flash.obstacle)
+_DENSE = Op(
+    "attention",
+    {
+        "reference": functools.partial(_as_packed, reference.attention),
+        "xla": tiled.dense,
+        "pallas": functools.partial(_as_packed, flash.attention),
+    },
+    limits=flash.obstacle,
+    differentiable=True,
+)

@@ -1,0 +1,43 @@
+"""Attention one query at a time, in float32."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.attention.problem import Inputs, Mask, key_count
+from pallas_kernels.batch import Batch, owners
+from pallas_kernels.tiles import iota
+from recurrent_jax.ops.attention.keys import gather, most_keys
+from recurrent_jax.ops.packed import float32, keep
+
+_GATHERED_ELEMENTS = 2**28  # Queries run side by side while their keys stay under this.
+
+
+def attention(
+    inputs: Inputs, batch: Batch, *, mask: Mask, scale: float, with_lse: bool
+) -> tuple[Array, Array | None]:
+    tokens, heads, qk_dim = inputs.q.shape
+    _, kv_heads, v_dim = inputs.v.shape
+    span = mask.span(1, most_keys(inputs, batch))
+
+    def attend(row: Array) -> tuple[Array, Array]:
+        request = jnp.minimum(owners(batch.table, row), batch.requests - 1)
+        _, end = batch.rows(request)
+        count = key_count(batch, request)
+        own = count - (end - row)
+        position = mask.reach(own, own, count)[0] + iota(span)
+        wanted = mask.sees(own, position) & (position < count) & (row < end)
+        k, v, visible = gather(inputs, batch, request, position, wanted)
+        q = keep(row < end, float32(inputs.q[row])).reshape(kv_heads, -1, qk_dim)
+
+        scores = scale * jnp.sum(q * k[:, :, None], axis=-1)
+        # With no visible key the softmax is taken over zeros, which keeps its gradient finite.
+        scores = jnp.where(visible[:, None, None] | ~visible.any(), scores, -jnp.inf)
+        out = jnp.sum(jax.nn.softmax(scores, axis=0)[..., None] * v[:, :, None], axis=0)
+        lse = jnp.where(visible.any(), jax.nn.logsumexp(scores, axis=0), -jnp.inf)
+        return keep(visible.any(), out).reshape(heads, v_dim).astype(inputs.q.dtype), lse.ravel()
+
+    together = min(tokens, max(1, _GATHERED_ELEMENTS // (span * heads * (qk_dim + v_dim))))
+    rows = iota(-(-tokens // together) * together).reshape(-1, together)
+    out, lse = (x.reshape(-1, *x.shape[2:])[:tokens] for x in lax.map(jax.vmap(attend), rows))
+    return out, lse.T if with_lse else None

@@ -1,0 +1,95 @@
+"""The checks that every op makes while tracing, and so before any donated array is lost."""
+
+import math
+import numbers
+from collections.abc import Collection, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
+INTEGERS = tuple(jnp.dtype(f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64))
+
+_T = TypeVar("_T")
+
+
+class Shapes:
+    """Checks the arrays of one call. The first to name a dimension fixes its size for the rest."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[int, str]] = {}
+
+    def __getitem__(self, dim: str) -> int:
+        return self._known[dim][0]
+
+    def fix(self, dim: str, size: int, origin: str) -> None:
+        self._known[dim] = (size, origin)
+
+    def array(self, name: str, value: Any, dims: str, dtypes: Sequence[Any] = FLOATS) -> Array:
+        """`value` as a JAX array, whose dimensions `dims` names, separated by spaces."""
+        array = as_array(name, value, dtypes)
+        names = dims.split()
+        if array.ndim != len(names):
+            raise ValueError(f"{name} must have shape {self._describe(names)}, got {array.shape}")
+        for dim, size in zip(names, array.shape, strict=True):
+            expected, origin = self._known.setdefault(dim, (size, name))
+            if size != expected:
+                raise ValueError(
+                    f"{name} must have shape {self._describe(names)}, got {array.shape}; "
+                    f"{dim} comes from {origin}"
+                )
+        if array.size == 0:
+            raise ValueError(f"{name} must not be empty, got shape {array.shape}")
+        return array
+
+    def optional(self, name: str, value: Any, dims: str) -> Array | None:
+        return None if value is None else self.array(name, value, dims)
+
+    def divides(self, part: str, whole: str) -> None:
+        (a, from_a), (b, from_b) = self._known[part], self._known[whole]
+        if b % a:
+            raise ValueError(
+                f"the {a} {part} of {from_a} must divide the {b} {whole} of {from_b}"
+            )
+
+    def _describe(self, names: Sequence[str]) -> str:
+        return f"[{', '.join(f'{n}={self[n]}' if n in self._known else n for n in names)}]"
+
+
+def as_array(name: str, value: Any, dtypes: Sequence[Any]) -> Array:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic):
+        raise TypeError(f"{name} must be a JAX or NumPy array, got {type(value).__name__}")
+    if jax.dtypes.canonicalize_dtype(value.dtype) not in dtypes:
+        wanted = "an integer type" if dtypes is INTEGERS else " or ".join(map(str, dtypes))
+        raise TypeError(f"{name} must have dtype {wanted}, got {value.dtype}")
+    return jnp.asarray(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, and static under jit; got {value!r}")
+    return bool(value)
+
+
+def number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a Python number, and static under jit; got {value!r}")
+    if math.isnan(value):
+        raise ValueError(f"{name} must not be NaN")
+    return float(value)
+
+
+def positive(name: str, value: object) -> float:
+    result = number(name, value)
+    if not 0 < result < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {result}")
+    return result
+
+
+def one_of(name: str, value: _T, choices: Collection[_T]) -> _T:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+    return value

@@ -1,0 +1,149 @@
+"""The public convolution ops."""
+
+from typing import Any, Literal
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from pallas_kernels import conv as kernels
+from pallas_kernels.batch import dense_batch
+from pallas_kernels.conv import Inputs
+from recurrent_jax.ops.binding import Binding, Layer
+from recurrent_jax.ops.checks import Shapes, one_of
+from recurrent_jax.ops.conv import formula
+from recurrent_jax.ops.dispatch import Backend, Op
+from recurrent_jax.plans.plan import Plan
+
+_ACTIVATIONS = (None, "silu")
+
+
+def causal_conv(
+    x: Float[Array, "batch time channels"],
+    weight: Float[Array, "channels taps"],
+    *,
+    bias: Float[Array, " channels"] | None = None,
+    activation: Literal["silu"] | None = None,
+    initial_state: Float[Array, "batch taps-1 channels"] | None = None,
+    backend: Backend = "auto",
+) -> tuple[Float[Array, "batch time channels"], Float[Array, "batch taps-1 channels"]]:
+    """Causal depthwise convolution: y[t] = φ(bias + Σⱼ weight[:, j]·e[t + j]), e = state ‖ x.
+
+    Args:
+        weight: The oldest tap comes first.
+        activation: φ.
+        initial_state: The inputs before `x`, oldest first; zeros by default.
+
+    Returns:
+        y, and the last `taps − 1` inputs in the dtype of `initial_state`, or else of `x`.
+    """
+    shapes = Shapes()
+    inputs = _inputs(shapes, "batch time", x, weight, bias)
+    shapes.fix("history", shapes["taps"] - 1, "weight's taps − 1")
+    state = shapes.optional("initial_state", initial_state, "batch history channels")
+    if state is None:
+        state = jnp.zeros((shapes["batch"], shapes["history"], shapes["channels"]), inputs.x.dtype)
+    y, state = _DENSE(
+        backend, inputs, state, activation=one_of("activation", activation, _ACTIVATIONS)
+    )
+    return y, state
+
+
+def conv_prefill(
+    x: Float[Array, "tokens channels"],
+    weight: Float[Array, "channels taps"],
+    pool: Float[Array, "*layers slots history channels"],
+    plan: Plan,
+    *,
+    bias: Float[Array, " channels"] | None = None,
+    activation: Literal["silu"] | None = None,
+    layer: Layer = None,
+    backend: Backend = "auto",
+) -> tuple[Float[Array, "tokens channels"], Float[Array, "*layers slots history channels"]]:
+    """`causal_conv` over packed requests of any lengths, with their states in a pool.
+
+    Args:
+        pool: Raw inputs, oldest first, in the first `taps − 1` rows of each slot; further rows are
+            left alone. `x` and y are rounded to its dtype. Donate it to update it in place.
+        layer: Which pool to use, if `pool` is a stack of them.
+
+    Returns:
+        y, which is zero for padding rows and null slots, and the pool.
+    """
+    return _serve(_PREFILL, Binding(plan, layer), x, weight, pool, bias, activation, backend)
+
+
+def conv_decode(
+    x: Float[Array, "tokens channels"],
+    weight: Float[Array, "channels taps"],
+    pool: Float[Array, "*layers slots history channels"],
+    plan: Plan,
+    *,
+    bias: Float[Array, " channels"] | None = None,
+    activation: Literal["silu"] | None = None,
+    layer: Layer = None,
+    backend: Backend = "auto",
+) -> tuple[Float[Array, "tokens channels"], Float[Array, "*layers slots history channels"]]:
+    """`conv_prefill`, faster, for a plan whose capacity has `tokens_per_request=1`."""
+    binding = Binding(plan, layer, decode=True)
+    return _serve(_DECODE, binding, x, weight, pool, bias, activation, backend)
+
+
+def _inputs(shapes: Shapes, leading: str, x: Any, weight: Any, bias: Any) -> Inputs:
+    inputs = Inputs(
+        shapes.array("x", x, f"{leading} channels"),
+        shapes.array("weight", weight, "channels taps"),
+        shapes.optional("bias", bias, "channels"),
+    )
+    if shapes["taps"] < 2:
+        raise ValueError(f"weight must have at least 2 taps, got shape {inputs.weight.shape}")
+    return inputs
+
+
+def _serve(
+    op: Op,
+    binding: Binding,
+    x: Array,
+    weight: Array,
+    pool: Array,
+    bias: Array | None,
+    activation: str | None,
+    backend: Backend,
+) -> tuple[Array, Array]:
+    shapes = binding.shapes
+    inputs = _inputs(shapes, "tokens", x, weight, bias)
+    slots = binding.pool("pool", pool, "history channels")
+    if shapes["history"] < shapes["taps"] - 1:
+        raise ValueError(
+            f"pool must hold {shapes['taps'] - 1} rows of history for weight's {shapes['taps']} "
+            f"taps, got shape {pool.shape}"
+        )
+    activation = one_of("activation", activation, _ACTIVATIONS)
+    y, slots = op(backend, inputs, slots, binding.batch, activation=activation)
+    return y, slots.reshape(pool.shape)
+
+
+def _dense_kernel(inputs: Inputs, state: Array, *, activation: str | None) -> tuple[Array, Array]:
+    size, time, channels = inputs.x.shape
+    kernel = kernels.decode if time == 1 else kernels.prefill
+    rows = inputs._replace(x=inputs.x.reshape(-1, channels))
+    y, state = kernel(rows, state, dense_batch(size, time), activation=activation)
+    return y.reshape(inputs.x.shape), state
+
+
+def _limits(inputs: Inputs, *_: Any) -> str | None:
+    taps = inputs.weight.shape[1]
+    if taps > kernels.MAX_TAPS:
+        return f"weight has {taps} taps, and the kernel takes {kernels.MAX_TAPS}"
+    return None
+
+
+_PACKED = {"reference": formula.packed, "xla": formula.packed}
+_PREFILL = Op("conv_prefill", {**_PACKED, "pallas": kernels.prefill}, limits=_limits)
+_DECODE = Op("conv_decode", {**_PACKED, "pallas": kernels.decode}, limits=_limits)
+_DENSE = Op(
+    "causal_conv",
+    {"reference": formula.dense, "xla": formula.dense, "pallas": _dense_kernel},
+    limits=_limits,
+    differentiable=True,
+)

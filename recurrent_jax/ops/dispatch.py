@@ -1,0 +1,125 @@
+"""Chooses the backend of a call, runs it, and reports the choice."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeAlias
+
+import jax
+
+from pallas_kernels import compat
+from pallas_kernels.device import current_device
+from recurrent_jax.ops.checks import one_of
+from recurrent_jax.plans.metadata import is_traced
+
+Backend: TypeAlias = Literal["auto", "reference", "xla", "pallas", "triton"]
+Implementation: TypeAlias = Callable[..., Any]
+
+_PORTABLE = ("reference", "xla")
+_MODULES = {"pallas": "jax.experimental.pallas.triton", "triton": "jax_triton"}
+_LEAST_CAPABILITY = 80
+_PREFIX = "recurrent_jax."
+
+_warned: set[str] = set()
+
+
+class FallbackWarning(UserWarning):
+    """On an NVIDIA GPU, `backend="auto"` found no kernel for a call and took `"xla"`."""
+
+
+class Op:
+    """An op's implementations: `reference`, `xla`, and then its kernels, fastest first.
+
+    Each takes pytrees of arrays by position, and hashable options by keyword.
+
+    Args:
+        limits: Takes the same arrays, and says why the kernels cannot, or returns None.
+        differentiable: Whether the kernels take their derivatives from `xla`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        implementations: Mapping[str, Implementation],
+        *,
+        limits: Callable[..., str | None] = lambda *_: None,
+        differentiable: bool = False,
+    ) -> None:
+        self._name, self._implementations = name, implementations
+        self._limits, self._differentiable = limits, differentiable
+        self._jitted = functools.lru_cache(maxsize=256)(self._jit)
+
+    def __call__(self, backend: str, *arrays: Any, **options: Any) -> Any:
+        one_of("backend", backend, ("auto", *self._implementations))
+        with _on_device_of(arrays):
+            if backend == "auto":
+                backend = self._choose(arrays)
+            elif reason := self._obstacle(backend, arrays):
+                raise NotImplementedError(f"{self._name} cannot run on {backend!r}: {reason}")
+            return self._jitted(backend, **options)(*arrays)
+
+    def _choose(self, arrays: tuple[Any, ...]) -> str:
+        if not current_device().is_nvidia:
+            return "xla"
+        reasons = []
+        for backend in self._implementations:
+            if backend not in _PORTABLE:
+                if (reason := self._obstacle(backend, arrays)) is None:
+                    return backend
+                reasons.append(f"{backend}: {reason}")
+        message = f"{self._name} runs on 'xla', which is slower ({'; '.join(reasons)})"
+        if message not in _warned:
+            _warned.add(message)
+            warnings.warn(message, FallbackWarning, stacklevel=4)
+        return "xla"
+
+    def _obstacle(self, backend: str, arrays: tuple[Any, ...]) -> str | None:
+        if backend in _PORTABLE:
+            return None
+        device = current_device()
+        if device.capability is None:
+            if backend != "pallas":
+                return f"it needs an NVIDIA GPU, and the device is {device.kind}"
+        elif device.capability < _LEAST_CAPABILITY:
+            return f"it needs an Ampere GPU or newer, and the device is {device.kind}"
+        elif failure := compat.import_failure(_MODULES[backend]):
+            return failure
+        return self._limits(*arrays)
+
+    def _jit(self, backend: str, **options: Any) -> Implementation:
+        """A jitted function whose name records the choice, in jaxprs and in profiles."""
+        run = functools.partial(self._implementations[backend], **options)
+        if self._differentiable and backend not in _PORTABLE:
+            run = _with_derivatives(run, functools.partial(self._implementations["xla"], **options))
+
+        def call(*arrays: Any) -> Any:
+            return run(*arrays)
+
+        call.__name__ = call.__qualname__ = f"{_PREFIX}{self._name}.{backend}"
+        return jax.jit(call)
+
+
+def backends_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[tuple[str, str]]:
+    """The `(op, backend)` of each of this library's calls in `fn(*args, **kwargs)`, in order.
+
+    It traces `fn` as `jax.jit` would, and runs nothing. `jax.ShapeDtypeStruct` may stand for arrays.
+    """
+    equations = compat.equations(jax.make_jaxpr(fn)(*args, **kwargs))
+    names = (str(equation.params.get("name", "")) for equation in equations)
+    parts = (name.split(".") for name in names if name.startswith(_PREFIX))
+    return [(op, backend) for _, op, backend in parts]
+
+
+def _with_derivatives(kernel: Implementation, formula: Implementation) -> Any:
+    wrapped = jax.custom_jvp(lambda *arrays: kernel(*arrays))
+    wrapped.defjvp(lambda primals, tangents: jax.jvp(formula, primals, tangents))
+    return wrapped
+
+
+def _on_device_of(arrays: tuple[Any, ...]) -> contextlib.AbstractContextManager[Any]:
+    """Outside `jit`, a call runs where its arrays are committed, which may not be the default."""
+    for leaf in jax.tree.leaves(arrays):
+        if not is_traced(leaf) and leaf.committed and leaf.is_fully_addressable:
+            return jax.default_device(min(leaf.devices(), key=lambda device: device.id))
+    return contextlib.nullcontext()

@@ -1,0 +1,61 @@
+"""Pools and packed rows in plain `jax.numpy`, for the `reference` and `xla` backends."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.batch import Batch, Slots
+
+_Carry = TypeVar("_Carry")
+
+
+def keep(mask: Array, x: Array) -> Array:
+    """`x` where `mask` holds along the leading axes, else 0. A product would keep NaN."""
+    return jnp.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), x, 0)
+
+
+def take(x: Array, rows: Array, valid: Array) -> Array:
+    """The valid rows of `x`, and zeros for the others, whose indices may be anything."""
+    return keep(valid, jnp.take(x, rows, axis=0, mode="clip"))
+
+
+def put(x: Array, rows: Array, valid: Array, values: Array) -> Array:
+    """`x` with its valid rows replaced."""
+    return x.at[jnp.where(valid, rows, len(x))].set(values.astype(x.dtype), mode="drop")
+
+
+def read_states(pool: Array, slots: Slots) -> Array:
+    return take(pool, slots.source, slots.resumes)
+
+
+def write_states(pool: Array, slots: Slots, states: Array) -> Array:
+    return put(pool, slots.target, slots.live, states)
+
+
+def every_request(batch: Batch) -> Array:
+    return jnp.arange(batch.requests, dtype=jnp.int32)
+
+
+def repeat(count: Array, body: Callable[[Array, _Carry], _Carry], carry: _Carry) -> _Carry:
+    """A loop whose length is known only on the device."""
+    result: _Carry = lax.fori_loop(jnp.int32(0), count.astype(jnp.int32), body, carry)
+    return result
+
+
+def split_time(x: Array, size: int) -> Array:
+    """`[time, ...]` as `[tiles, size, ...]`, padded with zeros."""
+    padded = jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1))
+    return padded.reshape(-1, size, *x.shape[1:])
+
+
+def einsum(formula: str, *operands: Array, like: Array) -> Array:
+    """A float32 product. It is exact for float32 data; 16-bit data can afford a GPU's TF32."""
+    precision = lax.Precision.HIGHEST if like.dtype == jnp.float32 else lax.Precision.DEFAULT
+    return jnp.einsum(formula, *float32(operands), precision=precision)
+
+
+def float32(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.astype(jnp.float32), tree)

@@ -1,0 +1,177 @@
+"""The public Mamba-2 ops."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from pallas_kernels.batch import dense_batch
+from pallas_kernels.ssd.decode import decode
+from pallas_kernels.ssd.inputs import MAX_STATE, Inputs, StepSize
+from pallas_kernels.ssd.prefill import prefill
+from recurrent_jax.ops.binding import Binding, Layer
+from recurrent_jax.ops.checks import Shapes, flag, number
+from recurrent_jax.ops.dispatch import Backend, Op
+from recurrent_jax.ops.ssd import chunked, reference
+from recurrent_jax.plans.plan import Plan
+
+_NO_LIMIT = (0.0, math.inf)
+
+
+def ssd(
+    x: Float[Array, "batch time heads dim"],
+    dt: Float[Array, "batch time heads"],
+    A: Float[Array, " heads"],
+    B: Float[Array, "batch time groups state"],
+    C: Float[Array, "batch time groups state"],
+    *,
+    D: Float[Array, " heads"] | Float[Array, "heads dim"] | None = None,
+    z: Float[Array, "batch time heads dim"] | None = None,
+    dt_bias: Float[Array, " heads"] | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = _NO_LIMIT,
+    initial_state: Float[Array, "batch heads dim state"] | None = None,
+    backend: Backend = "auto",
+) -> tuple[Float[Array, "batch time heads dim"], Float[Array, "batch heads dim state"]]:
+    """The Mamba-2 recurrence. For each token and head:
+
+        Δ = clamp(softplus(dt + dt_bias), *dt_limit)
+        S ← exp(A·Δ)·S + Δ·x Bᵀ
+        y = (S C + D ⊙ x) ⊙ silu(z)
+
+    Args:
+        A: The decay rate, which is negative: −exp(A_log).
+        B, C: In the dtype of `x`. Head h uses group h // (heads / groups).
+        dt_softplus: Whether to apply the softplus. Models do.
+        initial_state: Zeros by default.
+
+    Returns:
+        y in the dtype of `x`, and the final state in that of `initial_state`, or else float32.
+    """
+    shapes = Shapes()
+    inputs = _checked(shapes, "batch time", Inputs(x, dt, A, B, C, D, z, dt_bias))
+    dims = "batch heads dim state"
+    state = shapes.optional("initial_state", initial_state, dims)
+    if state is None:
+        state = jnp.zeros([shapes[dim] for dim in dims.split()], jnp.float32)
+    y, state = _DENSE(backend, inputs, state, step_size=_step_size(dt_softplus, dt_limit))
+    return y, state
+
+
+def ssd_prefill(
+    x: Float[Array, "tokens heads dim"],
+    dt: Float[Array, "tokens heads"],
+    A: Float[Array, " heads"],
+    B: Float[Array, "tokens groups state"],
+    C: Float[Array, "tokens groups state"],
+    pool: Float[Array, "*layers slots heads dim state"],
+    plan: Plan,
+    *,
+    D: Float[Array, " heads"] | Float[Array, "heads dim"] | None = None,
+    z: Float[Array, "tokens heads dim"] | None = None,
+    dt_bias: Float[Array, " heads"] | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = _NO_LIMIT,
+    layer: Layer = None,
+    backend: Backend = "auto",
+) -> tuple[Float[Array, "tokens heads dim"], Float[Array, "*layers slots heads dim state"]]:
+    """`ssd` over packed requests of any lengths, with their states in a pool.
+
+    Args:
+        pool: float32 or 16-bit states. Donate it to update it in place.
+        layer: Which pool to use, if `pool` is a stack of them.
+
+    Returns:
+        y, which is zero for padding rows and null slots, and the pool.
+    """
+    inputs, step_size = Inputs(x, dt, A, B, C, D, z, dt_bias), _step_size(dt_softplus, dt_limit)
+    return _serve(_PREFILL, Binding(plan, layer), inputs, pool, step_size, backend)
+
+
+def ssd_decode(
+    x: Float[Array, "tokens heads dim"],
+    dt: Float[Array, "tokens heads"],
+    A: Float[Array, " heads"],
+    B: Float[Array, "tokens groups state"],
+    C: Float[Array, "tokens groups state"],
+    pool: Float[Array, "*layers slots heads dim state"],
+    plan: Plan,
+    *,
+    D: Float[Array, " heads"] | Float[Array, "heads dim"] | None = None,
+    z: Float[Array, "tokens heads dim"] | None = None,
+    dt_bias: Float[Array, " heads"] | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = _NO_LIMIT,
+    layer: Layer = None,
+    backend: Backend = "auto",
+) -> tuple[Float[Array, "tokens heads dim"], Float[Array, "*layers slots heads dim state"]]:
+    """`ssd_prefill`, faster, for a plan whose capacity has `tokens_per_request=1`."""
+    inputs, step_size = Inputs(x, dt, A, B, C, D, z, dt_bias), _step_size(dt_softplus, dt_limit)
+    return _serve(_DECODE, Binding(plan, layer, decode=True), inputs, pool, step_size, backend)
+
+
+def _checked(shapes: Shapes, leading: str, given: Inputs) -> Inputs:
+    x = shapes.array("x", given.x, f"{leading} heads dim")
+    inputs = Inputs(
+        x=x,
+        dt=shapes.array("dt", given.dt, f"{leading} heads"),
+        A=shapes.array("A", given.A, "heads"),
+        B=shapes.array("B", given.B, f"{leading} groups state", [x.dtype]),
+        C=shapes.array("C", given.C, f"{leading} groups state", [x.dtype]),
+        D=shapes.optional("D", given.D, "heads dim" if getattr(given.D, "ndim", 1) > 1 else "heads"),
+        z=shapes.optional("z", given.z, f"{leading} heads dim"),
+        dt_bias=shapes.optional("dt_bias", given.dt_bias, "heads"),
+    )
+    shapes.divides("groups", "heads")
+    return inputs
+
+
+def _step_size(softplus: bool, limit: tuple[float, float]) -> StepSize:
+    if not isinstance(limit, tuple | list) or len(limit) != 2:
+        raise TypeError(f"dt_limit must be a pair (low, high), got {limit!r}")
+    low, high = (number("dt_limit", bound) for bound in limit)
+    if low > high:
+        raise ValueError(f"dt_limit must have low ≤ high, got {limit!r}")
+    return StepSize(flag("dt_softplus", softplus), low, high)
+
+
+def _serve(
+    op: Op, binding: Binding, given: Inputs, pool: Array, step_size: StepSize, backend: Backend
+) -> tuple[Array, Array]:
+    inputs = _checked(binding.shapes, "tokens", given)
+    slots = binding.pool("pool", pool, "heads dim state")
+    y, slots = op(backend, inputs, slots, binding.batch, step_size=step_size)
+    return y, slots.reshape(pool.shape)
+
+
+def _dense_kernel(inputs: Inputs, state: Array, *, step_size: StepSize) -> tuple[Array, Array]:
+    size, time = inputs.x.shape[:2]
+    rows = inputs.map_tokens(lambda x: x.reshape(size * time, *x.shape[2:]))
+    kernel = decode if time == 1 else prefill
+    y, state = kernel(rows, state, dense_batch(size, time), step_size=step_size)
+    return y.reshape(inputs.x.shape), state
+
+
+def _limits(inputs: Inputs, *_: Any) -> str | None:
+    size = inputs.B.shape[-1]
+    return f"the state size is {size}, and the kernel takes {MAX_STATE}" if size > MAX_STATE else None
+
+
+_DENSE = Op(
+    "ssd",
+    {"reference": reference.dense, "xla": chunked.dense, "pallas": _dense_kernel},
+    limits=_limits,
+    differentiable=True,
+)
+_PREFILL = Op(
+    "ssd_prefill",
+    {"reference": reference.packed, "xla": chunked.prefill, "pallas": prefill},
+    limits=_limits,
+)
+_DECODE = Op(
+    "ssd_decode",
+    {"reference": reference.packed, "xla": chunked.decode, "pallas": decode},
+    limits=_limits,
+)

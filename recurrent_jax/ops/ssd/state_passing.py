@@ -1,0 +1,84 @@
+"""State passing: the sequential stage of the staged SSD form."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+from jaxtyping import Float, Int
+
+from pallas_kernels.ssd.state_passing import state_passing
+from recurrent_jax.ops.binding import as_int32
+from recurrent_jax.ops.checks import FLOATS, INTEGERS, Shapes
+from recurrent_jax.ops.dispatch import Backend, Op
+from recurrent_jax.ops.packed import float32, keep, take
+from recurrent_jax.plans.metadata import Ints, first_where, integer_array, is_traced
+
+
+def ssd_state_passing(
+    states: Float[Array, "chunks heads size"],
+    dA_cumsum: Float[Array, "heads chunks chunk_size"],
+    seq_idx: Int[Array, " chunks"] | Ints,
+    *,
+    initial_states: Float[Array, "sequences heads size"] | None = None,
+    out_dtype: DTypeLike | None = None,
+    backend: Backend = "auto",
+) -> Float[Array, "chunks heads size"]:
+    """Carries a float32 state over chunks: s ← exp(dA_cumsum[h, c, −1])·s + states[c].
+
+    Args:
+        states: Each chunk's own contribution, with a head's dim and state flattened into `size`.
+        dA_cumsum: Running sums of A·Δ in each chunk. A short chunk repeats its last sum.
+        seq_idx: Each chunk's sequence, as in `plan_chunks`. Wherever it changes, s restarts from
+            that sequence's initial state. A negative entry is padding, and gives zeros.
+        initial_states: Zeros by default, and for a traced `seq_idx` past their end.
+        out_dtype: That of `states` by default.
+
+    Returns:
+        The state after each chunk.
+    """
+    shapes = Shapes()
+    states = shapes.array("states", states, "chunks heads size")
+    sums = shapes.array("dA_cumsum", dA_cumsum, "heads chunks chunk_size")
+    initial = shapes.optional("initial_states", initial_states, "sequences heads size")
+    if not is_traced(seq_idx):
+        known = integer_array("seq_idx", seq_idx, 1)
+        sequences = 2**31 if initial is None else len(initial)
+        if (i := first_where(known >= sequences)) is not None:
+            raise ValueError(f"seq_idx[{i}] is {known[i]}, but there are {sequences} sequences")
+        seq_idx = known.astype("int64").clip(min=-1)
+    owners = as_int32(shapes.array("seq_idx", jnp.asarray(seq_idx), "chunks", INTEGERS))
+    dtype = states.dtype if out_dtype is None else jnp.dtype(out_dtype)
+    if dtype not in FLOATS:
+        raise TypeError(f"out_dtype must be {' or '.join(map(str, FLOATS))}, got {dtype}")
+    out: Array = _OP(backend, states, sums, owners, initial, out_dtype=dtype)
+    return out
+
+
+def _formula(
+    states: Array, sums: Array, owners: Array, initial: Array | None, *, out_dtype: DTypeLike
+) -> Array:
+    zeros = jnp.zeros(states.shape[1:], jnp.float32)
+
+    def advance(carry: Any, chunk: tuple[Array, Array, Array]) -> tuple[Any, Array]:
+        state, previous = carry
+        new, log_decay, owner = chunk
+        start = zeros if initial is None else take(initial, owner, owner < len(initial))
+        state = jnp.where(owner != previous, float32(start), state)
+        state = jnp.exp(float32(log_decay))[:, None] * state + new
+        return (state, owner), keep(owner >= 0, state).astype(out_dtype)
+
+    return lax.scan(advance, (zeros, jnp.int32(-1)), (states, sums[..., -1].T, owners))[1]
+
+
+def _triton(*arrays: Any, out_dtype: DTypeLike) -> Array:
+    from pallas_kernels.ssd import state_passing_triton  # Imports Triton.
+
+    return state_passing_triton.state_passing(*arrays, out_dtype=out_dtype)
+
+
+_OP = Op(
+    "ssd_state_passing",
+    {"reference": _formula, "xla": _formula, "pallas": state_passing, "triton": _triton},
+    differentiable=True,
+)

@@ -1,0 +1,81 @@
+"""Reads the integers that describe a batch, from lists, NumPy arrays or JAX arrays."""
+
+import numbers
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+Ints: TypeAlias = Sequence[int] | NDArray[np.integer] | jax.Array
+Table: TypeAlias = Sequence[Ints] | NDArray[np.integer] | jax.Array
+IntArray: TypeAlias = NDArray[np.int64]
+
+MAX_POSITION = 2**30
+
+
+def integer(name: str, value: object, least: int, most: int | None = None) -> int:
+    """A Python or NumPy integer in a range."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    number = int(value)
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, got {number}")
+    if most is not None and number > most:
+        raise ValueError(f"{name} must be at most {most}, got {number}")
+    return number
+
+
+def is_traced(value: object) -> bool:
+    """Whether `value` holds anything that is known only on the device."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def integer_array(name: str, values: Ints | Table, ndim: int) -> NDArray[np.integer]:
+    """A host array of integers, in whatever width they came."""
+    try:
+        array = np.asarray(values)
+    except jax.errors.TracerArrayConversionError:
+        raise TypeError(
+            f"{name} is traced, but planning runs on the host: plan outside jax.jit and pass the "
+            "plan in, or use Plan.advance"
+        ) from None
+    except ValueError:
+        raise ValueError(f"{name} must have {ndim} dimension(s), got uneven nesting") from None
+    if array.size == 0:
+        array = array.astype(np.int64)
+    if array.dtype.kind not in "iu":
+        raise TypeError(f"{name} must hold integers, got {array.dtype}")
+    if array.ndim != ndim:
+        raise ValueError(f"{name} must have {ndim} dimension(s), got shape {array.shape}")
+    if array.dtype == np.uint64 and array.max(initial=0) >= 2**63:
+        raise ValueError(f"{name} holds {array.max()}, which is past any limit")
+    return array
+
+
+def vector(name: str, values: Ints, size: int | None = None) -> IntArray:
+    """One integer for each request."""
+    array = integer_array(name, values, 1).astype(np.int64)
+    if size is not None and len(array) != size:
+        raise ValueError(f"{name} must have one entry per request ({size}), got {len(array)}")
+    return array
+
+
+def counts(name: str, values: Ints, size: int | None = None) -> IntArray:
+    """One number of tokens for each request."""
+    array = vector(name, values, size)
+    if (i := first_where((array < 0) | (array > MAX_POSITION))) is not None:
+        raise ValueError(f"{name}[{i}] must be from 0 to {MAX_POSITION}, got {array[i]}")
+    return array
+
+
+def first_where(condition: NDArray[np.bool_]) -> int | None:
+    return int(condition.argmax()) if condition.any() else None
+
+
+def first_repeat(values: NDArray[np.integer]) -> int | None:
+    """The smallest value that occurs twice."""
+    ordered = np.sort(values)
+    i = first_where(ordered[1:] == ordered[:-1])
+    return None if i is None else int(ordered[i])

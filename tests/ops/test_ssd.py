@@ -1,0 +1,135 @@
+import chex
+import jax
+import numpy as np
+import pytest
+from absl.testing import parameterized
+
+import recurrent_jax as rj
+from tests import oracles
+from tests.support import (
+    BACKENDS,
+    BF16,
+    DECODES,
+    F16,
+    F32,
+    MIXED,
+    Requests,
+    assert_close,
+    check_pool_op,
+    jitted,
+    normal,
+)
+
+
+def operands(rng, *rows, heads=4, dim=16, groups=2, state=16, dtype=F32):
+    """Per-token arrays, and per-head parameters. Some heads forget slowly."""
+    tokens = {
+        "x": normal(rng, *rows, heads, dim, dtype=dtype),
+        "dt": normal(rng, *rows, heads, dtype=dtype),
+        "B": normal(rng, *rows, groups, state, dtype=dtype),
+        "C": normal(rng, *rows, groups, state, dtype=dtype),
+        "z": normal(rng, *rows, heads, dim, dtype=dtype),
+    }
+    rates = -np.geomspace(0.003, 4, heads).astype(F32)
+    return tokens, {"A": rates, "D": normal(rng, heads), "dt_bias": normal(rng, heads) - 2}
+
+
+def check(op, backend, requests, tokens, params, pool, **options):
+    call = jitted(op, backend=backend, **options)
+    check_pool_op(
+        lambda tokens, pool, plan: call(**tokens, **params, pool=pool, plan=plan),
+        lambda tokens, state: oracles.ssd(**tokens, **params, state=state, **options),
+        requests,
+        tokens,
+        pool,
+        min(tokens["x"].dtype, pool.dtype, key=lambda t: t.itemsize),
+    )
+
+
+class DenseTest(chex.TestCase):
+    @chex.variants(with_jit=True, without_jit=True)
+    @parameterized.product(backend=BACKENDS, time=(1, 77))
+    def test_matches_formula(self, backend, time):
+        rng = np.random.default_rng(0)
+        tokens, params = operands(rng, 2, time)
+        state, params["dt_softplus"] = normal(rng, 2, 4, 16, 16), True
+
+        y, final = self.variant(
+            lambda tokens, state: rj.ssd(**tokens, **params, initial_state=state, backend=backend)
+        )(tokens, state)
+
+        for i in range(2):
+            expected = oracles.ssd(**{n: x[i] for n, x in tokens.items()}, **params, state=state[i])
+            assert_close(y[i], expected[0])
+            assert_close(final[i], expected[1])
+
+
+POOL_OPS = pytest.mark.parametrize(
+    ("op", "requests"), [(rj.ssd_prefill, MIXED), (rj.ssd_decode, DECODES)]
+)
+
+
+@POOL_OPS
+@pytest.mark.parametrize(
+    ("heads", "dim", "groups", "state", "dtype", "pool_dtype"),
+    [
+        (4, 64, 2, 128, BF16, F32),
+        (3, 80, 1, 24, F32, F32),
+        pytest.param(2, 5, 2, 3, F16, F16, marks=pytest.mark.slow),
+        pytest.param(2, 64, 1, 256, BF16, BF16, marks=pytest.mark.slow),
+        pytest.param(2, 128, 1, 128, F32, F32, marks=pytest.mark.slow),
+        pytest.param(2, 32, 1, 512, BF16, F32, marks=pytest.mark.slow),
+        pytest.param(2, 96, 2, 64, F16, F32, marks=pytest.mark.slow),
+    ],
+)
+def test_pool_ops(backend, op, requests, heads, dim, groups, state, dtype, pool_dtype):
+    rng = np.random.default_rng(1)
+    sizes = {"heads": heads, "dim": dim, "groups": groups, "state": state, "dtype": dtype}
+    tokens, params = operands(rng, sum(requests.lengths), **sizes)
+    pool = normal(rng, 10, heads, dim, state, dtype=pool_dtype)
+    check(op, backend, requests, tokens, params, pool, dt_softplus=True)
+
+
+@POOL_OPS
+@pytest.mark.parametrize("form", ["bare", "limits and D per channel"])
+def test_options(backend, op, requests, form):
+    rng = np.random.default_rng(2)
+    tokens, params = operands(rng, sum(requests.lengths))
+    del tokens["z"]
+    if form == "bare":  # Half of dt is negative, and is clipped to 0.
+        params, options = {"A": params["A"]}, {}
+    else:
+        params["D"], options = normal(rng, 4, 16), {"dt_softplus": True, "dt_limit": (0.05, 0.3)}
+    check(op, backend, requests, tokens, params, normal(rng, 10, 4, 16, 16), **options)
+
+
+@pytest.mark.parametrize("lengths", [(2500, 0, 0), (3, 1700, 90), (1100, 1, 1300)])
+def test_long_requests_are_cut_into_segments(lengths):
+    rng = np.random.default_rng(3)
+    capacity = rj.Capacity(tokens=2600, requests=4, slots=5)
+    requests = Requests(lengths, (7, 7, 0), (2, 0, 3), (2, 4, 3), capacity)
+    tokens, params = operands(rng, sum(lengths), heads=2, groups=1)
+    pool = normal(rng, 5, 2, 16, 16)
+    arguments = {n: np.resize(x, (2600, *x.shape[1:])) for n, x in tokens.items()} | params
+    traced = jitted(rj.ssd_prefill, backend="pallas").trace(
+        **arguments, pool=pool, plan=requests.plan()
+    )
+    assert "ssd_summarise" in str(traced.jaxpr)
+    check(rj.ssd_prefill, "pallas", requests, tokens, params, pool, dt_softplus=True)
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas"])
+def test_dense_gradients_match_the_reference(backend):
+    rng = np.random.default_rng(4)
+    tokens, params = operands(rng, 1, 70)
+    arrays = tokens | params | {"initial_state": normal(rng, 1, 4, 16, 16)}
+
+    def gradients(backend):
+        def loss(arrays):
+            y, state = rj.ssd(**arrays, dt_softplus=True, backend=backend)
+            return (y**2).sum() + state.sum()
+
+        return jax.tree.leaves(jax.jit(jax.grad(loss))(arrays))
+
+    for got, expected in zip(gradients(backend), gradients("reference"), strict=True):
+        assert_close(got[None], expected[None])

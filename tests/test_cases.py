@@ -1,0 +1,35 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.replay import replay
+from tests.support import distance, same_bits
+
+CASES = Path(__file__).with_name("cases")
+
+
+def check(path, backend):
+    with np.load(path) as file:
+        meta = json.loads(str(file["meta"]))
+        inputs = {name: file[f"in.{name}"].astype(dtype) for name, dtype in meta["dtypes"].items()}
+        expected = {name: file[f"out.{name}"] for name in meta["tolerance"]}
+    outputs = replay(meta["op"], inputs, meta["params"], backend)
+    assert outputs.keys() == expected.keys()
+    for name, wanted in expected.items():
+        assert distance(outputs[name], wanted) <= meta["tolerance"][name], name
+        if name in inputs:
+            for old, new, got in zip(inputs[name], wanted, np.asarray(outputs[name]), strict=True):
+                if np.array_equal(old.astype(np.float32), new, equal_nan=True):
+                    assert same_bits(old, got), name
+
+
+@pytest.mark.parametrize("path", sorted(CASES.glob("*.npz")), ids=lambda path: path.stem)
+def test_case(path, backend):
+    check(path, backend)
+
+
+@pytest.mark.gpu
+def test_case_on_triton():
+    check(CASES / "state-passing.npz", "triton")
