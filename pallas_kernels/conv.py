@@ -31,7 +31,7 @@ from pallas_kernels.tiles import (
     tile_size,
 )
 
-MAX_TAPS = 9  # Only a request's first tile reads its history, so a tile spans taps − 1 rows.
+MAX_TAPS = 7  # As in vLLM. Compile time grows steeply past it.
 
 
 class Inputs(NamedTuple):
@@ -42,14 +42,16 @@ class Inputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    rows: int  # Of one tile: tokens in prefill, requests in decode.
+    rows: int  # Loaded at once: tokens in prefill, requests in decode.
     channels: int
     warps: int
-    steps: int = 1  # Tiles that share one search and one load of the weights, in prefill.
+    steps: int = 1  # A prefill tile is `rows · steps` tokens, which must cover a history.
     programs_per_core: int = 64
 
 
-PREFILL = Config(rows=16, channels=256, warps=4, steps=4, programs_per_core=128)
+PREFILL = Config(rows=8, channels=1024, warps=4, steps=8, programs_per_core=128)
+# The unrolled loop grows with rows · taps, and its compile time faster still.
+PREFILL_MANY_TAPS = Config(rows=2, channels=512, warps=4, steps=32, programs_per_core=128)
 DECODE = Config(rows=4, channels=256, warps=4)
 
 
@@ -70,13 +72,13 @@ class Filter(NamedTuple):
         return cls(columns, bias, activation)
 
     def __call__(self, window: Sequence[Array]) -> Array:
-        """Filters W tiles in the pool's dtype, oldest first."""
+        """Filters W tiles, oldest first, in float32."""
         total = self.taps[0] * window[0].astype(jnp.float32)
         if self.bias is not None:
             total += self.bias
         for tap, tile in zip(self.taps[1:], window[1:], strict=True):
             total += tap * tile.astype(jnp.float32)
-        return activate(total, self.activation).astype(window[0].dtype)
+        return activate(total, self.activation)
 
 
 def prefill(
@@ -85,11 +87,15 @@ def prefill(
     batch: Batch,
     *,
     activation: str | None,
-    config: Config = PREFILL,
+    config: Config | None = None,
 ) -> tuple[Float[Array, "tokens channels"], Float[Array, "slots history channels"]]:
-    """Requests of any length. A request's first program alone touches its slots."""
+    """Requests of any length. A window slides down each tile, so x is loaded once.
+
+    A request's first tile alone touches its slots.
+    """
     tokens, width = inputs.x.shape
     history = inputs.weight.shape[1] - 1
+    config = config or (PREFILL if history < 4 else PREFILL_MANY_TAPS)
     size = tile_size(width, most=config.channels)
     blocks = pl.cdiv(width, size)
     stride = config.rows * config.steps
@@ -106,37 +112,42 @@ def prefill(
             slots = batch.slots(request)
             first = start + tile * stride
 
-            def new(rows: Array, valid: Array) -> Array:
-                return load(inputs.x, Axis(rows, valid), channels).astype(pool.dtype)
-
-            def new_or_old(rows: Array, valid: Array) -> Array:
-                """Rows before the request's start are its history."""
-                is_old = rows < start
-                columns = Axis(rows - start + history, is_old & valid & slots.resumes)
-                old = load(pool, slots.source, columns, channels)
-                return jnp.where(is_old[:, None], old, new(rows, valid & ~is_old))
-
-            def emit(first: Array, read: Callable[[Array, Array], Array]) -> None:
-                rows = first + iota(config.rows)
-                valid = rows < end
-                window = [read(rows - back, valid) for back in range(history, -1, -1)]
-                store(y, Axis(rows, valid), channels, value=apply(window))
-
-            opens = slots.live & (tile == 0)
-
-            @pl.when(opens)
-            def _() -> None:
-                emit(start, new_or_old)
-                columns = iota(tile_size(history))
-                kept = new_or_old(end - history + columns, columns < history)
-                finish_reads()
-                store(pool, slots.target, Axis(columns, columns < history), channels, value=kept)
-
             stop = jnp.clip(end, first, first + stride)
-            steps = jnp.where(slots.live, cdiv(stop - first, config.rows), jnp.int32(0))
-            lax.fori_loop(
-                opens.astype(jnp.int32), steps, lambda i, _: emit(first + i * config.rows, new), None
-            )
+
+            def new(row: Array, where: Array) -> Array:
+                return load(inputs.x, row, channels, where=where).astype(pool.dtype)
+
+            def last_before(after: Array) -> list[Array]:
+                """The inputs before a row. Those before the request's start are its history."""
+                window = []
+                for row in (after - back for back in range(history, 0, -1)):
+                    is_old = row < start
+                    column = row - start + history
+                    old = load(pool, slots.source, column, channels, where=is_old & slots.resumes)
+                    window.append(jnp.where(is_old, old, new(row, ~is_old)))
+                return window
+
+            def slide(i: Array, window: list[Array]) -> list[Array]:
+                rows = [first + i * config.rows + j for j in range(config.rows)]
+                window = window + [new(row, row < stop).astype(jnp.float32) for row in rows]
+                for j, row in enumerate(rows):
+                    output = apply(window[j : j + history + 1]).astype(pool.dtype)
+                    store(y, row, channels, value=output, where=row < stop)
+                return window[-history:]
+
+            @pl.when(slots.live & (first < end))
+            def _() -> None:
+                window = [x.astype(jnp.float32) for x in last_before(first)]
+
+                @pl.when(tile == 0)
+                def _() -> None:
+                    kept = last_before(end)
+                    finish_reads()
+                    for j, x in enumerate(kept):
+                        store(pool, slots.target, j, channels, value=x)
+
+                lax.fori_loop(jnp.int32(0), cdiv(stop - first, config.rows), slide, window)
+
             fill_rows(y, first, jnp.where(slots.live, first, stop), channels)
 
         for_each(lane, lanes, count_tiles(batch, stride), run)
@@ -172,7 +183,7 @@ def decode(
             source, target = Axis(slots.source, slots.resumes), Axis(slots.target, slots.live)
             window = [load(pool, source, j, channels) for j in range(history)]
             window.append(load(inputs.x, Axis(start, slots.live), channels).astype(pool.dtype))
-            output = jnp.where(slots.live[:, None], apply(window), 0)
+            output = jnp.where(slots.live[:, None], apply(window), 0).astype(pool.dtype)
             finish_reads()
             store(y, Axis(start, end > start), channels, value=output)
             for j in range(history):

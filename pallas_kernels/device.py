@@ -9,7 +9,7 @@ from pallas_kernels import compat
 _KIB = 1024
 _SHARED_BYTES = {80: 163 * _KIB, 90: 227 * _KIB, 100: 227 * _KIB}
 _LEAST_SHARED_BYTES = 99 * _KIB
-_CAPABILITIES = {"H100": 90, "H200": 90, "A100": 80, "L4": 89}
+_CAPABILITIES = {"H100": 90, "H200": 90, "A100": 80, "L4": 89, "T4": 75}
 
 
 @dataclasses.dataclass(frozen=True)

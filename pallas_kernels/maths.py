@@ -20,11 +20,11 @@ def dot(a: Array, b: Array) -> Array:
 
 def exp2(x: Array) -> Array:
     """2ˣ to 2 ulp, with subnormal results flushed to zero."""
-    return _instruction("ex2.approx.ftz.f32", x) if compiling_kernel() else jnp.exp2(x)
+    return _instruction("ex2.approx.ftz.f32", x) if _takes_asm(x) else jnp.exp2(x)
 
 
 def sigmoid(x: Array) -> Array:
-    if compiling_kernel():
+    if _takes_asm(x):
         return _instruction("rcp.approx.ftz.f32", 1 + exp2(-LOG2_E * x))
     return jax.nn.sigmoid(x)
 
@@ -40,6 +40,11 @@ def softplus(x: Array) -> Array:
 
 def activate(x: Array, activation: str | None) -> Array:
     return x if activation is None else {"silu": silu, "sigmoid": sigmoid}[activation](x)
+
+
+def _takes_asm(x: Array) -> bool:
+    """Pallas lowers inline assembly on tiles only, not on scalars."""
+    return compiling_kernel() and x.ndim > 0
 
 
 def _instruction(name: str, x: Array) -> Array:

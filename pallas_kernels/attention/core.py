@@ -20,7 +20,6 @@ from pallas_kernels.maths import LOG2_E, dot, exp2
 from pallas_kernels.schedule import fill_rows, for_each
 from pallas_kernels.tiles import (
     Axis,
-    all_of,
     block,
     cdiv,
     div,
@@ -39,7 +38,6 @@ class Tiling:
     keys: int
     warps: int
     stages: int
-    variant: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +136,7 @@ def attend(
     origin = low if batch.page_table is None else div(low, size) * size
     contiguous = batch.page_size % size == 0
 
-    def fold(i: Array, carry: tuple[Array, Array, Array], edge=None) -> tuple[Array, Array, Array]:
+    def fold(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         output, maximum, total = carry
         first = origin + i * size
         position = first + iota(size)
@@ -150,8 +148,8 @@ def attend(
         in_range = position < high
         if batch.page_table is not None:
             in_range &= position >= low
-        wanted = all_of(None if edge is False else in_range, present)
-        keys = Axis(row, None if wanted is None else jnp.broadcast_to(wanted, (size,)))
+        wanted = in_range if present is None else in_range & present
+        keys = Axis(row, wanted)
 
         def tile(ref: Ref, first: int, width: int) -> Array:
             return load_columns(ref, keys, queries.kv_head, first, width).astype(dtype)
@@ -161,19 +159,14 @@ def attend(
 
         def hide(scores: Array) -> Array:
             visible = call.mask.sees(queries.position[:, None], position[None, :])
-            return jnp.where(visible & keys.valid[None, :], scores, -jnp.inf)
+            return jnp.where(visible & wanted[None, :], scores, -jnp.inf)
 
-        if edge is None:
-            is_edge = (first < inner_low) | (first + size > inner_high)
-            if present is not None and contiguous:
-                is_edge |= ~present
-            elif present is not None:
-                scores = jnp.where(present[None, :], scores, -jnp.inf)
-            scores = lax.cond(is_edge, hide, lambda scores: scores, scores)
-        elif edge:
-            scores = hide(scores)
+        is_edge = (first < inner_low) | (first + size > inner_high)
+        if present is not None and contiguous:
+            is_edge |= ~present
         elif present is not None:
-            scores = jnp.where(keys.valid[None, :], scores, -jnp.inf)
+            scores = jnp.where(present[None, :], scores, -jnp.inf)
+        scores = lax.cond(is_edge, hide, lambda scores: scores, scores)
 
         peak = jnp.maximum(maximum, jnp.max(scores, axis=1) * scale)
         weights = exp2(scores * scale - peak[:, None])
@@ -182,20 +175,8 @@ def attend(
         output = output * shrink[:, None] + dot(weights.astype(dtype), values)
         return output, peak, total * shrink + jnp.sum(weights, axis=1)
 
-    carry = empty_softmax(tiling.rows, call.v_width)
     blocks = jnp.where(high > low, cdiv(high - origin, size), jnp.int32(0))
-    zero = jnp.int32(0)
-    if "3" in tiling.variant:
-        a = jnp.minimum(cdiv(jnp.maximum(inner_low - origin, 0), size), blocks)
-        b = jnp.clip(div(jnp.maximum(inner_high - origin, 0), size), a, blocks)
-        if call.mask.behind is not None:
-            carry = lax.fori_loop(zero, a, functools.partial(fold, edge=True), carry)
-        carry = lax.fori_loop(a, b, functools.partial(fold, edge=False), carry)
-        carry = lax.fori_loop(b, blocks, functools.partial(fold, edge=True), carry)
-    elif "m" in tiling.variant:
-        carry = lax.fori_loop(zero, blocks, functools.partial(fold, edge=True), carry)
-    else:
-        carry = lax.fori_loop(zero, blocks, fold, carry)
+    carry = lax.fori_loop(jnp.int32(0), blocks, fold, empty_softmax(tiling.rows, call.v_width))
     return normalise(*carry, gain=1.0 if inputs.v_scale is None else inputs.v_scale[0])
 
 

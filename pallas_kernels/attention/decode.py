@@ -34,6 +34,7 @@ from pallas_kernels.tiles import Axis, block, cdiv, div, divide, iota, load, spa
 
 MAX_REQUESTS = 8192  # Each program holds every request's length while it finds its piece.
 _SHORTEST_PIECE = 128
+_PROGRAMS_PER_CORE = 6  # Two full waves, as a core runs three at once.
 _WORKSPACE_BYTES = 24 << 20
 _MERGE_PIECES, _MERGE_ELEMENTS = 16, 256
 
@@ -53,8 +54,6 @@ def decode(
     inputs: Inputs,
     batch: Batch,
     outputs: Outputs,
-    *,
-    per_core: int = 8,
 ) -> Outputs:
     """Writes the rows of one-query requests; and the padding, unless prefill ran before."""
     alone = isinstance(outputs.out, jax.ShapeDtypeStruct)
@@ -62,7 +61,7 @@ def decode(
     width = call.kv_heads * tiles
     budget = _WORKSPACE_BYTES if alone else min(_WORKSPACE_BYTES, outputs.out.nbytes)
     spare = (budget - 8 * batch.requests - 1024) // (4 * call.heads * (call.v_dim + 1))
-    lanes = max(1, per_core * current_device().cores // width)
+    lanes = max(1, _PROGRAMS_PER_CORE * current_device().cores // width)
     splits = min(lanes, spare)
     if splits < 2:
         splits = 0

@@ -18,26 +18,18 @@ from pallas_kernels.launch import launch
 from pallas_kernels.schedule import count_lanes, count_tiles, find_tile, for_each
 from pallas_kernels.tiles import divide
 
-import re
-
 
 def prefill(
     call: Attention, tiling: Tiling, inputs: Inputs, batch: Batch, outputs: Outputs, shortest: int
 ) -> Outputs:
     """Writes the rows of requests with at least `shortest` queries, and the padding rows."""
-    opts = dict((k, int(v)) for k, v in re.findall(r"([a-z])=(\d+)", tiling.variant.partition(":")[2]))
-    import dataclasses
-    tiling = dataclasses.replace(tiling, variant=tiling.variant.partition(":")[0])
-    full = pl.cdiv(call.tokens * call.group, tiling.rows)
-    lanes = full + min(batch.requests, max(full // 2, 16))
-    lanes = pl.cdiv(lanes, opts.get("p", 1))
-    together = min(opts.get("h", 1), call.kv_heads)
+    # A lane for every whole tile, and for the partial tiles of all but a very large `requests`.
+    whole = pl.cdiv(call.tokens * call.group, tiling.rows)
+    lanes = whole + min(batch.requests, max(whole // 2, 16))
 
     def kernel(program: Array, inputs: Inputs, batch: Batch, outputs: Outputs) -> None:
         # Neighbouring programs take neighbouring tiles of one head, and share its keys in L2.
-        rest, member = divide(program, together)
-        kv_head, lane = divide(rest, lanes)
-        kv_head = kv_head * together + member
+        kv_head, lane = divide(program, lanes)
         items = count_tiles(batch, tiling.rows, call.group)
 
         def run(item: Array) -> None:
@@ -53,10 +45,7 @@ def prefill(
                 result = attend(call, tiling, inputs, batch, queries, low, high)
                 write(call, outputs, queries.token, queries.head, queries.valid, result)
 
-        if opts.get("o"):
-            pl.when(lane < items)(lambda: run(lane))
-        else:
-            for_each(lane, lanes, items, run)
+        for_each(lane, lanes, items, run)
         write_padding(call, outputs, batch, program, lanes * call.kv_heads)
 
     results = launch(

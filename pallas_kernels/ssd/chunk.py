@@ -24,7 +24,6 @@ def scan(
     *,
     step_size: StepSize,
     chunk: int,
-    variant: str = "",
 ) -> tuple[Array, Array]:
     """Advances a tile (head, dims, columns) of the state over token rows [first, end).
 
@@ -40,51 +39,32 @@ def scan(
     def load_dt(i: Array) -> Array:
         return load(inputs.dt, span(first + i * chunk, chunk, end), head)
 
-    def prepare(dt, i):
-        delta = jnp.where(first + i * chunk + step < end, step_size(dt, params.dt_bias), 0)
-        a = jnp.cumsum(jnp.maximum(rate * delta, LOG2_DECAY_FLOOR))
-        last = jnp.sum(jnp.where(step == chunk - 1, a, 0))
-        return delta, a, last
-
     def advance(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         state, whole, dt = carry
         tokens = span(first + i * chunk, chunk, end)
-        if "n" in variant:
-            dt = following = load_dt(i)
-        else:
-            following = load_dt(i + 1)
+        following = load_dt(i + 1)  # Triton pipelines only the loads that feed a dot.
         x = load(inputs.x, tokens, head, dims)
         b = load(inputs.B, tokens, params.group, columns)
-        delta, a, last = prepare(dt, i)
+
+        delta = jnp.where(tokens.index < end, step_size(dt, params.dt_bias), 0)
+        a = jnp.cumsum(jnp.maximum(rate * delta, LOG2_DECAY_FLOOR))
+        last = jnp.sum(jnp.where(step == chunk - 1, a, 0))
 
         if y is not None:
+            # The output is built as [dim, t]. That makes the state a left operand, which Hopper
+            # reads from registers.
             c = load(inputs.C, tokens, params.group, columns)
-            fold = "f" in variant and params.D is not None and params.D.ndim == 0
-            if "t" in variant:
-                decay = exp2(a[None, :] - a[:, None]) * delta[:, None]
-                scores = jnp.where(step[:, None] <= step[None, :], dot(b, c.T) * decay, 0)
-                if fold:
-                    scores += jnp.where(step[:, None] == step[None, :], params.D, 0)
-                output = dot(state.astype(dtype), c.T) * exp2(a)[None, :]
-                output = (output + dot(x.T, scores.astype(dtype))).T
-            else:
-                decay = exp2(a[:, None] - a[None, :]) * delta[None, :]
-                scores = jnp.where(step[:, None] >= step[None, :], dot(c, b.T) * decay, 0)
-                if fold:
-                    scores += jnp.where(step[:, None] == step[None, :], params.D, 0)
-                output = dot(c, state.astype(dtype).T) * exp2(a)[:, None]
-                output += dot(scores.astype(dtype), x)
-            if params.D is not None and not fold:
+            decay = exp2(a[None, :] - a[:, None]) * delta[:, None]
+            scores = jnp.where(step[:, None] <= step[None, :], dot(b, c.T) * decay, 0)
+            output = dot(state.astype(dtype), c.T) * exp2(a)[None, :]
+            output = (output + dot(x.T, scores.astype(dtype))).T
+            if params.D is not None:
                 output += params.D * x.astype(jnp.float32)
             if inputs.z is not None:
                 output *= silu(load_f32(inputs.z, tokens, head, dims))
             store(y, tokens, head, dims, value=output)
 
-        weight = exp2(last - a) * delta
-        if "x" in variant:
-            weighted = (x.T.astype(jnp.float32) * weight[None, :]).astype(dtype)
-        else:
-            weighted = (x.astype(jnp.float32) * weight[:, None]).astype(dtype).T
+        weighted = (x.T.astype(jnp.float32) * (exp2(last - a) * delta)[None, :]).astype(dtype)
         return exp2(last) * state + dot(weighted, b), whole + last, following
 
     zero = jnp.int32(0)

@@ -42,17 +42,16 @@ from pallas_kernels.tiles import (
 )
 
 _SHORTEST_SEGMENT = 512
+_RESIDENT = 2  # Programs that one core runs at once. Segments aim to fill these places.
+_PROGRAMS_PER_CORE = 32
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    chunk: int = 64
-    dims: int = 64  # Rows of the state in one tile.
-    warps: int = 4
-    stages: int = 2
-    resident: int = 2  # Programs that one core runs at once; segments aim to fill these places.
-    programs_per_core: int = 32
-    variant: str = "tx"
+    chunk: int
+    dims: int  # Rows of the state in one tile.
+    warps: int
+    stages: int
 
 
 class Effects(NamedTuple):
@@ -63,7 +62,13 @@ class Effects(NamedTuple):
 
 
 def choose_config(inputs: Inputs) -> Config:
-    return Config()
+    """The state tile lives in registers, so a wider state takes fewer tokens or rows."""
+    width = tile_size(inputs.B.shape[-1])
+    if inputs.x.dtype == jnp.float32:  # No tensor cores: every product is unrolled.
+        return Config(chunk=16, dims=32 if width <= 128 else 16, warps=4, stages=1)
+    if width <= 128:
+        return Config(chunk=64, dims=64, warps=4, stages=2)
+    return Config(chunk=16, dims=64 if width == 256 else 16, warps=4, stages=2)
 
 
 def prefill(
@@ -80,19 +85,17 @@ def prefill(
     height, width = tile_size(dim, 16, config.dims), tile_size(state_size, 16)
     blocks = pl.cdiv(dim, height)
     tiles = heads * blocks
-    run_chunks = functools.partial(
-        scan, step_size=step_size, chunk=config.chunk, variant=config.variant
-    )
+    run_chunks = functools.partial(scan, step_size=step_size, chunk=config.chunk)
 
     # The batch is worth `shares` segments. Each takes two entries, and all of those together must
     # stay smaller than the output.
     shares = min(
-        config.resident * current_device().cores // tiles,
+        _RESIDENT * current_device().cores // tiles,
         tokens // _SHORTEST_SEGMENT,
         tokens * inputs.x.dtype.itemsize // (8 * (state_size + 1)),
     )
     cuts = shares > 1 and batch.longest > _SHORTEST_SEGMENT
-    lanes = count_lanes(batch.requests + cuts * shares, tiles, config.programs_per_core)
+    lanes = count_lanes(batch.requests + cuts * shares, tiles, _PROGRAMS_PER_CORE)
 
     def segment_length(batch: Batch) -> Array:
         share = jnp.maximum(cdiv(batch.tokens, shares), _SHORTEST_SEGMENT)

@@ -1,6 +1,6 @@
 """State passing between chunks: s ← exp(dA_cumsum[h, c, −1])·s + states[c], on Pallas."""
 
-import dataclasses
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +12,9 @@ from jaxtyping import Float, Int
 from pallas_kernels.launch import Ref, launch
 from pallas_kernels.tiles import block, divide, load_f32, store, tile_size
 
+_TILE_ELEMENTS = 1024
 
-@dataclasses.dataclass(frozen=True)
-class Config:
-    elements: int = 1024
-    warps: int = 4
-    ahead: int = 1
+_Chunk: TypeAlias = tuple[Array, Array, Array]  # Its own state, its log decay and its owner.
 
 
 def state_passing(
@@ -27,25 +24,24 @@ def state_passing(
     initial_states: Float[Array, "sequences heads size"] | None,
     *,
     out_dtype: DTypeLike,
-    config: Config = Config(),
 ) -> Float[Array, "chunks heads size"]:
     chunks, heads, size = states.shape
     last = dA_cumsum.shape[-1] - 1
-    width = tile_size(size, most=config.elements)
+    width = tile_size(size, most=_TILE_ELEMENTS)
     blocks = pl.cdiv(size, width)
 
     def kernel(program: Array, states: Ref, sums: Ref, owners: Ref, initial: Ref, out: Ref) -> None:
-        first, rest = divide(program, heads * blocks)
-        head, number = divide(rest, blocks)
+        head, number = divide(program, blocks)
         columns = block(number, width, size)
 
-        def fetch(chunk):
-            c = jnp.minimum(chunk, chunks - 1)
-            return load_f32(states, chunk, head, columns, where=chunk < chunks), load_f32(sums, head, c, last), owners[c]
+        def fetch(chunk: Array) -> _Chunk:
+            new = load_f32(states, chunk, head, columns, where=chunk < chunks)
+            chunk = jnp.minimum(chunk, chunks - 1)
+            return new, load_f32(sums, head, chunk, last), owners[chunk]
 
-        def advance(chunk: Array, carry):
-            state, previous, queue = carry
-            (new, log_decay, owner), *queue = [*queue, fetch(chunk + config.ahead)]
+        def advance(chunk: Array, carry: tuple[Array, Array, _Chunk]) -> tuple[Array, Array, _Chunk]:
+            state, previous, (new, log_decay, owner) = carry
+            following = fetch(chunk + 1)  # Before the store, which no load may overtake.
             opens = owner != previous
             start = jnp.zeros_like(state)
             if initial is not None:
@@ -53,9 +49,9 @@ def state_passing(
                 start = load_f32(initial, owner, head, columns, where=known)
             state = jnp.exp(log_decay) * jnp.where(opens, start, state) + new
             store(out, chunk, head, columns, value=jnp.where(owner >= 0, state, 0))
-            return state, owner, queue
+            return state, owner, following
 
-        carry = (jnp.zeros(width, jnp.float32), jnp.int32(-1), [fetch(jnp.int32(i)) for i in range(config.ahead)])
+        carry = (jnp.zeros(width, jnp.float32), jnp.int32(-1), fetch(jnp.int32(0)))
         lax.fori_loop(jnp.int32(0), jnp.int32(chunks), advance, carry)
 
     results = launch(
@@ -64,6 +60,6 @@ def state_passing(
         inputs={"states": states, "sums": dA_cumsum, "owners": seq_idx, "initial": initial_states},
         outputs={"out": jax.ShapeDtypeStruct(states.shape, out_dtype)},
         programs=heads * blocks,
-        warps=config.warps,
+        warps=4,
     )
     return jnp.asarray(results["out"])

@@ -53,7 +53,7 @@ def test_dense_starts_from_zeros(backend):
         (300, 4, 3, BF16, BF16, "silu"),
         (7, 2, 4, F32, F32, None),
         pytest.param(64, 7, 6, F16, F32, "silu", marks=pytest.mark.slow),
-        pytest.param(80, 9, 10, F32, BF16, None, marks=pytest.mark.slow),
+        pytest.param(80, 5, 10, F32, BF16, None, marks=pytest.mark.slow),
     ],
 )
 def test_pool_ops(backend, op, requests, channels, taps, history, dtype, pool_dtype, activation):

@@ -1,7 +1,7 @@
 """The convolution in `jax.numpy`. The formula is efficient, so it is `reference` and `xla` both."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels.batch import Batch, owners
 from pallas_kernels.conv import Filter, Inputs
@@ -12,7 +12,7 @@ def dense(inputs: Inputs, state: Array, *, activation: str | None) -> tuple[Arra
     time, taps = inputs.x.shape[1], inputs.weight.shape[1]
     extended = jnp.concatenate([state, inputs.x.astype(state.dtype)], axis=1)
     y = _filter(inputs, activation)([extended[:, j : j + time] for j in range(taps)])
-    return y.astype(inputs.x.dtype), extended[:, time:]
+    return y.astype(state.dtype).astype(inputs.x.dtype), extended[:, time:]
 
 
 def packed(
@@ -24,6 +24,8 @@ def packed(
     slots = batch.slots(requests)
     start, end = batch.rows(requests)
     history = keep(slots.resumes, pool[slots.source, :width])
+    # Fused into y, the read could run after the write, and XLA would copy the pool to allow it.
+    history, pool = lax.optimization_barrier((history, pool))
 
     def extended(request: Array, row: Array) -> Array:
         """x at a row; the rows before a request's start are its history."""
@@ -34,7 +36,7 @@ def packed(
     rows = jnp.arange(len(x), dtype=jnp.int32)
     owner = jnp.minimum(owners(batch.table, rows), batch.requests - 1)
     y = _filter(inputs, activation)([extended(owner, rows - width + j) for j in range(width + 1)])
-    y = keep(slots.live[owner] & (rows < batch.tokens), y)
+    y = keep(slots.live[owner] & (rows < batch.tokens), y).astype(pool.dtype)
 
     kept = extended(requests[:, None], end[:, None] - width + jnp.arange(width, dtype=jnp.int32))
     target = jnp.where(slots.live, slots.target, len(pool))

@@ -1,0 +1,140 @@
+"""Compiles for an NVIDIA GPU on a machine without one, and reports what each kernel uses.
+
+It needs JAX's CUDA plugin, the `nvidia-cuda-nvcc` package and `JAX_PLATFORMS=cpu`. Nothing runs.
+`python -m benchmarks.offline [prefix ...]` prints the benchmark's kernels.
+"""
+
+import dataclasses
+import functools
+import importlib.metadata
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    kind: str
+    major: int
+    minor: int
+    cores: int
+    shared_bytes: int  # For one program.
+
+    @property
+    def architecture(self) -> str:
+        return f"sm_{self.major}{self.minor}{'a' if self.major == 9 else ''}"
+
+
+H100 = Target("NVIDIA H100 80GB HBM3", 9, 0, 132, 232448)
+A100 = Target("NVIDIA A100-SXM4-80GB", 8, 0, 108, 166912)
+L4 = Target("NVIDIA L4", 8, 9, 58, 101376)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    name: str
+    registers: int
+    spill_bytes: int  # Stored by one thread.
+    shared_bytes: int | None
+    ptx: str = dataclasses.field(repr=False)
+
+
+@functools.cache
+def obstacle() -> str | None:
+    """Why this process cannot compile for a GPU, if it cannot."""
+    if os.environ.get("JAX_PLATFORMS") != "cpu":
+        return "compiling without a GPU needs JAX_PLATFORMS=cpu"
+    for package in ("jax-cuda13-plugin", "nvidia-cuda-nvcc", "triton"):
+        try:
+            importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            return f"compiling without a GPU needs {package}"
+    return None
+
+
+def compile_for(
+    target: Target, fn: Callable[..., Any], *args: Any, donate: tuple[int, ...] = ()
+) -> tuple[jax.stages.Compiled, list[Kernel]]:
+    """Compiles `fn` on arguments of these shapes and dtypes. Too much shared memory raises."""
+    sharding = jax.sharding.SingleDeviceSharding(_device(target))
+    specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
+    with tracing_for(target):
+        # The arguments carry the device, so none may be dropped.
+        lowered = jax.jit(fn, donate_argnums=donate, keep_unused=True).lower(*specs)
+    with tempfile.TemporaryDirectory() as dump:
+        compiled = lowered.compile({"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"})
+        return compiled, list(_kernels(target, Path(dump)))
+
+
+def tracing_for(target: Target) -> Any:
+    """A context in which ops choose their backends and tiles as they would on `target`."""
+    device = jax.sharding.AbstractDevice(target.kind, target.cores, "gpu")
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
+
+
+def assemble(target: Target, name: str, ptx: str, shared_bytes: int | None) -> Kernel:
+    """Runs ptxas on one entry point, since neither XLA nor Triton keeps its report."""
+    ptxas = importlib.metadata.distribution("nvidia-cuda-nvcc").locate_file("nvidia/cu13/bin/ptxas")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = [str(ptxas), "-v", f"-arch={target.architecture}", "-e", name, "kernel.ptx"]
+        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    (registers,) = re.findall(r"Used (\d+) registers", log)
+    spills = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+    return Kernel(name, int(registers), spills, shared_bytes, ptx)
+
+
+@functools.cache
+def _device(target: Target) -> Any:
+    features = "feature_extension: ACCELERATED_FEATURES" if target.major == 9 else ""
+    # XLA's GpuTargetConfigProto. The rates are an H100's, and only guide XLA's own fusions.
+    config = f"""
+        platform_name: "CUDA"
+        device_description_str: "{target.kind}"
+        runtime_version {{ major: 13 }}
+        dnn_version_info {{ major: 9 minor: 12 }}
+        gpu_device_info {{
+          cuda_compute_capability {{ major: {target.major} minor: {target.minor} {features} }}
+          core_count: {target.cores} fpus_per_core: 128 clock_rate_ghz: 1.98
+          threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+          block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+          registers_per_block_limit: 65536 registers_per_core_limit: 65536
+          shared_memory_per_block: 49152 shared_memory_per_block_optin: {target.shared_bytes}
+          shared_memory_per_core: {target.shared_bytes + 1024} l2_cache_size: 52428800
+          device_memory_size: 84929347584 memory_bandwidth: 3352320000000
+        }}
+    """
+    options = {"target_config": config, "topology": "1x1x1"}
+    return topologies.get_topology_desc(target.kind, "cuda", **options).devices[0]
+
+
+def _kernels(target: Target, dump: Path) -> Iterator[Kernel]:
+    thunks = "".join(path.read_text() for path in dump.glob("*.thunk_sequence.txt"))
+    shared = dict(re.findall(r"(\w+) grid: .*shared_memory: (\d+) bytes", thunks))
+    for path in sorted(dump.glob("*.ptx")):
+        ptx = path.read_text()
+        for name in re.findall(r"\.entry (\w+)", ptx):
+            yield assemble(target, name, ptx, int(shared[name]) if name in shared else None)
+
+
+def main(prefixes: tuple[str, ...]) -> None:
+    from benchmarks.workloads import Builder, workloads
+
+    if reason := obstacle():
+        sys.exit(reason)
+    for name, call in workloads(Builder()).items():
+        if name.startswith(prefixes or ""):
+            _, kernels = compile_for(H100, call.function("pallas"), *call.shapes(), donate=(0,))
+            print(name, *kernels, sep="\n    ")
+
+
+if __name__ == "__main__":
+    main(tuple(sys.argv[1:]))

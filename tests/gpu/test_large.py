@@ -1,0 +1,78 @@
+"""Faults that need a GPU's memory or its arithmetic."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import recurrent_jax as rj
+from tests.probes import paged_plan, pool_plan
+from tests.support import BF16, F32, FP8, assert_close, jitted, normal
+
+pytestmark = pytest.mark.gpu
+
+GIB = 2**30
+
+
+def touched(array):
+    """The indices along the first axis that hold anything but zeros."""
+    nonzero = jax.jit(lambda x: jnp.any(x.astype(jnp.float32) != 0, axis=range(1, x.ndim)))(array)
+    return np.flatnonzero(nonzero).tolist()
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas"])
+@pytest.mark.parametrize("length", [1, 3])
+def test_the_last_slot_of_a_5_gib_pool(backend, length):
+    ssd, conv = (rj.ssd_decode, rj.conv_decode) if length == 1 else (rj.ssd_prefill, rj.conv_prefill)
+    x, b = np.ones((length, 8, 64), BF16), np.ones((length, 1, 128), BF16)
+    for op, arrays, shape, value in (
+        (ssd, (x, x[..., 0], np.zeros(8, F32), b, b), (8, 64, 128), 2 * length),
+        (conv, (np.ones((length, 32768), BF16), np.ones((32768, 3), BF16)), (2, 32768), 1),
+    ):
+        pool = jnp.zeros((5 * GIB // 2**17, *shape), BF16)
+        last = len(pool) - 1
+        plan = pool_plan([length], pool, slots=[last])
+        call = jax.jit(lambda pool, op=op, a=arrays, p=plan: op(*a, pool, p, backend=backend), donate_argnums=0)
+        _, pool = call(call(pool)[1])
+        assert touched(pool) == [last]
+        assert (pool[last] == value).all()
+        pool.delete()
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas"])
+@pytest.mark.parametrize(("gib", "dtype"), [(3, FP8), (5, FP8), (3, BF16)])
+@pytest.mark.parametrize("queries", [1, 100])
+def test_the_last_page_of_a_large_cache(backend, gib, dtype, queries):
+    rng = np.random.default_rng(0)
+    shape = (gib * GIB // 2**17 // dtype.itemsize, 128, 8, 128)
+    k, v = normal(rng, 2, 100, 8, 128, dtype=FP8).astype(BF16)
+    q = normal(rng, queries, 16, 128, dtype=BF16)
+    options = {"backend": backend} | ({"k_scale": 1, "v_scale": 1} if dtype == FP8 else {})
+    caches = jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
+    last = [shape[0] - 1]
+    write = jax.jit(lambda caches, plan: rj.write_kv_cache(k, v, *caches, plan, **options), donate_argnums=0)
+
+    caches = write(caches, paged_plan(100, 100, caches[0], last))
+    out = jitted(rj.paged_attention, **options)(q, *caches, paged_plan(queries, 100, caches[0], last))
+
+    assert [touched(cache) for cache in caches] == [last, last]
+    assert_close(out, rj.attention(q[None], k[None], v[None], backend="reference")[0], BF16)
+
+
+@pytest.mark.parametrize("queries", [1, 2])
+def test_a_long_sum_of_fp8_values_is_not_lost(backend, queries):
+    cache = np.random.default_rng(0).uniform(1, 1.9, (1024, 128, 1, 64)).astype(FP8)
+    q, plan = np.zeros((queries, 1, 64), BF16), paged_plan(queries, 131072, cache)
+    out = rj.paged_attention(q, cache, cache, plan, k_scale=1, v_scale=1, backend=backend)
+    expected = cache.astype(np.float64).mean(axis=(0, 1))
+    np.testing.assert_allclose(out[-1].astype(F32), expected, rtol=0.01)
+
+
+@pytest.mark.parametrize("op", [rj.ssd_decode, rj.ssd_prefill])
+def test_more_than_65535_requests_times_heads(op):
+    x = normal(np.random.default_rng(0), 8192, 32, 16)
+    ones, pool = np.ones((8192, 1, 1), F32), jnp.zeros((8192, 32, 16, 1))
+    plan = pool_plan([1] * 8192, pool)
+    y, pool = op(x, np.ones((8192, 32), F32), np.zeros(32, F32), ones, ones, pool, plan)
+    assert_close(y, x)
+    assert_close(pool[..., 0], x)

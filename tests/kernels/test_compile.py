@@ -1,0 +1,169 @@
+"""Every kernel, compiled for NVIDIA GPUs without one."""
+
+import dataclasses
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import recurrent_jax as rj
+from benchmarks.calls import Call, Random
+from benchmarks.offline import A100, H100, L4, compile_for
+from benchmarks.workloads import Builder, workloads
+from tests import model
+from tests.support import BF16, F16, F32, FP8
+
+pytestmark = [pytest.mark.compiles, pytest.mark.slow]
+
+WORKLOADS = workloads(Builder())
+
+# Bytes that one thread may spill at the benchmark's shapes. Attention's fastest tiles spill some.
+SPILL_LIMITS = {
+    "conv_prefill": 0,
+    "conv_decode": 0,
+    "ssd_summarise": 0,
+    "ssd_prefill": 32,
+    "ssd_decode": 0,
+    "ssd_state_passing": 0,
+    "gated_rms_norm": 0,
+    "attention_prefill": 320,
+    "attention_decode": 0,
+    "attention_merge": 0,
+    "cache_write": 0,
+}
+
+
+def size(tree):
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def largest_copy(compiled):
+    """In elements."""
+    shapes = re.findall(r"= \w+\[([\d,]+)\]\S* (?:copy|transpose)\(", compiled.as_text())
+    return max((math.prod(map(int, shape.split(","))) for shape in shapes), default=0)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_workload_is_lean_on_an_h100(name):
+    call = WORKLOADS[name]
+    state, arrays = call.shapes()
+    compiled, kernels = compile_for(H100, call.function("pallas"), state, arrays, donate=(0,))
+
+    assert kernels
+    for kernel in kernels:
+        assert kernel.spill_bytes <= SPILL_LIMITS[kernel.name], kernel
+    memory = compiled.memory_analysis()
+    assert memory.alias_size_in_bytes == size(state)
+    assert largest_copy(compiled) == 0
+    # The output of a cache write is its new rows.
+    outputs = jax.eval_shape(call.function("xla"), state, arrays)[1] or arrays["k"]
+    assert memory.temp_size_in_bytes <= (2**25 - 1 if "decode" in name else size(outputs))
+
+
+def test_a_copied_pool_is_seen():
+    call = WORKLOADS["ssd_decode/b8"]
+    compiled, _ = compile_for(H100, call.function("pallas"), *call.shapes())
+    assert largest_copy(compiled) == math.prod(call.state["pool"].shape)
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas"])
+@pytest.mark.parametrize("tokens_per_request", [1, None])
+def test_no_stack_is_copied_in_loops_over_steps_and_layers(backend, tokens_per_request):
+    plan = model.plan([1], [1], [0], model.capacity(8, 4, tokens_per_request))
+    state = jax.eval_shape(lambda: model.blank_state(2000))
+    tokens = model.tokens(np.random.default_rng(0), 8)
+
+    def run(state, tokens, plan):
+        def step(carry, _):
+            state, plan = carry
+
+            def layer(state, index):
+                y, state = model.step(tokens, state, plan, index, backend=backend)
+                return state, y.sum()
+
+            state, sums = jax.lax.scan(layer, state, jnp.arange(2000))
+            return (state, plan.advance()), sums.sum()
+
+        (state, _), sums = jax.lax.scan(step, (state, plan), length=3)
+        return state, sums
+
+    compiled, _ = compile_for(H100, run, state, tokens, plan, donate=(0,))
+    memory = compiled.memory_analysis()
+    assert memory.alias_size_in_bytes == size(state)
+    assert memory.temp_size_in_bytes < min(map(size, state.values()))
+
+
+def ssd_call(length, dim, state, dtype):
+    plan = Builder().ssd([length] * 2).arrays["plan"]
+    rows, groups = Random((2 * length, 6, dim), dtype), Random((2 * length, 2, state), dtype)
+    arrays = {"x": rows, "z": rows, "dt": Random((2 * length, 6), dtype), "B": groups, "C": groups}
+    arrays |= {"A": Random((6,), F32), "D": Random((6, dim), F32), "plan": plan}
+    op = rj.ssd_decode if length == 1 else rj.ssd_prefill
+    return Call(op, arrays, {"pool": Random((3, 6, dim, state), dtype)}, {"dt_softplus": True})
+
+
+def paged_call(heads, qk_dim, v_dim, dtype, cache_dtype, page_size=16, pages=64):
+    paging = {"pages": pages, "page_size": page_size, "pages_per_request": 40}
+    plan = rj.plan_batch([], page_table=[], capacity=rj.Capacity(tokens=999, requests=5, **paging))
+    arrays = {"q": Random((999, heads, qk_dim), dtype), "plan": plan}
+    arrays["k_cache"] = Random((pages, page_size, 2, qk_dim), cache_dtype)
+    arrays["v_cache"] = Random((pages, page_size, 2, v_dim), cache_dtype)
+    scales = {"k_scale": 2, "v_scale": 2} if cache_dtype == FP8 else {}
+    return Call(rj.paged_attention, arrays, options={"window": 99, "return_lse": True} | scales)
+
+
+def conv_call(length, channels, taps, dtype):
+    call = Builder().conv([length] * 2)
+    arrays = {"x": Random((2 * length, channels), dtype), "weight": Random((channels, taps), F32)}
+    pool = Random((3, taps + 2, channels), BF16)
+    return dataclasses.replace(call, arrays=arrays | {"plan": call.arrays["plan"]}, state={"pool": pool})
+
+
+def norm_call(size, dtype):
+    rows = Random((5, size), dtype)
+    return Call(rj.gated_rms_norm, {"x": rows, "gate": rows, "weight": Random((size,), F32)})
+
+
+SHAPES = [
+    *[(ssd_call, length, *sizes) for length in (1, 3000) for sizes in [
+        (64, 128, BF16), (80, 256, F16), (64, 512, BF16), (128, 128, F32), (64, 512, F32), (1, 1, F32)
+    ]],
+    *[(paged_call, *sizes) for sizes in [
+        (8, 128, 128, BF16, BF16), (2, 256, 128, BF16, BF16), (256, 192, 128, F16, F16),
+        (6, 256, 256, BF16, BF16), (2, 512, 512, BF16, BF16), (8, 96, 80, BF16, FP8),
+        (4, 128, 128, F32, F32), (4, 512, 512, F32, F32), (2, 3, 1, F16, F32),
+        (8, 128, 128, BF16, FP8, 128, 98304),
+    ]],
+    *[(conv_call, length, *sizes) for length in (1, 99) for sizes in [(1, 2, F32), (999, 7, F16)]],
+    (norm_call, 1, F32),
+    (norm_call, 32768, BF16),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("target", [H100, A100, L4], ids=lambda target: target.architecture)
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda s: "-".join(map(str, (s[0].__name__, *s[1:]))))
+def test_other_shapes_fit(target, shape):
+    call = shape[0](*shape[1:])
+    arguments = (target, call.function("pallas"), *call.shapes())
+    if target == A100 and "k_scale" in call.options:
+        with pytest.raises(NotImplementedError, match="fp8"):
+            compile_for(*arguments)
+        return
+    _, kernels = compile_for(*arguments, donate=(0,))
+    assert kernels
+    assert not any(re.search(r"mma\S*tf32", kernel.ptx) for kernel in kernels)
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas"])
+@pytest.mark.parametrize("op", ["ssd", "attention"])
+def test_ten_times_the_tokens_take_at_most_eleven_times_the_memory(backend, op):
+    def memory(tokens):
+        call = Builder().ssd([tokens]) if op == "ssd" else Builder().packed([tokens], 32, 8, 128, 512)
+        compiled, _ = compile_for(H100, call.function(backend), *call.shapes(), donate=(0,))
+        used = compiled.memory_analysis()
+        return used.temp_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
+
+    assert memory(40960) <= 11 * memory(4096)

@@ -1,0 +1,119 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import recurrent_jax as rj
+from tests.support import BF16, F32, FP8
+
+
+def ones(*shape, dtype=F32):
+    return np.ones(shape, dtype)
+
+
+PAGING = {"pages": 3, "page_size": 4, "pages_per_request": 2}
+PLAN = rj.plan_batch(
+    [5], slots=[1], page_table=[[0, 2]], capacity=rj.Capacity(tokens=6, requests=2, slots=3, **PAGING)
+)
+BARE = rj.plan_batch([5], capacity=rj.Capacity(tokens=6, requests=2))
+CONV = {"x": ones(6, 8), "weight": ones(8, 4), "pool": ones(3, 3, 8), "plan": PLAN}
+SSD = {"x": ones(6, 4, 2), "dt": ones(6, 4), "A": ones(4), "B": ones(6, 2, 5), "C": ones(6, 2, 5)}
+KV = {"k": ones(6, 2, 8), "v": ones(6, 2, 3)}
+CACHES = {"k_cache": ones(3, 4, 2, 8), "v_cache": ones(3, 4, 2, 3), "plan": PLAN}
+FP8_CACHES = {name: CACHES[name].astype(FP8) for name in ("k_cache", "v_cache")}
+VALID = {
+    rj.causal_conv: {"x": ones(1, 6, 8), "weight": ones(8, 4)},
+    rj.conv_prefill: CONV,
+    rj.ssd: {name: x if name == "A" else x[None] for name, x in SSD.items()},
+    rj.ssd_prefill: SSD | {"pool": ones(3, 4, 2, 5), "plan": PLAN},
+    rj.ssd_state_passing: {"states": ones(2, 4, 9), "dA_cumsum": ones(4, 2, 8), "seq_idx": [0, 1]},
+    rj.gated_rms_norm: {"x": ones(6, 8), "gate": ones(6, 8), "weight": ones(8)},
+    rj.attention: {"q": ones(1, 6, 4, 8), "k": KV["k"][None], "v": KV["v"][None]},
+    rj.packed_attention: {"q": ones(6, 4, 8), **KV, "plan": PLAN},
+    rj.paged_attention: {"q": ones(6, 4, 8), **CACHES},
+    rj.write_kv_cache: KV | CACHES,
+}
+
+BAD_VALUES = [
+    (rj.causal_conv, {"initial_state": ones(1, 4, 8)}, r"initial_state must have shape.*history=3"),
+    (rj.causal_conv, {"x": ones(1, 0, 8)}, "x must not be empty"),
+    (rj.conv_prefill, {"x": ones(5, 8)}, r"x must have shape \[tokens=6.*capacity.tokens"),
+    (rj.conv_prefill, {"weight": ones(4, 8)}, r"weight must have shape \[channels=8.*\(4, 8\)"),
+    (rj.conv_prefill, {"weight": ones(8, 1)}, "weight must have at least 2 taps"),
+    (rj.conv_prefill, {"bias": ones(7)}, "bias must have shape"),
+    (rj.conv_prefill, {"pool": ones(3, 2, 8)}, "pool must hold 3 rows"),
+    (rj.conv_prefill, {"pool": ones(3, 8, 3)}, "pool must have shape"),
+    (rj.conv_prefill, {"pool": ones(2, 3, 8)}, "pool has 2 slots, but plan.capacity.slots is 3"),
+    (rj.conv_prefill, {"pool": ones(2, 3, 3, 8)}, "layer must be given"),
+    (rj.conv_prefill, {"pool": ones(2, 3, 3, 8), "layer": 2}, "layer must be at most 1"),
+    (rj.conv_prefill, {"pool": ones(2, 3, 3, 8), "layer": np.int32(-1)}, "layer must be at least"),
+    (rj.conv_prefill, {"layer": 0}, r"pool must have shape \[layers"),
+    (rj.conv_prefill, {"plan": BARE}, "plan has no slots"),
+    (rj.conv_prefill, {"activation": "relu"}, "activation must be one of"),
+    (rj.conv_prefill, {"backend": "cuda"}, "backend must be one of"),
+    (rj.ssd, {"initial_state": ones(1, 4, 5, 2)}, "initial_state must have shape"),
+    (rj.ssd_prefill, {"B": ones(6, 3, 5), "C": ones(6, 3, 5)}, "3 groups of B must divide the 4"),
+    (rj.ssd_prefill, {"C": ones(6, 2, 4)}, "C must have shape.*state comes from B"),
+    (rj.ssd_prefill, {"dt": ones(6, 4, 1)}, "dt must have shape"),
+    (rj.ssd_prefill, {"D": ones(4, 3)}, "D must have shape"),
+    (rj.ssd_prefill, {"z": ones(6, 8)}, "z must have shape"),
+    (rj.ssd_prefill, {"dt_limit": (1, 0)}, "dt_limit must have low ≤ high"),
+    (rj.ssd_state_passing, {"dA_cumsum": ones(2, 4, 8)}, "dA_cumsum must have shape"),
+    (rj.ssd_state_passing, {"seq_idx": [0]}, "seq_idx must have shape"),
+    (rj.ssd_state_passing, {"initial_states": ones(1, 4, 9)}, r"seq_idx\[1\] is 1"),
+    (rj.gated_rms_norm, {"gate": ones(5, 8)}, "gate must have shape"),
+    (rj.gated_rms_norm, {"group_size": 3}, "group_size must divide the 8 channels"),
+    (rj.gated_rms_norm, {"eps": -1.0}, "eps must not be negative"),
+    (rj.attention, {"q": ones(1, 6, 3, 8)}, "2 kv_heads of k must divide the 3 heads of q"),
+    (rj.attention, {"window": 0}, "window must be at least 1"),
+    (rj.attention, {"scale": 0}, "scale must be positive"),
+    (rj.packed_attention, {"k": ones(7, 2, 8)}, "k must have shape.*capacity.tokens"),
+    (rj.packed_attention, {"v": ones(6, 1, 3)}, "v must have shape"),
+    (rj.paged_attention, {"plan": BARE}, "plan has no pages"),
+    (rj.paged_attention, {"k_cache": ones(3, 8, 2, 8)}, "k_cache must have shape.*page_size=4"),
+    (rj.paged_attention, {"k_scale": 1.0}, "k_scale is only for float8_e4m3fn"),
+    (rj.write_kv_cache, {"v_cache": ones(2, 4, 2, 3)}, "v_cache must have shape"),
+    (rj.write_kv_cache, FP8_CACHES, "k_scale is needed"),
+    (rj.write_kv_cache, FP8_CACHES | {"k_scale": 1, "v_scale": -1}, "v_scale must be positive"),
+    (rj.write_kv_cache, FP8_CACHES | {"k_scale": ones(2), "v_scale": 1}, "k_scale must be a scalar"),
+]
+BAD_TYPES = [
+    (rj.conv_prefill, {"x": ones(6, 8, dtype=np.int32)}, "x must have dtype"),
+    (rj.conv_prefill, {"weight": [[1.0] * 4] * 8}, "weight must be a JAX or NumPy array"),
+    (rj.conv_prefill, {"plan": [5]}, "plan must be a Plan"),
+    (rj.conv_prefill, {"pool": ones(2, 3, 3, 8), "layer": 0.5}, "layer must be an integer"),
+    (rj.ssd_prefill, {"B": ones(6, 2, 5, dtype=BF16)}, "B must have dtype float32, got bfloat16"),
+    (rj.ssd_prefill, {"dt_limit": 1}, "dt_limit must be a pair"),
+    (rj.ssd_prefill, {"dt_softplus": "yes"}, "dt_softplus must be True or False"),
+    (rj.ssd_state_passing, {"seq_idx": [0, 0.5]}, "seq_idx must hold integers"),
+    (rj.ssd_state_passing, {"out_dtype": np.int8}, "out_dtype must be"),
+    (rj.attention, {"window": (4, 0)}, "window must be an integer"),
+    (rj.packed_attention, {"v": ones(6, 2, 3, dtype=BF16)}, "v must have dtype float32"),
+    (rj.paged_attention, {"v_cache": FP8_CACHES["v_cache"]}, "v_cache must have dtype float32"),
+]
+
+
+@pytest.mark.parametrize(
+    ("error", "op", "change", "message"),
+    [(ValueError, *row) for row in BAD_VALUES] + [(TypeError, *row) for row in BAD_TYPES],
+)
+def test_names_the_argument_and_loses_no_pool(error, op, change, message):
+    arguments = VALID[op] | change
+    names = arguments.keys() & {"pool", "k_cache", "v_cache"}
+    pools = {name: jnp.asarray(arguments.pop(name)) for name in names}
+    with pytest.raises(error, match=message):
+        jax.jit(functools.partial(op, **arguments), donate_argnames=names)(**pools)
+    assert not any(pool.is_deleted() for pool in pools.values())
+
+
+@pytest.mark.parametrize("op", VALID)
+def test_the_unchanged_arguments_are_valid(op):
+    assert rj.backends_of(lambda: op(**VALID[op], backend="xla")) == [(op.__name__, "xla")]
+
+
+def test_decode_ops_refuse_a_plan_that_allows_prefills():
+    for op, like in ((rj.conv_decode, rj.conv_prefill), (rj.ssd_decode, rj.ssd_prefill)):
+        with pytest.raises(ValueError, match="tokens_per_request=1"):
+            op(**VALID[like])

@@ -1,0 +1,84 @@
+"""Inputs whose outputs show what a kernel read, and how often.
+
+- Counter: SSD with x = 1, B = C = 1, Δ = 1 and A = 0. After n tokens the state is initial + n.
+- Digits: a convolution with weights 1, 10, 100, 1000. The digits are the inputs, newest first.
+- Mean: attention with q = 0 and value row j filled with j. It gives the mean visible position.
+"""
+
+import jax
+import numpy as np
+
+import recurrent_jax as rj
+from tests.support import F32, jitted
+
+
+def pool_plan(lengths, pool, **metadata):
+    """By default request i resumes in slot i."""
+    capacity = rj.Capacity(
+        tokens=sum(lengths), requests=len(lengths), slots=len(pool), tokens_per_request=max(lengths)
+    )
+    metadata = {"slots": range(len(lengths)), "computed": [1] * len(lengths)} | metadata
+    return rj.plan_batch(lengths, capacity=capacity, **metadata)
+
+
+def counter_inputs(*rows, x=1, dt=1, A=0, dtype=F32):
+    ones = np.ones((*rows, 1, 1), dtype)
+    x, dt = (np.broadcast_to(v, rows).astype(dtype)[..., None] for v in (x, dt))
+    return x[..., None], dt, np.array([A], F32), ones, ones
+
+
+def counter_pool(values):
+    return np.array(values, F32).reshape(-1, 1, 1, 1)
+
+
+def counter(backend, lengths, initial, *, slots=None, dt_softplus=False, **values):
+    """The outputs and the pool, flattened."""
+    pool = counter_pool(initial)
+    plan = pool_plan(lengths, pool, **({} if slots is None else {"slots": slots}))
+    op = rj.ssd_decode if max(lengths) == 1 else rj.ssd_prefill
+    call = jitted(op, dt_softplus=dt_softplus, backend=backend)
+    return flat(call(*counter_inputs(sum(lengths), **values), pool, plan))
+
+
+def digits(backend, op, requests, pool, **metadata):
+    """The outputs, and each slot's history."""
+    pool = np.array(pool, F32)[..., None]
+    plan = pool_plan([len(request) for request in requests], pool, **metadata)
+    x, weight = np.concatenate(requests).astype(F32)[:, None], np.array([[1, 10, 100, 1000]], F32)
+    y, pool = jitted(op, backend=backend)(x, weight, pool, plan)
+    return y.ravel().tolist(), pool[..., 0].tolist()
+
+
+def mean(backend, form, queries, keys, *, window=None, nan_before=0, heads=(1, 1), dim=16):
+    """Each query's output, `[queries, heads · dim]`. Memory past the keys is NaN."""
+    rows = -(-keys // 16) * 16
+    v = np.broadcast_to(np.arange(rows, dtype=F32)[:, None, None], (rows, heads[1], dim)).copy()
+    v[:nan_before] = v[keys:] = np.nan
+    q, options = np.zeros((queries, heads[0], dim), F32), {"window": window, "backend": backend}
+    if form == "dense":
+        out = rj.attention(q[None], v[None, :keys], v[None, :keys], **options)
+    elif form == "packed":
+        capacity = rj.Capacity(tokens=queries, key_tokens=rows, requests=1)
+        plan = rj.plan_batch([queries], key_lengths=[keys], capacity=capacity)
+        out = rj.packed_attention(q, v, v, plan, **options)
+    else:
+        cache = v.reshape(-1, 16, *v.shape[1:])
+        out = rj.paged_attention(q, cache, cache, paged_plan(queries, keys, cache), **options)
+    return np.asarray(out).reshape(queries, -1)
+
+
+def paged_plan(queries, keys, cache, pages=None):
+    """One request on the given pages, or on all of them in order."""
+    pages = range(len(cache)) if pages is None else pages
+    capacity = rj.Capacity(
+        tokens=queries,
+        requests=1,
+        pages=len(cache),
+        page_size=cache.shape[1],
+        pages_per_request=len(pages),
+    )
+    return rj.plan_batch([queries], computed=[keys - queries], page_table=[pages], capacity=capacity)
+
+
+def flat(tree):
+    return jax.tree.map(lambda x: np.asarray(x).astype(F32).ravel().tolist(), tree)
