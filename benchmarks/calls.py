@@ -53,8 +53,11 @@ class Call:
 
     def draw(self) -> tuple[Any, Any]:
         leaves, tree = jax.tree.flatten((self.state, self.arrays))
-        state, arrays = tree.unflatten(
-            x.draw(jax.random.key(i, impl="rbg")) if isinstance(x, Random) else jnp.asarray(x)
-            for i, x in enumerate(leaves)
+        state, arrays = jax.tree.unflatten(
+            tree,
+            (
+                x.draw(jax.random.key(i, impl="rbg")) if isinstance(x, Random) else jnp.asarray(x)
+                for i, x in enumerate(leaves)
+            ),
         )
         return state, arrays

@@ -78,7 +78,9 @@ class Builder:
         }
         return Call(rj.packed_attention, arrays, options={"window": window and self._less(window)})
 
-    def paged(self, lengths: Sequence[int], context: int, *, fp8: bool = False, **room: int) -> Call:
+    def paged(
+        self, lengths: Sequence[int], context: int, *, fp8: bool = False, **room: int
+    ) -> Call:
         """Every request has `context` keys, its new tokens included."""
         lengths, context = [self._less(n) for n in lengths], self._less(context)
         width = -(-context // PAGE_SIZE)

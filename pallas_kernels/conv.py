@@ -49,7 +49,7 @@ class Config:
     programs_per_core: int = 64
 
 
-PREFILL = Config(rows=8, channels=1024, warps=4, steps=8, programs_per_core=128)
+PREFILL = Config(rows=8, channels=512, warps=4, steps=8, programs_per_core=128)
 # The unrolled loop grows with rows · taps, and its compile time faster still.
 PREFILL_MANY_TAPS = Config(rows=2, channels=512, warps=4, steps=32, programs_per_core=128)
 DECODE = Config(rows=4, channels=256, warps=4)

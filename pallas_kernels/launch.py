@@ -52,8 +52,8 @@ def launch(
         try:
             kernel(
                 pl.program_id(0),
-                **input_tree.unflatten(refs[: len(operands)]),
-                **output_tree.unflatten(refs[-len(results) :]),
+                **jax.tree.unflatten(input_tree, refs[: len(operands)]),
+                **jax.tree.unflatten(output_tree, refs[-len(results) :]),
             )
         finally:
             _INTERPRETING.reset(token)
@@ -70,4 +70,4 @@ def launch(
         interpret=interpret,
         name=name,
     )
-    return dict(output_tree.unflatten(call(*operands, *(results[i] for i in updated))))
+    return dict(jax.tree.unflatten(output_tree, call(*operands, *(results[i] for i in updated))))

@@ -1,8 +1,9 @@
 """Masked loads and stores of tiles, with the same meaning on a GPU and in the interpreter."""
 
+import dataclasses
 import functools
 import operator
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,7 +15,8 @@ from pallas_kernels.launch import Ref, compiling_kernel
 Index: TypeAlias = int | Array
 
 
-class Axis(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Axis:
     """One dimension of a tile: the indices that it visits, and which of them exist."""
 
     index: Array

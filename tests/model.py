@@ -23,14 +23,20 @@ _STATE_SHAPES = {
 def capacity(tokens, requests, tokens_per_request=None):
     paging = {"pages": PAGES, "page_size": PAGE_SIZE, "pages_per_request": WIDTH}
     return rj.Capacity(
-        tokens=tokens, requests=requests, tokens_per_request=tokens_per_request, slots=SLOTS, **paging
+        tokens=tokens,
+        requests=requests,
+        tokens_per_request=tokens_per_request,
+        slots=SLOTS,
+        **paging,
     )
 
 
 def plan(slots, lengths, computed, capacity):
     """The request in slot s owns pages s, s + SLOTS, and so on."""
     table = np.array(slots)[:, None] + SLOTS * np.arange(WIDTH)
-    return rj.plan_batch(lengths, computed=computed, slots=slots, page_table=table, capacity=capacity)
+    return rj.plan_batch(
+        lengths, computed=computed, slots=slots, page_table=table, capacity=capacity
+    )
 
 
 def tokens(rng, *rows):
@@ -38,7 +44,10 @@ def tokens(rng, *rows):
 
 
 def blank_state(*layers):
-    return {name: jnp.full((*layers, *shape), jnp.nan, jnp.float32) for name, shape in _STATE_SHAPES.items()}
+    return {
+        name: jnp.full((*layers, *shape), jnp.nan, jnp.float32)
+        for name, shape in _STATE_SHAPES.items()
+    }
 
 
 @functools.partial(jax.jit, static_argnames="backend", donate_argnames="state")
@@ -53,15 +62,20 @@ def step(tokens, state, plan, layer=None, *, backend):
     b, new["ssd"] = ssd(x, dt, A, B, C, state["ssd"], plan, dt_softplus=True, **common)
     new["k"], new["v"] = rj.write_kv_cache(k, v, state["k"], state["v"], plan, **common)
     c = rj.paged_attention(x, new["k"], new["v"], plan, window=40, **common)
-    return jnp.concatenate([y.reshape(len(x), -1) / scale for y, scale in ((a, 1), (b, 16), (c, 1))], 1), new
+    return jnp.concatenate(
+        [y.reshape(len(x), -1) / scale for y, scale in ((a, 1), (b, 16), (c, 1))], 1
+    ), new
 
 
 def serve(requests, schedule, capacity, backend):
-    """Feeds each request, by slot, in steps of `{slot: tokens}`; gives its outputs, and the state."""
+    """Feeds requests in steps of `{slot: tokens}`. Gives each slot's outputs, and the state."""
     state, outputs = blank_state(), {slot: [] for slot in requests}
     done = dict.fromkeys(requests, 0)
     for counts in schedule:
-        pieces = [jax.tree.map(lambda x, s=s, n=n: x[done[s] :][:n], requests[s]) for s, n in counts.items()]
+        pieces = [
+            jax.tree.map(lambda x, s=s, n=n: x[done[s] :][:n], requests[s])
+            for s, n in counts.items()
+        ]
         packed = jax.tree.map(lambda *x: pad_rows(np.concatenate(x), capacity.tokens), *pieces)
         lengths = list(counts.values())
         batch = plan(list(counts), lengths, [done[slot] for slot in counts], capacity)

@@ -77,7 +77,9 @@ def paged_plan(queries, keys, cache, pages=None):
         page_size=cache.shape[1],
         pages_per_request=len(pages),
     )
-    return rj.plan_batch([queries], computed=[keys - queries], page_table=[pages], capacity=capacity)
+    return rj.plan_batch(
+        [queries], computed=[keys - queries], page_table=[pages], capacity=capacity
+    )
 
 
 def flat(tree):

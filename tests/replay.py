@@ -44,7 +44,9 @@ def _conv(inputs, params, backend):
     plan, decode = _pool_plan(inputs)
     arrays = _rows(inputs, "x") | _given(inputs, "weight", "bias")
     arrays |= {"pool": inputs["pool"].swapaxes(1, 2), "plan": plan}
-    y, pool = _run(rj.conv_decode if decode else rj.conv_prefill, backend, arrays, activation="silu")
+    y, pool = _run(
+        rj.conv_decode if decode else rj.conv_prefill, backend, arrays, activation="silu"
+    )
     return {"y": y[: len(inputs["x"])], "pool": pool.swapaxes(1, 2)}
 
 
@@ -64,7 +66,9 @@ def _state_passing(inputs, params, backend):
 def _attention(inputs, params, backend):
     arrays = _rows(inputs, "q", "k", "v")
     capacity = rj.Capacity(
-        tokens=len(arrays["q"]), key_tokens=len(arrays["k"]), requests=max(1, len(inputs["lengths"]))
+        tokens=len(arrays["q"]),
+        key_tokens=len(arrays["k"]),
+        requests=max(1, len(inputs["lengths"])),
     )
     plan = rj.plan_batch(inputs["lengths"], **_given(inputs, "key_lengths"), capacity=capacity)
     options = _given(params, "window", "scale")

@@ -154,7 +154,9 @@ def attend(
         def tile(ref: Ref, first: int, width: int) -> Array:
             return load_columns(ref, keys, queries.kv_head, first, width).astype(dtype)
 
-        products = (dot(x, tile(inputs.k, *part).T) for x, part in zip(q, call.qk_parts, strict=True))
+        products = (
+            dot(x, tile(inputs.k, *part).T) for x, part in zip(q, call.qk_parts, strict=True)
+        )
         scores = functools.reduce(operator.add, products)
 
         def hide(scores: Array) -> Array:
@@ -177,7 +179,7 @@ def attend(
 
     blocks = jnp.where(high > low, cdiv(high - origin, size), jnp.int32(0))
     carry = lax.fori_loop(jnp.int32(0), blocks, fold, empty_softmax(tiling.rows, call.v_width))
-    return normalise(*carry, gain=1.0 if inputs.v_scale is None else inputs.v_scale[0])
+    return normalise(carry, gain=1.0 if inputs.v_scale is None else inputs.v_scale[0])
 
 
 def empty_softmax(rows: int, width: int) -> tuple[Array, Array, Array]:
@@ -187,9 +189,10 @@ def empty_softmax(rows: int, width: int) -> tuple[Array, Array, Array]:
 
 
 def normalise(
-    output: Array, maximum: Array, total: Array, gain: Array | float = 1.0
+    softmax: tuple[Array, Array, Array], gain: Array | float = 1.0
 ) -> tuple[Array, Array]:
     """The output and log₂ sum. A row with no visible key gives 0 and −∞."""
+    output, maximum, total = softmax
     return output * (gain / jnp.where(total == 0, 1, total))[:, None], maximum + jnp.log2(total)
 
 

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jaxtyping import Float, Int
 
 from pallas_kernels.attention.core import (
     Attention,
@@ -27,7 +26,7 @@ from pallas_kernels.attention.core import (
 from pallas_kernels.attention.problem import Inputs, key_count
 from pallas_kernels.batch import Batch
 from pallas_kernels.device import current_device
-from pallas_kernels.launch import launch
+from pallas_kernels.launch import Ref, launch
 from pallas_kernels.maths import exp2
 from pallas_kernels.schedule import count_lanes, for_each
 from pallas_kernels.tiles import Axis, block, cdiv, div, divide, iota, load, span, store, tile_size
@@ -42,10 +41,10 @@ _MERGE_PIECES, _MERGE_ELEMENTS = 16, 256
 class Pieces(NamedTuple):
     """Lane l's piece of a split request, and the lanes that each request was split over."""
 
-    out: Float[Array, "lanes heads v_dim"]
-    log2_sum: Float[Array, "lanes heads"]
-    first: Int[Array, " requests"]
-    count: Int[Array, " requests"]  # 0 for a request that was not split.
+    out: Ref  # [lanes, heads, v_dim]
+    log2_sum: Ref  # [lanes, heads]
+    first: Ref  # [requests]
+    parts: Ref  # [requests]; 0 for a request that was not split.
 
 
 def decode(
@@ -100,7 +99,7 @@ def decode(
             start, end = batch.rows(request)
             if pieces is not None:
                 store(pieces.first, request, value=first, where=~is_piece & (rest == 0))
-                store(pieces.count, request, value=count, where=~is_piece & (rest == 0))
+                store(pieces.parts, request, value=count, where=~is_piece & (rest == 0))
 
             @pl.when((end - start == 1) & (is_piece | (count == 0)))
             def _() -> None:
@@ -153,7 +152,7 @@ def _merge(call: Attention, batch: Batch, pieces: Pieces, outputs: Outputs) -> O
         heads, columns = block(number, height, call.heads), block(0, call.v_width, call.v_dim)
 
         def run(request: Array) -> None:
-            first, count = pieces.first[request], pieces.count[request]
+            first, count = pieces.first[request], pieces.parts[request]
 
             def fold(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
                 output, maximum, total = carry
@@ -171,7 +170,7 @@ def _merge(call: Attention, batch: Batch, pieces: Pieces, outputs: Outputs) -> O
                 state = lax.fori_loop(jnp.int32(0), cdiv(count, _MERGE_PIECES), fold, empty)
                 token, _ = batch.rows(request)
                 valid = heads.index < call.heads
-                write(call, outputs, token, heads.index, valid, normalise(*state))
+                write(call, outputs, token, heads.index, valid, normalise(state))
 
         for_each(lane, lanes, batch.count, run)
 

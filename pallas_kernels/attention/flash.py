@@ -49,7 +49,9 @@ def choose_tiling(call: Attention, rows: int, itemsize: int) -> Tiling:
 
     smaller = (Tiling(64, 32, 4, 3), Tiling(32, 32, 4, 2), Tiling(16, 16, 4, 2))
     options = (best, dataclasses.replace(best, stages=2), *smaller)
-    return next(filter(fits, (dataclasses.replace(t, rows=tile_size(rows, 16, t.rows)) for t in options)))
+    return next(
+        filter(fits, (dataclasses.replace(t, rows=tile_size(rows, 16, t.rows)) for t in options))
+    )
 
 
 def attention(

@@ -15,7 +15,7 @@ from pallas_kernels.attention.core import (
 from pallas_kernels.attention.problem import Inputs
 from pallas_kernels.batch import Batch
 from pallas_kernels.launch import launch
-from pallas_kernels.schedule import count_lanes, count_tiles, find_tile, for_each
+from pallas_kernels.schedule import count_tiles, find_tile, for_each
 from pallas_kernels.tiles import divide
 
 

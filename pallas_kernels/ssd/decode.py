@@ -1,26 +1,17 @@
 """One step of the Mamba-2 recurrence for each request, in place in the pool."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
 from jaxtyping import Float
 
 from pallas_kernels.batch import Batch
 from pallas_kernels.launch import Ref, launch
 from pallas_kernels.maths import silu
-from pallas_kernels.schedule import count_lanes, fill_rows, for_each
+from pallas_kernels.schedule import fill_rows
 from pallas_kernels.ssd.inputs import Head, Inputs, StepSize
-from pallas_kernels.tiles import block, divide, finish_reads, load_f32, store, tile_size
-
-
-@dataclasses.dataclass(frozen=True)
-class Config:
-    elements: int = 4096  # Of the state, in one tile.
-    warps: int = 4
-    programs_per_core: int = 32
+from pallas_kernels.state_grid import StateGrid
+from pallas_kernels.tiles import finish_reads, load_f32, store
 
 
 def decode(
@@ -29,19 +20,13 @@ def decode(
     batch: Batch,
     *,
     step_size: StepSize,
-    config: Config = Config(),
 ) -> tuple[Float[Array, "tokens heads dim"], Float[Array, "slots heads dim state"]]:
     tokens, heads, dim = inputs.x.shape
     state_size = pool.shape[-1]
-    width = tile_size(state_size)
-    height = tile_size(dim, most=config.elements // width)
-    blocks = pl.cdiv(dim, height)
-    lanes = count_lanes(batch.requests, heads * blocks, config.programs_per_core)
+    grid = StateGrid.of(batch, heads, dim, state_size)
 
     def kernel(program: Array, inputs: Inputs, batch: Batch, y: Ref, pool: Ref) -> None:
-        lane, rest = divide(program, heads * blocks)
-        head, number = divide(rest, blocks)
-        dims, columns = block(number, height, dim), block(0, width, state_size)
+        lane, head, dims, columns = grid.locate(program)
         params = Head.load(inputs, head, dims)
 
         def run(request: Array) -> None:
@@ -64,15 +49,15 @@ def decode(
             store(pool, slots.target, head, dims, columns, value=state, where=live)
             store(y, row, head, dims, value=jnp.where(live, output, 0), where=end > row)
 
-        for_each(lane, lanes, batch.count, run)
-        fill_rows(y, batch.tokens, tokens, head, dims, lane=lane, lanes=lanes)
+        grid.for_each_request(lane, batch, run)
+        fill_rows(y, batch.tokens, tokens, head, dims, lane=lane, lanes=grid.lanes)
 
     results = launch(
         kernel,
         name="ssd_decode",
         inputs={"inputs": inputs, "batch": batch},
         outputs={"y": jax.ShapeDtypeStruct(inputs.x.shape, inputs.x.dtype), "pool": pool},
-        programs=lanes * heads * blocks,
-        warps=config.warps,
+        programs=grid.programs,
+        warps=4,
     )
     return results["y"], results["pool"]

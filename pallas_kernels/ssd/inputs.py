@@ -1,8 +1,8 @@
 """The operands of the Mamba-2 recurrence.
 
-    Δ = clamp(softplus(dt + dt_bias))
-    S ← exp(A·Δ)·S + Δ·x Bᵀ
-    y = (S C + D ⊙ x) ⊙ silu(z)
+Δ = clamp(softplus(dt + dt_bias))
+S ← exp(A·Δ)·S + Δ·x Bᵀ
+y = (S C + D ⊙ x) ⊙ silu(z)
 """
 
 import dataclasses

@@ -57,8 +57,8 @@ class Config:
 class Effects(NamedTuple):
     """Entry k of a cut request takes S to 2^decay·S + state. Entry 0 holds its initial state."""
 
-    state: Float[Array, "entries heads dim state"]
-    decay: Float[Array, "entries tiles"]
+    state: Ref  # [entries, heads, dim, state]
+    decay: Ref  # [entries, tiles]
 
 
 def choose_config(inputs: Inputs) -> Config:
@@ -68,7 +68,9 @@ def choose_config(inputs: Inputs) -> Config:
         return Config(chunk=16, dims=32 if width <= 128 else 16, warps=4, stages=1)
     if width <= 128:
         return Config(chunk=64, dims=64, warps=4, stages=2)
-    return Config(chunk=16, dims=64 if width == 256 else 16, warps=4, stages=2)
+    if width == 256:
+        return Config(chunk=32, dims=64, warps=4, stages=2)
+    return Config(chunk=16, dims=32, warps=4, stages=2)
 
 
 def prefill(
@@ -113,7 +115,9 @@ def prefill(
         head, part = divide(number, blocks)
         return head, block(part, height, dim), block(0, width, state_size)
 
-    def summarise(program: Array, inputs: Inputs, batch: Batch, pool: Ref, effects: Effects) -> None:
+    def summarise(
+        program: Array, inputs: Inputs, batch: Batch, pool: Ref, effects: Effects
+    ) -> None:
         entry, number = divide(program, tiles)
         tile, segment = state_tile(number), segment_length(batch)
         request = find_request(batch, lambda _, start: first_entry(start, segment), entry)

@@ -39,7 +39,9 @@ def state_passing(
             chunk = jnp.minimum(chunk, chunks - 1)
             return new, load_f32(sums, head, chunk, last), owners[chunk]
 
-        def advance(chunk: Array, carry: tuple[Array, Array, _Chunk]) -> tuple[Array, Array, _Chunk]:
+        def advance(
+            chunk: Array, carry: tuple[Array, Array, _Chunk]
+        ) -> tuple[Array, Array, _Chunk]:
             state, previous, (new, log_decay, owner) = carry
             following = fetch(chunk + 1)  # Before the store, which no load may overtake.
             opens = owner != previous

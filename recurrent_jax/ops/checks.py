@@ -51,9 +51,7 @@ class Shapes:
     def divides(self, part: str, whole: str) -> None:
         (a, from_a), (b, from_b) = self._known[part], self._known[whole]
         if b % a:
-            raise ValueError(
-                f"the {a} {part} of {from_a} must divide the {b} {whole} of {from_b}"
-            )
+            raise ValueError(f"the {a} {part} of {from_a} must divide the {b} {whole} of {from_b}")
 
     def _describe(self, names: Sequence[str]) -> str:
         return f"[{', '.join(f'{n}={self[n]}' if n in self._known else n for n in names)}]"

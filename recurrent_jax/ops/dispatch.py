@@ -103,7 +103,7 @@ class Op:
 def backends_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[tuple[str, str]]:
     """The `(op, backend)` of each of this library's calls in `fn(*args, **kwargs)`, in order.
 
-    It traces `fn` as `jax.jit` would, and runs nothing. `jax.ShapeDtypeStruct` may stand for arrays.
+    It traces `fn` as `jax.jit` would, and runs nothing. Arrays may be `jax.ShapeDtypeStruct`.
     """
     equations = compat.equations(jax.make_jaxpr(fn)(*args, **kwargs))
     names = (str(equation.params.get("name", "")) for equation in equations)

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import numpy as np
+
 from recurrent_jax.plans.metadata import MAX_POSITION, IntArray, integer
 
 MAX_TOKENS = 2**24
@@ -59,7 +61,9 @@ class Capacity:
             )
         if not missing:
             for name, limit in (("pages", _MAX_INDEX), ("pages_per_request", MAX_POSITION)):
-                integer(f"capacity.{name} × page_size", paging[name] * paging["page_size"], 1, limit)
+                integer(
+                    f"capacity.{name} × page_size", paging[name] * paging["page_size"], 1, limit
+                )
 
 
 def check_fits(lengths: IntArray, capacity: Capacity) -> None:
@@ -71,7 +75,7 @@ def check_fits(lengths: IntArray, capacity: Capacity) -> None:
         check_bound("max(lengths)", lengths.max(initial=0), "tokens_per_request", limit)
 
 
-def check_bound(what: str, value: int, field: str, limit: int) -> None:
+def check_bound(what: str, value: int | np.integer, field: str, limit: int) -> None:
     if value > limit:
         raise ValueError(
             f"the batch is over capacity: {what} is {value}, but capacity.{field} is {limit}"

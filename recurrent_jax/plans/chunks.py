@@ -64,7 +64,9 @@ def plan_chunks(
 
     ends = np.cumsum(new)
     starts = ends - new
-    aligned = [np.arange(s + -b % size, e, size) for s, b, e in zip(starts, before, ends, strict=True)]
+    aligned = [
+        np.arange(s + -b % size, e, size) for s, b, e in zip(starts, before, ends, strict=True)
+    ]
     bounds = np.unique(np.concatenate([[0], ends, starts + offsets, *aligned]))
     owners = np.searchsorted(ends, bounds[:-1], side="right")
     last = np.where(new > 0, np.searchsorted(bounds, ends) - 1, -1)

@@ -11,6 +11,7 @@ from recurrent_jax.plans.metadata import IntArray, Table, first_repeat, first_wh
 
 def read_page_table(name: str, table: Table, size: int) -> tuple[NDArray[np.integer], IntArray]:
     """The table as a rectangle, with short rows padded by holes, and each row's own length."""
+    pages: NDArray[np.integer]
     if isinstance(table, Sequence):
         rows = [integer_array(f"{name}[{i}]", row, 1) for i, row in enumerate(table)]
         widths = np.array([len(row) for row in rows], np.int64)
@@ -28,9 +29,13 @@ def read_page_table(name: str, table: Table, size: int) -> tuple[NDArray[np.inte
 def plan_pages(
     table: Table, lengths: IntArray, computed: IntArray, capacity: Capacity
 ) -> NDArray[np.int32]:
-    assert capacity.pages and capacity.page_size and capacity.pages_per_request
+    assert capacity.pages
+    assert capacity.page_size
+    assert capacity.pages_per_request
     pages, widths = read_page_table("page_table", table, len(lengths))
-    check_bound("page_table's width", pages.shape[1], "pages_per_request", capacity.pages_per_request)
+    check_bound(
+        "page_table's width", pages.shape[1], "pages_per_request", capacity.pages_per_request
+    )
     needed = np.where(lengths > 0, -(-(computed + lengths) // capacity.page_size), 0)
     if (i := first_where(needed > widths)) is not None:
         raise ValueError(

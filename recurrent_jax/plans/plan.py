@@ -70,7 +70,8 @@ class Plan:
                 raise TypeError(f"accepted must hold integers, got {kept.dtype}")
             if kept.shape != lengths.shape:
                 raise ValueError(
-                    f"accepted must have shape {lengths.shape} (capacity.requests), got {kept.shape}"
+                    f"accepted must have shape {lengths.shape} (capacity.requests), "
+                    f"got {kept.shape}"
                 )
             steps = jnp.clip(kept, 0, lengths).astype(jnp.int32)
         computed = jnp.minimum(self.computed + steps, MAX_POSITION)

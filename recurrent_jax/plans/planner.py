@@ -54,7 +54,9 @@ def plan_batch(
     table = np.zeros((batch.FIELDS, capacity.requests + 1), np.int32)
     _pack(table[batch.START], table[batch.END], new)
     keys = new if key_lengths is None else counts("key_lengths", key_lengths, size)
-    check_bound("sum(key_lengths)", keys.sum(), "key_tokens", capacity.key_tokens or capacity.tokens)
+    check_bound(
+        "sum(key_lengths)", keys.sum(), "key_tokens", capacity.key_tokens or capacity.tokens
+    )
     _pack(table[batch.KEY_START], table[batch.KEY_END], keys)
     table[batch.COMPUTED, :size] = before
     table[batch.COUNT] = np.flatnonzero(new).max(initial=-1) + 1
@@ -146,7 +148,9 @@ def _slot_numbers(name: str, values: Ints, size: int, pool: int, null: int | Non
     if null is not None:
         slots[slots == integer("null_slot", null, -(2**63))] = -1
     if (i := first_where(slots >= pool)) is not None:
-        raise ValueError(f"{name}[{i}] is {slots[i]}, past the pool's {pool} slots (capacity.slots)")
+        raise ValueError(
+            f"{name}[{i}] is {slots[i]}, past the pool's {pool} slots (capacity.slots)"
+        )
     return slots
 
 

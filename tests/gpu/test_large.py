@@ -23,7 +23,9 @@ def touched(array):
 @pytest.mark.parametrize("backend", ["xla", "pallas"])
 @pytest.mark.parametrize("length", [1, 3])
 def test_the_last_slot_of_a_5_gib_pool(backend, length):
-    ssd, conv = (rj.ssd_decode, rj.conv_decode) if length == 1 else (rj.ssd_prefill, rj.conv_prefill)
+    ssd, conv = (
+        (rj.ssd_decode, rj.conv_decode) if length == 1 else (rj.ssd_prefill, rj.conv_prefill)
+    )
     x, b = np.ones((length, 8, 64), BF16), np.ones((length, 1, 128), BF16)
     for op, arrays, shape, value in (
         (ssd, (x, x[..., 0], np.zeros(8, F32), b, b), (8, 64, 128), 2 * length),
@@ -32,7 +34,9 @@ def test_the_last_slot_of_a_5_gib_pool(backend, length):
         pool = jnp.zeros((5 * GIB // 2**17, *shape), BF16)
         last = len(pool) - 1
         plan = pool_plan([length], pool, slots=[last])
-        call = jax.jit(lambda pool, op=op, a=arrays, p=plan: op(*a, pool, p, backend=backend), donate_argnums=0)
+        call = jax.jit(
+            lambda pool, op=op, a=arrays, p=plan: op(*a, pool, p, backend=backend), donate_argnums=0
+        )
         _, pool = call(call(pool)[1])
         assert touched(pool) == [last]
         assert (pool[last] == value).all()
@@ -50,10 +54,14 @@ def test_the_last_page_of_a_large_cache(backend, gib, dtype, queries):
     options = {"backend": backend} | ({"k_scale": 1, "v_scale": 1} if dtype == FP8 else {})
     caches = jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)
     last = [shape[0] - 1]
-    write = jax.jit(lambda caches, plan: rj.write_kv_cache(k, v, *caches, plan, **options), donate_argnums=0)
+    write = jax.jit(
+        lambda caches, plan: rj.write_kv_cache(k, v, *caches, plan, **options), donate_argnums=0
+    )
 
     caches = write(caches, paged_plan(100, 100, caches[0], last))
-    out = jitted(rj.paged_attention, **options)(q, *caches, paged_plan(queries, 100, caches[0], last))
+    out = jitted(rj.paged_attention, **options)(
+        q, *caches, paged_plan(queries, 100, caches[0], last)
+    )
 
     assert [touched(cache) for cache in caches] == [last, last]
     assert_close(out, rj.attention(q[None], k[None], v[None], backend="reference")[0], BF16)

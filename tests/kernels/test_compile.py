@@ -119,7 +119,9 @@ def conv_call(length, channels, taps, dtype):
     call = Builder().conv([length] * 2)
     arrays = {"x": Random((2 * length, channels), dtype), "weight": Random((channels, taps), F32)}
     pool = Random((3, taps + 2, channels), BF16)
-    return dataclasses.replace(call, arrays=arrays | {"plan": call.arrays["plan"]}, state={"pool": pool})
+    return dataclasses.replace(
+        call, arrays=arrays | {"plan": call.arrays["plan"]}, state={"pool": pool}
+    )
 
 
 def norm_call(size, dtype):
@@ -129,7 +131,8 @@ def norm_call(size, dtype):
 
 SHAPES = [
     *[(ssd_call, length, *sizes) for length in (1, 3000) for sizes in [
-        (64, 128, BF16), (80, 256, F16), (64, 512, BF16), (128, 128, F32), (64, 512, F32), (1, 1, F32)
+        (64, 128, BF16), (80, 256, F16), (64, 512, BF16),
+        (128, 128, F32), (64, 512, F32), (1, 1, F32),
     ]],
     *[(paged_call, *sizes) for sizes in [
         (8, 128, 128, BF16, BF16), (2, 256, 128, BF16, BF16), (256, 192, 128, F16, F16),
@@ -161,7 +164,9 @@ def test_other_shapes_fit(target, shape):
 @pytest.mark.parametrize("op", ["ssd", "attention"])
 def test_ten_times_the_tokens_take_at_most_eleven_times_the_memory(backend, op):
     def memory(tokens):
-        call = Builder().ssd([tokens]) if op == "ssd" else Builder().packed([tokens], 32, 8, 128, 512)
+        call = (
+            Builder().ssd([tokens]) if op == "ssd" else Builder().packed([tokens], 32, 8, 128, 512)
+        )
         compiled, _ = compile_for(H100, call.function(backend), *call.shapes(), donate=(0,))
         used = compiled.memory_analysis()
         return used.temp_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes

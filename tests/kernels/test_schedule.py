@@ -7,7 +7,9 @@ from pallas_kernels.batch import Batch
 from pallas_kernels.schedule import count_tiles, find_tile
 
 
-@pytest.mark.parametrize(("requests", "size", "rows_per_token"), [(1, 8, 1), (7, 16, 3), (700, 4, 1)])
+@pytest.mark.parametrize(
+    ("requests", "size", "rows_per_token"), [(1, 8, 1), (7, 16, 3), (700, 4, 1)]
+)
 def test_items_cover_every_tile_once(requests, size, rows_per_token):
     rng = np.random.default_rng(requests)
     lengths = rng.integers(0, 3, requests) * rng.integers(0, 20, requests) + (requests == 1)

@@ -33,8 +33,12 @@ def test_state_passing_compiles_without_spills():
     signature = dict(zip(kernel.arg_names, types, strict=False))
     aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(types))}
     fixed = constants(options)
-    source = triton.compiler.ASTSource(kernel, signature | dict.fromkeys(fixed, "constexpr"), fixed, aligned)
-    compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": options["num_warps"]})
+    source = triton.compiler.ASTSource(
+        kernel, signature | dict.fromkeys(fixed, "constexpr"), fixed, aligned
+    )
+    compiled = triton.compile(
+        source, GPUTarget("cuda", 90, 32), {"num_warps": options["num_warps"]}
+    )
     assert compiled.metadata.shared <= H100.shared_bytes
     assert assemble(H100, compiled.name, compiled.asm["ptx"], None).spill_bytes == 0
 
@@ -69,7 +73,9 @@ def interpret_state_passing():
         operands, options = launch_arguments(states, sums, owners, initial, F32)
         out = np.full_like(states, np.nan)
         kernel[options["grid"]](*map(Pointer, (*operands, out)), **constants(options))
-        assert_close(out, jax.jit(rj.ssd_state_passing)(states, sums, owners, initial_states=initial))
+        assert_close(
+            out, jax.jit(rj.ssd_state_passing)(states, sums, owners, initial_states=initial)
+        )
 
 
 if __name__ == "__main__":

@@ -46,9 +46,15 @@ class DenseTest(chex.TestCase):
     )
     def test_matches_formula(self, backend, time, keys):
         rng = np.random.default_rng(0)
-        q, k, v = normal(rng, 2, time, 4, 24), normal(rng, 2, keys, 2, 24), normal(rng, 2, keys, 2, 8)
+        q, k, v = (
+            normal(rng, 2, time, 4, 24),
+            normal(rng, 2, keys, 2, 24),
+            normal(rng, 2, keys, 2, 8),
+        )
         k[:, : unseen(time, keys, 33)] = v[:, : unseen(time, keys, 33)] = np.nan
-        call = self.variant(lambda *x: rj.attention(*x, window=33, return_lse=True, backend=backend))
+        call = self.variant(
+            lambda *x: rj.attention(*x, window=33, return_lse=True, backend=backend)
+        )
         out, lse = call(q, k, v)
         for i in range(2):
             assert_attends(out[i], lse[i], oracles.attention(q[i], k[i], v[i], window=33), F32)
@@ -157,11 +163,17 @@ def test_paged(backend, lengths, computed, page_size, heads, dim, dtype, cache_d
         kv = normal(rng, 2, total, 2, dim, dtype=cache_dtype)
         stored = (page >= 0) & (np.arange(total) >= unseen(len(q[rows]), total, window))
         caches[:, page[stored], offset[stored]] = kv[:, stored]
-        k, v = kv[0].astype(F32) * scales.get("k_scale", 1), kv[1].astype(F32) * scales.get("v_scale", 1)
+        k, v = (
+            kv[0].astype(F32) * scales.get("k_scale", 1),
+            kv[1].astype(F32) * scales.get("v_scale", 1),
+        )
         expected.append(oracles.attention(q[rows], k, v, window=window, present=page >= 0))
 
     out, lse = jitted(rj.paged_attention, window=window, return_lse=True, backend=backend)(
-        q, *caches, rj.plan_batch(lengths, computed=computed, page_table=table, capacity=capacity), **scales
+        q,
+        *caches,
+        rj.plan_batch(lengths, computed=computed, page_table=table, capacity=capacity),
+        **scales,
     )
 
     assert_padding(out, lse, sum(lengths))

@@ -15,7 +15,10 @@ def ones(*shape, dtype=F32):
 
 PAGING = {"pages": 3, "page_size": 4, "pages_per_request": 2}
 PLAN = rj.plan_batch(
-    [5], slots=[1], page_table=[[0, 2]], capacity=rj.Capacity(tokens=6, requests=2, slots=3, **PAGING)
+    [5],
+    slots=[1],
+    page_table=[[0, 2]],
+    capacity=rj.Capacity(tokens=6, requests=2, slots=3, **PAGING),
 )
 BARE = rj.plan_batch([5], capacity=rj.Capacity(tokens=6, requests=2))
 CONV = {"x": ones(6, 8), "weight": ones(8, 4), "pool": ones(3, 3, 8), "plan": PLAN}
@@ -77,7 +80,11 @@ BAD_VALUES = [
     (rj.write_kv_cache, {"v_cache": ones(2, 4, 2, 3)}, "v_cache must have shape"),
     (rj.write_kv_cache, FP8_CACHES, "k_scale is needed"),
     (rj.write_kv_cache, FP8_CACHES | {"k_scale": 1, "v_scale": -1}, "v_scale must be positive"),
-    (rj.write_kv_cache, FP8_CACHES | {"k_scale": ones(2), "v_scale": 1}, "k_scale must be a scalar"),
+    (
+        rj.write_kv_cache,
+        FP8_CACHES | {"k_scale": ones(2), "v_scale": 1},
+        "k_scale must be a scalar",
+    ),
 ]
 BAD_TYPES = [
     (rj.conv_prefill, {"x": ones(6, 8, dtype=np.int32)}, "x must have dtype"),

@@ -30,7 +30,9 @@ class DenseTest(chex.TestCase):
         options = {"bias": bias, "activation": "silu"}
 
         y, final = self.variant(
-            lambda x, state: rj.causal_conv(x, weight, initial_state=state, backend=backend, **options)
+            lambda x, state: rj.causal_conv(
+                x, weight, initial_state=state, backend=backend, **options
+            )
         )(x, state)
 
         for i in range(2):

@@ -24,7 +24,9 @@ class ExampleTest(chex.TestCase):
     def test_ids_restart_the_state(self, backend):
         states, initial = ONE_TWO_THREE[:, None, None], INITIAL[:, None, None]
         call = self.variant(
-            lambda ids: rj.ssd_state_passing(states, HALF, ids, initial_states=initial, backend=backend)
+            lambda ids: rj.ssd_state_passing(
+                states, HALF, ids, initial_states=initial, backend=backend
+            )
         )
         for ids, expected in (
             ([0, 0, 1], [6, 5, 13]),

@@ -48,7 +48,11 @@ def test_from_vllm():
     )
     table = [[8, 0], [3, 5], [1, 0], [-1, -1]]
     expected = rj.plan_batch(
-        [5, 1, 1, 1], computed=[0, 6, 1, 0], slots=[4, 2, -1, -1], page_table=table, capacity=CAPACITY
+        [5, 1, 1, 1],
+        computed=[0, 6, 1, 0],
+        slots=[4, 2, -1, -1],
+        page_table=table,
+        capacity=CAPACITY,
     )
     chex.assert_trees_all_equal(plan, expected)
 
@@ -61,7 +65,12 @@ def test_advance_resumes_from_the_written_slot():
 
 def test_advance_clamps_the_accepted_counts():
     advance = jax.jit(rj.Plan.advance)
-    assert advance(rj.plan_batch(**BATCH), np.array([2, 9, -1, 9])).computed.tolist() == [2, 3, 6, 0]
+    assert advance(rj.plan_batch(**BATCH), np.array([2, 9, -1, 9])).computed.tolist() == [
+        2,
+        3,
+        6,
+        0,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +82,11 @@ def test_advance_clamps_the_accepted_counts():
         ({"lengths": [[5, 0, 1]]}, ValueError, "lengths must have 1 dim"),
         ({"lengths": [8, 4, 1]}, ValueError, r"sum\(lengths\) is 13, but capacity.tokens is 12"),
         ({"lengths": [1] * 5}, ValueError, r"len\(lengths\) is 5, but capacity.requests is 4"),
-        ({"computed": [0, 3]}, ValueError, r"computed must have one entry per request \(3\), got 2"),
+        (
+            {"computed": [0, 3]},
+            ValueError,
+            r"computed must have one entry per request \(3\), got 2",
+        ),
         ({"computed": [0, 3, 2**40]}, ValueError, r"computed\[2\]"),
         ({"key_lengths": [9, 9, 9]}, ValueError, r"sum\(key_lengths\) is 27"),
         ({"slots": [2, 0, 2]}, ValueError, "slots: requests 0 and 2 both write slot 2"),
@@ -90,7 +103,11 @@ def test_advance_clamps_the_accepted_counts():
         ({"page_table": np.zeros((3, 4), int)}, ValueError, "pages_per_request is 3"),
         ({"page_table": np.zeros((3, 2))}, TypeError, "page_table must hold integers"),
         ({"capacity": 12}, TypeError, "capacity must be a Capacity"),
-        ({"capacity": rj.Capacity(tokens=12, requests=4)}, ValueError, "capacity.slots must be set"),
+        (
+            {"capacity": rj.Capacity(tokens=12, requests=4)},
+            ValueError,
+            "capacity.slots must be set",
+        ),
         (
             {"capacity": rj.Capacity(tokens=12, requests=4, tokens_per_request=1)},
             ValueError,

@@ -131,7 +131,9 @@ def _options(
     }
 
 
-def _as_packed(ragged: Implementation, inputs: Inputs, **options: Any) -> tuple[Array, Array | None]:
+def _as_packed(
+    ragged: Implementation, inputs: Inputs, **options: Any
+) -> tuple[Array, Array | None]:
     """A dense call as a batch of equal requests."""
     size, time, heads, _ = inputs.q.shape
     rows = Inputs(*(x.reshape(-1, *x.shape[2:]) for x in (inputs.q, inputs.k, inputs.v)))

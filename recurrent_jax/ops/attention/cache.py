@@ -104,7 +104,8 @@ def _kernel(
     new: Sequence[Array], caches: Sequence[Array], scales: Sequence[Array | None], batch: Batch
 ) -> list[Array]:
     sources, targets = (
-        [x.reshape(len(x), -1) for x in arrays] for arrays in (_rounded(new, caches, scales), caches)
+        [x.reshape(len(x), -1) for x in arrays]
+        for arrays in (_rounded(new, caches, scales), caches)
     )
     written = write_rows(sources, targets, batch)
     return [x.reshape(cache.shape) for x, cache in zip(written, caches, strict=True)]

@@ -1,6 +1,6 @@
 """Attention a tile of queries at a time, in `jax.numpy`: the `xla` backend.
 
-Tiles visit only the keys in their window, so with a window time and memory are linear in the tokens.
+Tiles visit only the keys in their window, so time and memory are linear in the tokens.
 """
 
 from typing import NamedTuple
@@ -49,7 +49,9 @@ class _Softmax(NamedTuple):
         return out.swapaxes(0, 1).astype(q.dtype), lse.T
 
 
-def dense(inputs: Inputs, *, mask: Mask, scale: float, with_lse: bool) -> tuple[Array, Array | None]:
+def dense(
+    inputs: Inputs, *, mask: Mask, scale: float, with_lse: bool
+) -> tuple[Array, Array | None]:
     """Every loop has a static length, which reverse-mode differentiation needs."""
     time, keys = inputs.q.shape[1], inputs.k.shape[1]
     size = min(_QUERIES, time)

@@ -120,7 +120,9 @@ def _checked(shapes: Shapes, leading: str, given: Inputs) -> Inputs:
         A=shapes.array("A", given.A, "heads"),
         B=shapes.array("B", given.B, f"{leading} groups state", [x.dtype]),
         C=shapes.array("C", given.C, f"{leading} groups state", [x.dtype]),
-        D=shapes.optional("D", given.D, "heads dim" if getattr(given.D, "ndim", 1) > 1 else "heads"),
+        D=shapes.optional(
+            "D", given.D, "heads dim" if getattr(given.D, "ndim", 1) > 1 else "heads"
+        ),
         z=shapes.optional("z", given.z, f"{leading} heads dim"),
         dt_bias=shapes.optional("dt_bias", given.dt_bias, "heads"),
     )
@@ -156,7 +158,9 @@ def _dense_kernel(inputs: Inputs, state: Array, *, step_size: StepSize) -> tuple
 
 def _limits(inputs: Inputs, *_: Any) -> str | None:
     size = inputs.B.shape[-1]
-    return f"the state size is {size}, and the kernel takes {MAX_STATE}" if size > MAX_STATE else None
+    return (
+        f"the state size is {size}, and the kernel takes {MAX_STATE}" if size > MAX_STATE else None
+    )
 
 
 _DENSE = Op(

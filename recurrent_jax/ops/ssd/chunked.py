@@ -62,7 +62,9 @@ def prefill(
     return packed.repeat(batch.count, serve, (jnp.zeros_like(inputs.x), pool))
 
 
-def decode(inputs: Inputs, pool: Array, batch: Batch, *, step_size: StepSize) -> tuple[Array, Array]:
+def decode(
+    inputs: Inputs, pool: Array, batch: Batch, *, step_size: StepSize
+) -> tuple[Array, Array]:
     requests = packed.every_request(batch)
     (rows, _), slots = batch.rows(requests), batch.slots(requests)
     tokens = inputs.map_tokens(lambda x: take(x, rows, slots.live))

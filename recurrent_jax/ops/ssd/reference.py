@@ -37,7 +37,9 @@ def dense(inputs: Inputs, state: Array, *, step_size: StepSize) -> tuple[Array, 
     return y.swapaxes(0, 1), final.astype(state.dtype)
 
 
-def packed(inputs: Inputs, pool: Array, batch: Batch, *, step_size: StepSize) -> tuple[Array, Array]:
+def packed(
+    inputs: Inputs, pool: Array, batch: Batch, *, step_size: StepSize
+) -> tuple[Array, Array]:
     def advance(carry: tuple[Array, Array], row: Array) -> tuple[tuple[Array, Array], Array]:
         state, pool = carry
         request = owners(batch.table, row)

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+# An NVIDIA GPU brings the `cuda` extra with it.
+CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
+# Each test process holds a copy of JAX, and on a GPU some of its memory.
+PYTEST := $(VENV)/bin/python -m pytest -q --numprocesses=auto --maxprocesses=4
+
+.PHONY: demo test test-all bench peers lint notebooks
+
+demo: $(VENV)/installed
+	$(VENV)/bin/python -m recurrent_jax
+
+test: $(VENV)/installed
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: $(VENV)/installed
+	$(PYTEST) $(ARGS)
+
+bench: $(VENV)/installed-dev
+	$(VENV)/bin/python -m benchmarks $(ARGS)
+
+peers: $(VENV)/installed
+	$(VENV)/bin/python -m benchmarks.peers.fetch
+
+lint: $(VENV)/installed-dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+notebooks: $(VENV)/installed-dev
+	PATH="$(abspath $(VENV))/bin:$$PATH" jupyter execute $(ARGS) notebooks/*.ipynb
+
+$(VENV)/bin/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet --editable ".[test$(CUDA)]"
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(VENV)/bin/python -m pip install --quiet --editable ".[dev]"
+	touch $@

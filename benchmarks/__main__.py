@@ -1,0 +1,102 @@
+"""Times the public calls beside their peers, or beside the `xla` backend where there is none."""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+from tqdm import tqdm
+
+from benchmarks import measure, report, scaling
+from benchmarks.peers import fetch
+from benchmarks.workloads import Builder, workloads
+
+_MAX_ERROR = 2e-2
+_SHRINK_OFF_GPU = 16
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("prefixes", nargs="*", help="run only these workloads, and save nothing")
+    parser.add_argument("--output", type=Path, help="save here, and leave the docs alone")
+    arguments = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers share the GPU.
+
+    device = jax.devices()[0]
+    make = Builder(shrink=1 if device.platform == "gpu" else _SHRINK_OFF_GPU)
+    wanted = tuple(arguments.prefixes) or ""
+    calls = {name: call for name, call in workloads(make).items() if name.startswith(wanted)}
+    pairs = {name: pair for name, pair in scaling.pairs(make).items() if name.startswith(wanted)}
+    if not calls and not pairs:
+        parser.error(f"no workload starts with {' or '.join(arguments.prefixes)}")
+
+    peers = _time_peers(list(calls))
+    results: dict[str, Any] = {
+        "device": device.device_kind,
+        "versions": _versions() | (fetch.VERSIONS if peers else {}),
+        "timer": "GPU busy" if measure.uses_profiler() else "wall clock",
+        "shrink": make.shrink,
+        "planning_us": round(scaling.planning_microseconds(), 1),
+        "rows": [],
+        "scaling": [],
+    }
+    for name, call in tqdm(calls.items(), "ours"):
+        row = {"workload": name, **measure.row(call)}
+        row |= peers.get(name) or {"peer": "xla", "peer_us": measure.microseconds(call, "xla")}
+        results["rows"].append(row)
+        tqdm.write(f"{name}: {row['us']} µs; {row['peer']} {row['peer_us']} µs")
+    for name, pair in tqdm(pairs.items(), "scaling"):
+        base, grown = (measure.microseconds(call, pair.backend) for call in (pair.base, pair.grown))
+        results["scaling"].append({"name": name, "base_us": base, "grown_us": grown})
+        if pair.padded:
+            results["scaling"][-1]["zeroing_us"] = measure.zeroing_microseconds(
+                pair.base, pair.grown
+            )
+    print(report.markdown(results))
+
+    if arguments.output or not arguments.prefixes:
+        path = arguments.output or report.RESULTS.with_stem(_short_name(device.device_kind))
+        path.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+        print(f"Wrote {path}")
+        if path == report.RESULTS:
+            report.main()
+    if wrong := [row["workload"] for row in results["rows"] if not row["error"] <= _MAX_ERROR]:
+        sys.exit(f"Further than {_MAX_ERROR} from the reference: {', '.join(wrong)}")
+
+
+def _time_peers(names: list[str]) -> dict[str, dict[str, Any]]:
+    """They get their own process, since they replace modules and autotune."""
+    if not (fetch.fetched() and measure.uses_profiler()):
+        print("No peers here (see docs/performance.md), so the xla backend stands in for them.")
+        return {}
+    command = [sys.executable, "-m", "benchmarks.peers", *names]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        lines = (line for line in process.stdout or () if line.startswith("{"))
+        rows = [json.loads(line) for line in tqdm(lines, "peers, which autotune first")]
+    if process.returncode:
+        sys.exit("The peers failed; their error is above.")
+    return {row["workload"]: row for row in rows}
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in ("jax", "triton", "jax-triton", "torch"):
+        for found in importlib.metadata.distributions(name=package):
+            versions.setdefault(package, found.version)
+    return versions
+
+
+def _short_name(device_kind: str) -> str:
+    """h100 for NVIDIA H100 80GB HBM3."""
+    return re.findall(r"[a-z0-9]+", device_kind.lower().removeprefix("nvidia"))[0]
+
+
+if __name__ == "__main__":
+    main()

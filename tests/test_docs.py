@@ -1,0 +1,30 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from benchmarks import report
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+TEXT = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
+RESULTS = json.loads(report.RESULTS.read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("page", [name for name, text in TEXT.items() if "```python" in text])
+def test_examples_run(page):
+    """A page's examples share one namespace, and hold their own assertions."""
+    examples = re.findall(r"^```python\n(.*?)^```", TEXT[page], re.DOTALL | re.MULTILINE)
+    assert len(examples) == TEXT[page].count("```python")
+    exec(compile("\n".join(examples), page, "exec"), {})
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https:)([^)#]+)", TEXT[page])
+    assert [link for link in links if not (PAGES[page].parent / link).exists()] == []
+
+
+def test_the_performance_page_shows_the_recorded_results():
+    assert TEXT["performance.md"] == report.page(RESULTS)
