@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 from tqdm import tqdm
+from tqdm.contrib.concurrent import thread_map
 
 from benchmarks import measure, report, scaling
 from benchmarks.peers import fetch
@@ -38,6 +39,20 @@ def main() -> None:
         parser.error(f"no workload starts with {' or '.join(arguments.prefixes)}")
 
     peers = _time_peers(list(calls))
+    jobs = {(name, "reference"): (call, "reference") for name, call in calls.items()}
+    jobs |= {(name, "xla"): (call, "xla") for name, call in calls.items() if name not in peers}
+    for name, pair in pairs.items():
+        jobs |= {
+            (name, "base"): (pair.base, pair.backend),
+            (name, "grown"): (pair.grown, pair.backend),
+        }
+    # Only the workloads' own compile times are reported, so all else compiles side by side.
+    compiled = thread_map(lambda job: job[0].prepare(job[1]), jobs.values(), desc="compiling")
+    programs = dict(zip(jobs, compiled, strict=True))
+
+    def time(name: str, part: str) -> float:
+        return measure.microseconds(*jobs[name, part], programs[name, part])
+
     results: dict[str, Any] = {
         "device": device.device_kind,
         "versions": _versions() | (fetch.VERSIONS if peers else {}),
@@ -48,12 +63,12 @@ def main() -> None:
         "scaling": [],
     }
     for name, call in tqdm(calls.items(), "ours"):
-        row = {"workload": name, **measure.row(call)}
-        row |= peers.get(name) or {"peer": "xla", "peer_us": measure.microseconds(call, "xla")}
+        row = {"workload": name, **measure.row(call, programs[name, "reference"])}
+        row |= peers.get(name) or {"peer": "xla", "peer_us": time(name, "xla")}
         results["rows"].append(row)
         tqdm.write(f"{name}: {row['us']} µs; {row['peer']} {row['peer_us']} µs")
     for name, pair in tqdm(pairs.items(), "scaling"):
-        base, grown = (measure.microseconds(call, pair.backend) for call in (pair.base, pair.grown))
+        base, grown = time(name, "base"), time(name, "grown")
         results["scaling"].append({"name": name, "base_us": base, "grown_us": grown})
         if pair.padded:
             results["scaling"][-1]["zeroing_us"] = measure.zeroing_microseconds(

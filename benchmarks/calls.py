@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -20,11 +21,19 @@ class Random:
     mean: float = 0
     low: float | None = None
 
-    @functools.partial(jax.jit, static_argnums=0)
-    def draw(self, key: Array) -> Array:
-        if self.low is not None:
-            return jax.random.uniform(key, self.shape, minval=self.low, maxval=0).astype(self.dtype)
-        return (jax.random.normal(key, self.shape) + self.mean).astype(self.dtype)
+    def __call__(self, seed: int) -> Array:
+        return jnp.asarray(_generator(self)(np.int32(seed)))
+
+
+@functools.cache
+def _generator(array: Random) -> jax.stages.Compiled:
+    def draw(seed: Array) -> Array:
+        key = jax.random.key(seed, impl="rbg")
+        if array.low is None:
+            return (jax.random.normal(key, array.shape) + array.mean).astype(array.dtype)
+        return jax.random.uniform(key, array.shape, minval=array.low, maxval=0).astype(array.dtype)
+
+    return jax.jit(draw).lower(np.int32(0)).compile()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,13 +60,20 @@ class Call:
         state, arrays = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), trees)
         return state, arrays
 
+    def compile(self, backend: str = "auto") -> jax.stages.Compiled:
+        return jax.jit(self.function(backend), donate_argnums=0).lower(*self.shapes()).compile()
+
+    def prepare(self, backend: str) -> jax.stages.Compiled:
+        """Compiles the call, and all that `draw` needs."""
+        for leaf in jax.tree.leaves((self.state, self.arrays)):
+            if isinstance(leaf, Random):
+                _generator(leaf)
+        return self.compile(backend)
+
     def draw(self) -> tuple[Any, Any]:
         leaves, tree = jax.tree.flatten((self.state, self.arrays))
         state, arrays = jax.tree.unflatten(
             tree,
-            (
-                x.draw(jax.random.key(i, impl="rbg")) if isinstance(x, Random) else jnp.asarray(x)
-                for i, x in enumerate(leaves)
-            ),
+            (x(i) if isinstance(x, Random) else jnp.asarray(x) for i, x in enumerate(leaves)),
         )
         return state, arrays

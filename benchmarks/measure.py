@@ -14,12 +14,12 @@ from benchmarks.calls import Call
 _SLOW_REPEATS = 3
 
 
-def row(call: Call) -> dict[str, Any]:
-    state, arrays = call.draw()
+def row(call: Call, reference: jax.stages.Compiled) -> dict[str, Any]:
     began = time.perf_counter()
-    compiled = jax.jit(call.function(), donate_argnums=0).lower(state, arrays).compile()
+    compiled = call.compile()
     compile_s = time.perf_counter() - began
-    expected = jax.jit(call.function("reference"))(state, arrays)
+    state, arrays = call.draw()
+    expected = reference(jax.tree.map(jnp.copy, state), arrays)
     results = compiled(state, arrays)
     memory: Any = compiled.memory_analysis()
     return {
@@ -31,8 +31,7 @@ def row(call: Call) -> dict[str, Any]:
     }
 
 
-def microseconds(call: Call, backend: str) -> float:
-    run = jax.jit(call.function(backend), donate_argnums=0)
+def microseconds(call: Call, backend: str, run: jax.stages.Compiled) -> float:
     return _time(run, *call.draw(), **({"repeats": _SLOW_REPEATS} if backend == "xla" else {}))
 
 
