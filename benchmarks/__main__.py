@@ -78,6 +78,7 @@ def main() -> None:
 
     if arguments.output or not arguments.prefixes:
         path = arguments.output or report.RESULTS.with_stem(_short_name(device.device_kind))
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
         print(f"Wrote {path}")
         if path == report.RESULTS:

@@ -1,9 +1,11 @@
 """The benchmark's workloads. `peers/calls.py` gives the peers the same shapes and distributions."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -21,7 +23,7 @@ class Builder:
 
     shrink: int = 1
 
-    def conv(self, lengths: Sequence[int], **room: int) -> Call:
+    def conv(self, lengths: Sequence[int], **room: Any) -> Call:
         plan, channels = self._pool_plan(lengths, **room), self._less(10240)
         arrays = {
             "x": Random((plan.capacity.tokens, channels)),
@@ -29,11 +31,13 @@ class Builder:
             "bias": Random((channels,)),
             "plan": plan,
         }
-        op = rj.conv_decode if max(lengths) == 1 else rj.conv_prefill
         pool = Random((plan.capacity.slots or 0, 3, channels))
+        if plan.capacity.speculative_tokens:
+            return Call(rj.conv_verify, arrays | {"pool": pool}, options={"activation": "silu"})
+        op = rj.conv_decode if max(lengths) == 1 else rj.conv_prefill
         return Call(op, arrays, {"pool": pool}, {"activation": "silu"})
 
-    def ssd(self, lengths: Sequence[int], **room: int) -> Call:
+    def ssd(self, lengths: Sequence[int], **room: Any) -> Call:
         plan, heads, groups = self._pool_plan(lengths, **room), self._less(128), self._less(8)
         tokens, decode = plan.capacity.tokens, max(lengths) == 1
         arrays = {
@@ -47,8 +51,56 @@ class Builder:
             "plan": plan,
         }
         pool = Random((plan.capacity.slots or 0, heads, 64, 128), F32)
+        if plan.capacity.speculative_tokens:
+            return Call(rj.ssd_verify, arrays | {"pool": pool}, options={"dt_softplus": True})
         op = rj.ssd_decode if decode else rj.ssd_prefill
         return Call(op, arrays, {"pool": pool}, {"dt_softplus": True})
+
+    def delta(self, lengths: Sequence[int], gate: str = "bounded", **room: Any) -> Call:
+        """`gate` is KDA's "bounded" or "softplus", or "scalar" for Gated DeltaNet."""
+        plan, heads = self._pool_plan(lengths, **room), self._less(32)
+        tokens, channels = plan.capacity.tokens, () if gate == "scalar" else (128,)
+        keys = Random((tokens, self._less(16) if gate == "scalar" else heads, 128))
+        arrays = {
+            "q": keys,
+            "k": keys,
+            "v": Random((tokens, heads, 128)),
+            "gate": Random((tokens, heads, *channels)),
+            "beta": Random((tokens, heads)),
+            "A_log": Random((heads,), F32),
+            "dt_bias": Random((heads, *channels), F32),
+            "plan": plan,
+        }
+        pool = {"pool": Random((plan.capacity.slots or 0, heads, 128, 128), F32)}
+        options = {"lower_bound": -5.0} if gate == "bounded" else {}
+        if plan.capacity.speculative_tokens:
+            return Call(rj.delta_rule_verify, arrays | pool, options=options)
+        return Call(rj.delta_rule_decode if max(lengths) == 1 else rj.delta_rule_prefill, arrays, pool, options)
+
+    def commit(self, requests: int, window: int, **room: Any) -> Call:
+        """After a KDA verify, with from one to all of each request's tokens accepted."""
+        verify = self.delta([window] * requests, window=window, **room)
+        pool, plan, channels = verify.arrays["pool"], verify.arrays["plan"], self._less(12288)
+        records = jax.eval_shape(functools.partial(verify.op, **verify.options), **verify.shapes()[1])[1]
+        arrays = {
+            "records": jax.tree.map(lambda x: Random(x.shape, x.dtype, low=-1), records),
+            "conv_window": Random((plan.capacity.requests, 3 + window, channels)),
+            "plan": plan,
+            "accepted": 1 + np.arange(plan.capacity.requests, dtype=np.int32) % window,
+        }
+        return Call(rj.recoverssm_commit, arrays, {"pool": pool, "conv_pool": Random((pool.shape[0], 3, channels))})
+
+    def export(self, lengths: Sequence[int]) -> Call:
+        size, heads, channels = len(lengths), self._less(32), self._less(12288)
+        arrays = {
+            "raw_qkv": Random((sum(lengths), channels)),
+            "checkpoint": Random((size, heads, 128, 128), F32),
+            "cu_seqlens": np.cumsum([0, *lengths], dtype=np.int32),
+            "checkpoint_offsets": np.array(lengths, np.int32) // 16 * 16,
+            "checkpoint_slots": _scattered(size, size + 1).astype(np.int32),
+        }
+        pools = {"conv_pool": Random((size + 1, 3, channels)), "pool": Random((size + 1, heads, 128, 128), F32)}
+        return Call(rj.export_checkpoints, arrays, pools)
 
     def state_passing(self) -> Call:
         heads = self._less(128)
@@ -79,7 +131,7 @@ class Builder:
         return Call(rj.packed_attention, arrays, options={"window": window and self._less(window)})
 
     def paged(
-        self, lengths: Sequence[int], context: int, *, fp8: bool = False, **room: int
+        self, lengths: Sequence[int], context: int, *, fp8: bool = False, **room: Any
     ) -> Call:
         """Every request has `context` keys, its new tokens included."""
         lengths, context = [self._less(n) for n in lengths], self._less(context)
@@ -109,18 +161,31 @@ class Builder:
     def _less(self, size: int) -> int:
         return -(-size // self.shrink)
 
-    def _pool_plan(self, lengths: Sequence[int], pool: int = 1, **room: int) -> rj.Plan:
+    def _pool_plan(
+        self,
+        lengths: Sequence[int],
+        pool: int = 1,
+        checkpoints: bool = False,
+        window: int | None = None,
+        **room: Any,
+    ) -> rj.Plan:
         """Every request resumes from its own slot. `pool` multiplies the number of slots."""
-        lengths, slots = [self._less(n) for n in lengths], len(lengths) * pool + 1
+        size = len(lengths)
+        lengths = list(lengths) if window else [self._less(n) for n in lengths]
+        slots = size * (pool + checkpoints) + 1
+        order = _scattered(slots - 1, slots)
         return rj.plan_batch(
             lengths,
-            computed=[1] * len(lengths),
-            slots=_scattered(len(lengths), slots),
-            capacity=self._capacity(lengths, **room, slots=slots),
+            computed=[1] * size,
+            slots=order[:size],
+            checkpoint_offsets=[(n - 1) // 16 * 16 for n in lengths] if checkpoints else None,
+            checkpoint_slots=order[-size:] if checkpoints else None,
+            speculative=True if window else None,
+            capacity=self._capacity(lengths, **room, slots=slots, checkpoints=checkpoints, speculative_tokens=window),
         )
 
     @staticmethod
-    def _capacity(lengths: Sequence[int], spare: int = 1, **fields: int) -> rj.Capacity:
+    def _capacity(lengths: Sequence[int], spare: int = 1, **fields: Any) -> rj.Capacity:
         """`spare` multiplies the tokens and requests. Only decode bounds a request's length."""
         return rj.Capacity(
             tokens=sum(lengths) * spare,
@@ -139,6 +204,16 @@ def workloads(make: Builder) -> dict[str, Call]:
         "ssd_state_passing/8x16": make.state_passing(),
         "ssd_decode/b8": make.ssd([1] * 8),
         "ssd_decode/b256": make.ssd([1] * 256),
+        **{f"kda_prefill/{name}": make.delta(lengths) for name, lengths in LENGTHS.items()},
+        "kda_prefill/8x2k-softplus": make.delta(even, "softplus"),
+        "gdn_prefill/8x2k": make.delta(even, "scalar"),
+        "kda_decode/b8": make.delta([1] * 8),
+        "kda_decode/b256": make.delta([1] * 256),
+        "recoverssm/verify-b128x4": make.delta([4] * 128, window=4),
+        "recoverssm/ssd-verify-b128x4": make.ssd([4] * 128, window=4),
+        "recoverssm/conv-verify-b128x4": make.conv([4] * 128, window=4),
+        "recoverssm/commit-b128x4": make.commit(128, 4),
+        "checkpoint_export/ragged": make.export(ragged),
         "gated_rms_norm/16k": make.norm(16384),
         "flash_attention/swa513-8x2k": make.packed(even, 64, 64, 256, 513),
         "flash_attention/swa513-ragged": make.packed(ragged, 64, 64, 256, 513),

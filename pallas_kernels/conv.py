@@ -141,10 +141,14 @@ def prefill(
 
                 @pl.when(tile == 0)
                 def _() -> None:
-                    kept = last_before(end)
+                    saved = [(slots.target, end, slots.live)]
+                    if batch.checkpoints:
+                        saved.append(batch.checkpoint(request))
+                    kept = [last_before(row) for _, row, _ in saved]
                     finish_reads()
-                    for j, x in enumerate(kept):
-                        store(pool, slots.target, j, channels, value=x)
+                    for (slot, _, wanted), rows in zip(saved, kept, strict=True):
+                        for j, x in enumerate(rows):
+                            store(pool, slot, j, channels, value=x, where=wanted)
 
                 lax.fori_loop(jnp.int32(0), cdiv(stop - first, config.rows), slide, window)
 
@@ -193,6 +197,58 @@ def decode(
         fill_rows(y, batch.tokens, tokens, channels, lane=lane, lanes=lanes)
 
     return _launch(kernel, "conv_decode", inputs, pool, batch, lanes * blocks, config)
+
+
+def verify(
+    inputs: Inputs,
+    pool: Float[Array, "slots history channels"],
+    batch: Batch,
+    *,
+    activation: str | None,
+    config: Config = DECODE,
+) -> tuple[Float[Array, "tokens channels"], Float[Array, "requests width channels"]]:
+    """Speculative requests: their outputs, and windows of history ‖ x ‖ zeros. No slot is written."""
+    tokens, width = inputs.x.shape
+    history, steps = inputs.weight.shape[1] - 1, batch.speculative_tokens
+    size = tile_size(width, most=config.rows * config.channels)
+    blocks = pl.cdiv(width, size)
+    lanes = count_lanes(batch.requests, blocks, config.programs_per_core)
+
+    def kernel(program: Array, inputs: Inputs, batch: Batch, pool: Ref, y: Ref, out: Ref) -> None:
+        lane, number = divide(program, blocks)
+        channels = block(number, size, width)
+        apply = Filter.load(inputs, channels, activation)
+
+        def run(request: Array) -> None:
+            (start, end), slots = batch.rows(request), batch.slots(request)
+            real = [slots.live & (start + t < end) for t in range(steps)]
+            window = [
+                load(pool, slots.source, j, channels, where=slots.resumes) for j in range(history)
+            ]
+            for t in range(steps):
+                window.append(load(inputs.x, start + t, channels, where=real[t]).astype(pool.dtype))
+            for j, x in enumerate(window):
+                store(out, request, j, channels, value=x)
+            for t in range(steps):
+                output = apply(window[t : t + history + 1]).astype(pool.dtype)
+                store(y, start + t, channels, value=output, where=real[t])
+            fill_rows(y, start, jnp.where(slots.live, start, end), channels)
+
+        for_each(lane, lanes, batch.requests, run)
+        fill_rows(y, batch.tokens, tokens, channels, lane=lane, lanes=lanes)
+
+    results = launch(
+        kernel,
+        name="conv_verify",
+        inputs={"inputs": inputs, "batch": batch, "pool": pool},
+        outputs={
+            "y": jax.ShapeDtypeStruct(inputs.x.shape, inputs.x.dtype),
+            "out": jax.ShapeDtypeStruct((batch.requests, history + steps, width), pool.dtype),
+        },
+        programs=lanes * blocks,
+        warps=config.warps,
+    )
+    return results["y"], results["out"]
 
 
 def _launch(

@@ -11,6 +11,10 @@ from pallas_kernels.launch import compiling_kernel
 
 LOG2_E = math.log2(math.e)
 
+# A chunk takes differences of summed log decays, which one huge term would swamp. Nothing survives
+# a decay of 2⁻¹⁵⁰ in float32, so flooring each term there changes no result.
+LOG2_DECAY_FLOOR = -150.0
+
 
 def dot(a: Array, b: Array) -> Array:
     """a·b, accumulated in float32. float32 operands get IEEE products, never TF32."""
@@ -35,6 +39,14 @@ def silu(x: Array) -> Array:
 
 def softplus(x: Array) -> Array:
     """ln(1 + eˣ) up to 20, and x above."""
+    if _takes_asm(x):
+        # Adding 1 would round a small e away, so it takes the series. Both are good to 4e-6.
+        e = exp2(-LOG2_E * jnp.abs(x))
+        series = e * (1 - e * (1 / 2 - e * (1 / 3 - e / 4)))
+        tail = jnp.where(
+            e < 1 / 16, series, _instruction("lg2.approx.ftz.f32", 1 + e) * math.log(2)
+        )
+        return jnp.where(x > 0, x, 0) + tail
     return jnp.where(x > 20, x, jnp.log1p(jnp.exp(jnp.minimum(x, 20))))
 
 

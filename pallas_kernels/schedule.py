@@ -47,22 +47,31 @@ def find_request(batch: Batch, first_item: Callable[[Array, Array], Array], item
     return found
 
 
-def count_tiles(batch: Batch, size: Index, rows_per_token: int = 1) -> Array:
+def tile_lanes(whole_tiles: int, partial_tiles: int) -> int:
+    """A lane for each whole tile, and for the partial ones unless the capacity in requests is huge."""
+    return whole_tiles + min(partial_tiles, max(whole_tiles // 2, 16))
+
+
+def first_tile(request: Index, first_row: Array, size: Index, spare: int = 1) -> Array:
+    """A request's first item. This leaves room for all its tiles without a prefix sum.
+
+    Items that are left over lie past a request's end. `spare=2` has room for one more partial tile.
+    """
+    return div(first_row, size) + spare * request
+
+
+def count_tiles(batch: Batch, size: Index, rows_per_token: int = 1, spare: int = 1) -> Array:
     """The number of items that `find_tile` needs to cover the batch."""
-    return div(batch.tokens * rows_per_token, size) + batch.count
+    return first_tile(batch.count, batch.tokens * rows_per_token, size, spare)
 
 
 def find_tile(
-    batch: Batch, item: Array, size: Index, rows_per_token: int = 1
+    batch: Batch, item: Array, size: Index, rows_per_token: int = 1, spare: int = 1
 ) -> tuple[Array, Array]:
-    """The request that owns an item, and which of its tiles of `size` rows the item is.
-
-    Request r's items begin at ⌊first row / size⌋ + r. That leaves room for all its tiles without a
-    prefix sum, and at most one spare item, whose tile lies past the request's end.
-    """
+    """The request that owns an item, and which of its tiles of `size` rows the item is."""
 
     def first_item(request: Array, start: Array) -> Array:
-        return div(start * rows_per_token, size) + request
+        return first_tile(request, start * rows_per_token, size, spare)
 
     request = find_request(batch, first_item, item)
     return request, item - first_item(request, batch.field(START, request))

@@ -3,40 +3,77 @@
 The names exported here are the whole public interface.
 """
 
+from pallas_kernels.batch import CHECKPOINT_ALIGNMENT
 from recurrent_jax.ops.attention.api import attention, packed_attention, paged_attention
 from recurrent_jax.ops.attention.cache import write_kv_cache
-from recurrent_jax.ops.conv.api import causal_conv, conv_decode, conv_prefill
+from recurrent_jax.ops.conv.api import causal_conv, conv_decode, conv_prefill, conv_verify
+from recurrent_jax.ops.delta.api import (
+    delta_rule,
+    delta_rule_decode,
+    delta_rule_prefill,
+    delta_rule_verify,
+)
 from recurrent_jax.ops.dispatch import Backend, FallbackWarning, backends_of
 from recurrent_jax.ops.norm import gated_rms_norm
-from recurrent_jax.ops.ssd.api import ssd, ssd_decode, ssd_prefill
+from recurrent_jax.ops.recurrence.commit import Records, recoverssm_commit
+from recurrent_jax.ops.recurrence.export import export_checkpoints
+from recurrent_jax.ops.ssd.api import ssd, ssd_decode, ssd_prefill, ssd_verify
 from recurrent_jax.ops.ssd.state_passing import ssd_state_passing
 from recurrent_jax.plans.capacity import Capacity
+from recurrent_jax.plans.checkpoints import CheckpointPolicy
 from recurrent_jax.plans.chunks import ChunkPlan, plan_chunks
+from recurrent_jax.plans.commit import (
+    CommitPlan,
+    PostprocessMetadata,
+    plan_commit,
+    recoverssm_metadata,
+    recoverssm_postprocess,
+)
 from recurrent_jax.plans.plan import Plan
-from recurrent_jax.plans.planner import plan_batch, plan_from_vllm
+from recurrent_jax.plans.planner import plan_batch
+from recurrent_jax.plans.speculation import recoverssm_request_indices, recoverssm_spec_rows
+from recurrent_jax.plans.vllm import plan_from_vllm
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "CHECKPOINT_ALIGNMENT",
     "Backend",
     "Capacity",
+    "CheckpointPolicy",
     "ChunkPlan",
+    "CommitPlan",
     "FallbackWarning",
     "Plan",
+    "PostprocessMetadata",
+    "Records",
     "attention",
     "backends_of",
     "causal_conv",
     "conv_decode",
     "conv_prefill",
+    "conv_verify",
+    "delta_rule",
+    "delta_rule_decode",
+    "delta_rule_prefill",
+    "delta_rule_verify",
+    "export_checkpoints",
     "gated_rms_norm",
     "packed_attention",
     "paged_attention",
     "plan_batch",
     "plan_chunks",
+    "plan_commit",
     "plan_from_vllm",
+    "recoverssm_commit",
+    "recoverssm_metadata",
+    "recoverssm_postprocess",
+    "recoverssm_request_indices",
+    "recoverssm_spec_rows",
     "ssd",
     "ssd_decode",
     "ssd_prefill",
     "ssd_state_passing",
+    "ssd_verify",
     "write_kv_cache",
 ]

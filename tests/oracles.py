@@ -37,6 +37,28 @@ def ssd(x, dt, A, B, C, state, *, D=None, z=None, dt_bias=None, dt_softplus=Fals
     return y if z is None else y * z * sigmoid(z), state
 
 
+def delta_rule(q, k, v, gate, beta, state, *, A_log=None, dt_bias=None, **options):
+    q, k, v, g, beta, state, A_log, dt_bias = f64(q, k, v, gate, beta, state, A_log, dt_bias)
+    q, k = (np.repeat(x, v.shape[1] // x.shape[1], axis=1) for x in (q, k))
+    if options.get("normalize_qk", True):
+        q, k = (x / np.sqrt((x**2).sum(-1, keepdims=True) + 1e-6) for x in (q, k))
+    g = (g if dt_bias is None else g + dt_bias).reshape(*beta.shape, -1)
+    rate = 1 if A_log is None else np.exp(A_log)[:, None]
+    if options.get("lower_bound"):
+        g = options["lower_bound"] * sigmoid(rate * g)
+    elif options.get("activate_gate", True):
+        g = -rate * np.logaddexp(0, g)
+    if options.get("activate_beta", True):
+        beta = sigmoid(beta) * (2 if options.get("negative_eigenvalues") else 1)
+    o = np.empty_like(v)
+    for t in range(len(v)):
+        state = state * np.exp(g[t])[:, None, :]
+        u = beta[t][:, None] * (v[t] - np.einsum("hvk,hk->hv", state, k[t]))
+        state = state + np.einsum("hv,hk->hvk", u, k[t])
+        o[t] = np.einsum("hvk,hk->hv", state, q[t]) * options.get("scale", q.shape[-1] ** -0.5)
+    return o, state
+
+
 def attention(q, k, v, *, causal=True, window=None, scale=None, present=None):
     """The output and the LSE `[heads, queries]`. Keys that a query does not see may hold NaN."""
     q, k, v = f64(q, k, v)

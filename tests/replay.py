@@ -26,17 +26,19 @@ def _rows(inputs, *names):
     return {n: x if len(x) else np.zeros((1, *x.shape[1:]), x.dtype) for n, x in arrays.items()}
 
 
-def _pool_plan(inputs):
+def _pool_plan(inputs, rows="x"):
     """The plan, and whether it is a decode step."""
     lengths = np.asarray(inputs["lengths"])
     decode = lengths.max(initial=0) <= 1
+    checkpoints = _given(inputs, "checkpoint_offsets", "checkpoint_slots")
     capacity = rj.Capacity(
-        tokens=max(1, len(inputs["x"])),
+        tokens=max(1, len(inputs[rows])),
         requests=max(1, len(lengths)),
         slots=len(inputs["pool"]),
         tokens_per_request=1 if decode else None,
+        checkpoints=bool(checkpoints),
     )
-    metadata = _given(inputs, "computed", "slots")
+    metadata = _given(inputs, "computed", "slots") | checkpoints
     return rj.plan_batch(lengths, **metadata, null_slot=0, capacity=capacity), decode
 
 
@@ -76,4 +78,76 @@ def _attention(inputs, params, backend):
     return {"out": out[: len(inputs["q"])]}
 
 
-_OPS = {"conv": _conv, "ssd": _ssd, "state_passing": _state_passing, "attention": _attention}
+def _delta_operands(inputs):
+    return _rows(inputs, "q", "k", "v", "gate", "beta") | _given(inputs, "A_log", "dt_bias", "pool")
+
+
+def _delta_rule(inputs, params, backend):
+    plan, decode = _pool_plan(inputs, "q")
+    op = rj.delta_rule_decode if decode else rj.delta_rule_prefill
+    arrays = _delta_operands(inputs) | {"plan": plan}
+    o, pool = _run(op, backend, arrays, **_given(params, "lower_bound"))
+    return {"o": o[: len(inputs["q"])], "pool": pool}
+
+
+def _checkpoint_export(inputs, params, backend):
+    arrays = _rows(inputs, "raw_qkv")
+    arrays |= _given(inputs, "checkpoint", "pool", "checkpoint_offsets", "checkpoint_slots")
+    arrays["conv_pool"] = inputs["conv_pool"].swapaxes(1, 2)
+    arrays["cu_seqlens"] = np.concatenate([[0], np.cumsum(inputs["lengths"])])
+    options = _given(params, "state_len")
+    conv_pool, pool = _run(rj.export_checkpoints, backend, arrays, null_slot=0, **options)
+    return {"conv_pool": conv_pool.swapaxes(1, 2), "pool": pool}
+
+
+def _recoverssm(inputs, params, backend):
+    """The plan has every batch row, and those that are not speculative are empty."""
+    size, rows = len(inputs["accepted"]), inputs.get("request_indices")
+    rows = np.arange(len(inputs["lengths"])) if rows is None else np.asarray(rows)
+
+    def by_batch_row(values):
+        values = np.asarray(values)
+        spread = np.zeros((size, *values.shape[1:]), values.dtype)
+        spread[rows] = values
+        return spread
+
+    table = inputs.get("block_table") if params.get("block_size") else None
+    capacity = rj.Capacity(
+        tokens=max(1, len(inputs["q"])),
+        requests=size,
+        slots=len(inputs["pool"]),
+        speculative_tokens=params["window"],
+        block_size=None if table is None else params["block_size"],
+        blocks_per_request=None if table is None else table.shape[1],
+    )
+    slots = by_batch_row(inputs["slots"])
+    plan = rj.plan_batch(
+        by_batch_row(inputs["lengths"]),
+        computed=_given(inputs, "computed").get("computed", np.ones(size, int)),
+        slots=slots,
+        slot_table=table,
+        speculative=by_batch_row(np.ones(len(rows), bool)),
+        null_slot=0,
+        capacity=capacity,
+    )
+    arrays = _delta_operands(inputs) | {"plan": plan}
+    o, records = _run(rj.delta_rule_verify, backend, arrays, **_given(params, "lower_bound"))
+
+    # vLLM's verify leaves the window in the source slot, less its oldest row, which no commit reads.
+    conv_pool = inputs["conv_pool"].swapaxes(1, 2)
+    window = conv_pool[slots.clip(min=0)][:, [0, *range(conv_pool.shape[1])]]
+    arrays = {"records": records, "conv_window": window, "pool": inputs["pool"]}
+    arrays |= {"conv_pool": conv_pool, "plan": plan, "accepted": inputs["accepted"]}
+    pool, conv_pool = _run(rj.recoverssm_commit, backend, arrays)
+    return {"o": o[: len(inputs["q"])], "pool": pool, "conv_pool": conv_pool.swapaxes(1, 2)}
+
+
+_OPS = {
+    "conv": _conv,
+    "ssd": _ssd,
+    "state_passing": _state_passing,
+    "attention": _attention,
+    "delta_rule": _delta_rule,
+    "checkpoint_export": _checkpoint_export,
+    "recoverssm": _recoverssm,
+}

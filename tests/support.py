@@ -76,14 +76,22 @@ class Requests:
     slots: tuple
     sources: tuple
     capacity: rj.Capacity
+    checkpoints: tuple = ()  # (request, offset, slot)
 
     def plan(self):
+        saved = {}
+        if self.checkpoints:
+            offsets, slots = np.zeros((2, len(self.lengths)), int)
+            for i, offset, slot in self.checkpoints:
+                offsets[i], slots[i] = offset, slot
+            saved = {"checkpoint_offsets": offsets, "checkpoint_slots": slots}
         return rj.plan_batch(
             self.lengths,
             computed=self.computed,
             slots=self.slots,
             source_slots=self.sources,
             capacity=self.capacity,
+            **saved,
         )
 
 
@@ -99,6 +107,13 @@ DECODES = dataclasses.replace(
     MIXED,
     lengths=(1, 0, 1, 1, 1, 1, 1),
     capacity=rj.Capacity(tokens=11, requests=9, slots=10, tokens_per_request=1),
+)
+# Checkpoints in mid-chunk, at a request's end, and over the slot that the request resumes from.
+CHECKPOINTED = dataclasses.replace(
+    MIXED,
+    sources=(3, 1, 0, -1, 5, 5, 7),
+    capacity=dataclasses.replace(MIXED.capacity, checkpoints=True),
+    checkpoints=((0, 48, 9), (5, 64, 2), (6, 96, 7)),
 )
 
 
@@ -127,9 +142,12 @@ def check_pool_op(call, oracle, requests, tokens, pool, dtype):
 
     y, after = call(padded, pool, requests.plan())
 
-    chex.assert_type([y, after], [tokens["x"].dtype, pool.dtype])
+    chex.assert_type([y, after], [next(iter(tokens.values())).dtype, pool.dtype])
     y, after = np.asarray(y), np.asarray(after)
     unused_rows, unused_slots = np.ones(len(y), bool), np.ones(len(pool), bool)
+    for i, offset, slot in requests.checkpoints:
+        rows, computed, source, _ = entries[i]
+        live.append((slice(rows.start, rows.start + offset), computed, source, slot))
     for rows, computed, source, target in live:
         state = pool[source] if computed else np.zeros_like(pool[source])
         output, state = oracle({name: x[rows] for name, x in tokens.items()}, state)

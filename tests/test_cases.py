@@ -31,5 +31,6 @@ def test_case(path, backend):
 
 
 @pytest.mark.gpu
-def test_case_on_triton():
-    check(CASES / "state-passing.npz", "triton")
+@pytest.mark.parametrize("name", ["state-passing", "checkpoint-export"])
+def test_case_on_triton(name):
+    check(CASES / f"{name}.npz", "triton")

@@ -133,7 +133,7 @@ def attend(
 
     # Packed blocks start at the first visible key. Paged ones start on a multiple of their size, so
     # that a block lies in one page when it can, and needs only one look-up.
-    origin = low if batch.page_table is None else div(low, size) * size
+    origin = low if batch.page_size == 0 else div(low, size) * size
     contiguous = batch.page_size % size == 0
 
     def fold(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -146,7 +146,7 @@ def attend(
         else:
             row, present = key_rows(batch, queries.request, position)
         in_range = position < high
-        if batch.page_table is not None:
+        if batch.page_size > 0:
             in_range &= position >= low
         wanted = in_range if present is None else in_range & present
         keys = Axis(row, wanted)

@@ -69,7 +69,7 @@ def attention(
     itemsize = max(inputs.q.dtype.itemsize, inputs.k.dtype.itemsize)
 
     # Where keys can far outnumber queries, one-query requests get the kernel that splits keys.
-    has_context = batch.page_table is not None or key_rows > tokens
+    has_context = batch.page_size > 0 or key_rows > tokens
     decodes = has_context and batch.requests <= MAX_REQUESTS
     if batch.longest > 1 or not decodes:
         tiling = choose_tiling(call, batch.longest * call.group, itemsize)

@@ -15,7 +15,7 @@ from pallas_kernels.attention.core import (
 from pallas_kernels.attention.problem import Inputs
 from pallas_kernels.batch import Batch
 from pallas_kernels.launch import launch
-from pallas_kernels.schedule import count_tiles, find_tile, for_each
+from pallas_kernels.schedule import count_tiles, find_tile, for_each, tile_lanes
 from pallas_kernels.tiles import divide
 
 
@@ -23,9 +23,7 @@ def prefill(
     call: Attention, tiling: Tiling, inputs: Inputs, batch: Batch, outputs: Outputs, shortest: int
 ) -> Outputs:
     """Writes the rows of requests with at least `shortest` queries, and the padding rows."""
-    # A lane for every whole tile, and for the partial tiles of all but a very large `requests`.
-    whole = pl.cdiv(call.tokens * call.group, tiling.rows)
-    lanes = whole + min(batch.requests, max(whole // 2, 16))
+    lanes = tile_lanes(pl.cdiv(call.tokens * call.group, tiling.rows), batch.requests)
 
     def kernel(program: Array, inputs: Inputs, batch: Batch, outputs: Outputs) -> None:
         # Neighbouring programs take neighbouring tiles of one head, and share its keys in L2.

@@ -67,7 +67,7 @@ class Mask:
 
 def key_count(batch: Batch, request: Index) -> Array:
     """How many keys a request has. Its queries take the last of their positions."""
-    if batch.page_table is None:
+    if batch.page_size == 0:
         return batch.field(KEY_END, request) - batch.field(KEY_START, request)
     start, end = batch.rows(request)
     return batch.field(COMPUTED, request) + end - start
@@ -75,6 +75,6 @@ def key_count(batch: Batch, request: Index) -> Array:
 
 def key_rows(batch: Batch, request: Index, position: Array) -> tuple[Array, Array | None]:
     """The rows of a request's keys at positions ≥ 0, and, in a cache, which are not holes."""
-    if batch.page_table is None:
+    if batch.page_size == 0:
         return batch.field(KEY_START, request) + position, None
     return batch.cache_rows(request, position)

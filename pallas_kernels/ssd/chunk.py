@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.launch import Ref
-from pallas_kernels.maths import LOG2_E, dot, exp2, silu
-from pallas_kernels.ssd.inputs import LOG2_DECAY_FLOOR, Head, Inputs, StepSize
+from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, dot, exp2, silu
+from pallas_kernels.ssd.inputs import Head, Inputs, StepSize
 from pallas_kernels.tiles import Axis, cdiv, iota, load, load_f32, span, store
 
 
@@ -64,8 +64,12 @@ def scan(
                 output *= silu(load_f32(inputs.z, tokens, head, dims))
             store(y, tokens, head, dims, value=output)
 
-        weighted = (x.T.astype(jnp.float32) * (exp2(last - a) * delta)[None, :]).astype(dtype)
-        return exp2(last) * state + dot(weighted, b), whole + last, following
+        weight = exp2(last - a) * delta
+        if dtype == jnp.float16:  # Δ·x could overflow. Weighting B is slower: it leaves registers.
+            added = dot(x.T, (b * weight[:, None]).astype(dtype))
+        else:
+            added = dot((x.T * weight[None, :]).astype(dtype), b)
+        return exp2(last) * state + added, whole + last, following
 
     zero = jnp.int32(0)
     carry = (state, jnp.float32(0), load_dt(zero))

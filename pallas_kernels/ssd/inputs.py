@@ -8,7 +8,7 @@ y = (S C + D ⊙ x) ⊙ silu(z)
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -18,10 +18,6 @@ from pallas_kernels.maths import softplus
 from pallas_kernels.tiles import Axis, div, load_f32
 
 MAX_STATE = 512  # A tile of the state spans all its columns.
-
-# A chunk takes differences of summed log decays, which one huge term would swamp. Nothing survives
-# a decay of 2⁻¹⁵⁰ in float32, so flooring each term there changes no result.
-LOG2_DECAY_FLOOR = -150.0
 
 
 class Inputs(NamedTuple):
@@ -34,8 +30,15 @@ class Inputs(NamedTuple):
     z: Float[Array, "*tokens heads dim"] | None
     dt_bias: Float[Array, " heads"] | None
 
+    @property
+    def values(self) -> Array:
+        return self.x
+
+    @property
+    def step_sizes(self) -> tuple[int, int]:
+        return self.B.shape[-2], 1
+
     def map_tokens(self, fn: Callable[[Array], Array]) -> "Inputs":
-        """Applies `fn` to the operands that have token axes."""
         z = None if self.z is None else fn(self.z)
         return self._replace(x=fn(self.x), dt=fn(self.dt), B=fn(self.B), C=fn(self.C), z=z)
 
@@ -43,6 +46,8 @@ class Inputs(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class StepSize:
     """How dt becomes Δ."""
+
+    family: ClassVar[str] = "ssd"
 
     softplus: bool
     low: float

@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Float
 
 from pallas_kernels.batch import Batch
+from pallas_kernels.checkpoint import scan_and_store
 from pallas_kernels.device import current_device
 from pallas_kernels.launch import Ref, launch
 from pallas_kernels.maths import exp2
@@ -35,7 +36,6 @@ from pallas_kernels.tiles import (
     cdiv,
     div,
     divide,
-    finish_reads,
     load_f32,
     store,
     tile_size,
@@ -78,7 +78,7 @@ def prefill(
     pool: Float[Array, "slots heads dim state"],
     batch: Batch,
     *,
-    step_size: StepSize,
+    rule: StepSize,
     config: Config | None = None,
 ) -> tuple[Float[Array, "tokens heads dim"], Float[Array, "slots heads dim state"]]:
     config = config or choose_config(inputs)
@@ -87,7 +87,7 @@ def prefill(
     height, width = tile_size(dim, 16, config.dims), tile_size(state_size, 16)
     blocks = pl.cdiv(dim, height)
     tiles = heads * blocks
-    run_chunks = functools.partial(scan, step_size=step_size, chunk=config.chunk)
+    run_chunks = functools.partial(scan, step_size=rule, chunk=config.chunk)
 
     # The batch is worth `shares` segments. Each takes two entries, and all of those together must
     # stay smaller than the output.
@@ -163,9 +163,11 @@ def prefill(
 
                     base = first_entry(start, segment)
                     state = lax.fori_loop(base, jnp.where(whole, base, base + k + 1), follow, state)
-                state, _ = run_chunks(inputs, y, state, (first, stop), tile)
-                finish_reads()
-                store(pool, slots.target, *tile, value=state, where=stop == end)
+
+                def advance(state: Array, rows: tuple[Array, Array]) -> Array:
+                    return run_chunks(inputs, y, state, rows, tile)[0]
+
+                scan_and_store(advance, state, (first, stop), batch, request, pool, tile)
 
             fill_rows(y, first, jnp.where(slots.live, first, stop), head, dims)
 

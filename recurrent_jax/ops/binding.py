@@ -8,37 +8,78 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.batch import Batch
 from recurrent_jax.ops.checks import FLOATS, INTEGERS, Shapes
-from recurrent_jax.plans.metadata import integer, is_traced
-from recurrent_jax.plans.plan import Plan
+from recurrent_jax.plans.commit import require_speculation
+from recurrent_jax.plans.metadata import as_int32, integer, is_traced
+from recurrent_jax.plans.plan import Plan, batch_of
 
 Layer: TypeAlias = int | Array | None
+
+
+class Stacks:
+    """Checks one call's pools or caches, each of which is a stack if `layer` is given."""
+
+    def __init__(self, shapes: Shapes, layer: Layer, *, stacked: bool = False) -> None:
+        self._shapes, self._layer = shapes, layer
+        self._stacked = stacked or layer is not None
+
+    @property
+    def layers(self) -> int:
+        return self._shapes["layers"] if self._stacked else 1
+
+    def merge(self, name: str, value: Any, dims: str, dtypes: Sequence[Any] = FLOATS) -> Array:
+        """`value` with its layers laid end to end along the first of `dims`."""
+        if not self._stacked and getattr(value, "ndim", 0) == len(dims.split()) + 1:
+            raise ValueError(f"{name} of shape {value.shape} is a stack, so layer must be given")
+        array = self._shapes.array(name, value, "layers " * self._stacked + dims, dtypes)
+        return array.reshape(-1, *array.shape[1 + self._stacked :])
+
+    def index(self) -> Array | None:
+        """The layer as int32 `[1]`."""
+        layer: Any = self._layer
+        if layer is None:
+            return None
+        if hasattr(layer, "ndim"):
+            array = Shapes().array("layer", layer, "", INTEGERS)
+            if is_traced(layer):
+                return as_int32(array).reshape(1)
+            layer = int(layer)
+        return jnp.array([integer("layer", layer, 0, self.layers - 1)], jnp.int32)
 
 
 class Binding:
     """One call's use of a plan. `shapes` knows the plan's `tokens` and `page_size`."""
 
-    def __init__(self, plan: Plan, layer: Layer = None, *, decode: bool = False) -> None:
-        if not isinstance(plan, Plan):
-            raise TypeError(f"plan must be a Plan from plan_batch, got {type(plan).__name__}")
-        self._plan, self._layer = plan, layer
-        self.capacity = capacity = plan.capacity
-        longest = min(capacity.tokens, capacity.tokens_per_request or capacity.tokens)
-        if decode and longest > 1:
+    def __init__(
+        self,
+        plan: Plan,
+        layer: Layer = None,
+        *,
+        decode: bool = False,
+        speculative: bool = False,
+        stacked: bool = False,
+    ) -> None:
+        self.batch = batch_of(plan)
+        self.capacity = plan.capacity
+        if decode and self.batch.longest > 1:
             raise ValueError(
                 "plan: a decode op needs capacity.tokens_per_request=1, got "
-                f"{capacity.tokens_per_request}; the prefill op takes any lengths"
+                f"{plan.capacity.tokens_per_request}; the prefill op takes any lengths"
             )
-        self.batch = Batch(jnp.asarray(plan._table), longest=longest)
+        if speculative:
+            require_speculation(plan)
+            self.batch = self.batch.speculative
         self.shapes = Shapes()
-        self.shapes.fix("tokens", capacity.tokens, "plan.capacity.tokens")
+        self.shapes.fix("tokens", plan.capacity.tokens, "plan.capacity.tokens")
+        self._stacks = Stacks(self.shapes, layer, stacked=stacked)
 
     def pool(self, name: str, pool: Any, dims: str) -> Array:
         """A pool of `[slots, *dims]`, or a stack of them, as one run of slots."""
         if self.capacity.slots is None:
             raise ValueError(f"plan has no slots, which {name} needs: give plan_batch `slots`")
-        return self._stack(name, pool, "slots", dims, self.capacity.slots, FLOATS)
+        array = self._stacks.merge(name, pool, f"slots {dims}")
+        self._place(name, "slots", self.capacity.slots)
+        return array
 
     def cache(self, name: str, cache: Any, dims: str, dtypes: Sequence[Any]) -> Array:
         """A cache of `[pages, page_size, *dims]`, or a stack of them, as one run of rows."""
@@ -46,38 +87,15 @@ class Binding:
         if pages is None or page_size is None:
             raise ValueError(f"plan has no pages, which {name} needs: give plan_batch `page_table`")
         self.shapes.fix("page_size", page_size, "plan.capacity.page_size")
-        array = self._stack(name, cache, "pages", f"page_size {dims}", pages, dtypes)
+        array = self._stacks.merge(name, cache, f"pages page_size {dims}", dtypes)
+        self._place(name, "pages", pages)
         rows = integer(f"the number of tokens in {name}", math.prod(array.shape[:2]), 1, 2**31 - 1)
-        table = jnp.asarray(self._plan._page_table)
-        self.batch = dataclasses.replace(self.batch, page_table=table, page_size=page_size)
+        self.batch = dataclasses.replace(self.batch, page_size=page_size)
         return array.reshape(rows, *array.shape[2:])
 
-    def _stack(
-        self, name: str, value: Any, unit: str, dims: str, needed: int, dtypes: Sequence[Any]
-    ) -> Array:
-        stacked = self._layer is not None
-        if not stacked and getattr(value, "ndim", 0) == len(dims.split()) + 2:
-            raise ValueError(f"{name} of shape {value.shape} is a stack, so layer must be given")
-        array = self.shapes.array(name, value, f"{'layers ' * stacked}{unit} {dims}", dtypes)
-        size, layers = self.shapes[unit], self.shapes["layers"] if stacked else 1
+    def _place(self, name: str, unit: str, needed: int) -> None:
+        size, stacks = self.shapes[unit], self._stacks
         if size < needed:
             raise ValueError(f"{name} has {size} {unit}, but plan.capacity.{unit} is {needed}")
-        index = self._layer_index(layers) if stacked else None
-        self.batch = dataclasses.replace(self.batch, layer=index, layers=layers, per_layer=size)
-        return array.reshape(layers * size, *array.shape[1 + stacked :])
-
-    def _layer_index(self, layers: int) -> Array:
-        layer = self._layer
-        if getattr(layer, "ndim", None) is not None:
-            index = Shapes().array("layer", layer, "", INTEGERS)
-            if is_traced(layer):
-                return as_int32(index).reshape(1)
-            layer = int(layer)  # type: ignore[arg-type]
-        return jnp.array([integer("layer", layer, 0, layers - 1)], jnp.int32)
-
-
-def as_int32(index: Array) -> Array:
-    """Narrows indices so that one out of range stays out of range."""
-    if jnp.iinfo(index.dtype).max > 2**31:
-        index = jnp.clip(index, max(jnp.iinfo(index.dtype).min, -1), 2**31 - 1)
-    return index.astype(jnp.int32)
+        place = {"layer": stacks.index(), "layers": stacks.layers, "per_layer": size}
+        self.batch = dataclasses.replace(self.batch, **place)

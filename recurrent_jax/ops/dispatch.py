@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import itertools
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias
@@ -71,7 +74,7 @@ class Op:
         message = f"{self._name} runs on 'xla', which is slower ({'; '.join(reasons)})"
         if message not in _warned:
             _warned.add(message)
-            warnings.warn(message, FallbackWarning, stacklevel=4)
+            warnings.warn(message, FallbackWarning, stacklevel=_depth_of_caller())
         return "xla"
 
     def _obstacle(self, backend: str, arrays: tuple[Any, ...]) -> str | None:
@@ -109,6 +112,15 @@ def backends_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[tu
     names = (str(equation.params.get("name", "")) for equation in equations)
     parts = (name.split(".") for name in names if name.startswith(_PREFIX))
     return [(op, backend) for _, op, backend in parts]
+
+
+def _depth_of_caller() -> int:
+    """The `stacklevel`, from the function that calls this, of the first frame outside the ops."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    return 1 + len(
+        list(itertools.takewhile(lambda name: name.startswith(f"{_PREFIX}ops"), modules))
+    )
 
 
 def _with_derivatives(kernel: Implementation, formula: Implementation) -> Any:

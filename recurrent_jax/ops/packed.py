@@ -27,6 +27,12 @@ def put(x: Array, rows: Array, valid: Array, values: Array) -> Array:
     return x.at[jnp.where(valid, rows, len(x))].set(values.astype(x.dtype), mode="drop")
 
 
+def put_histories(pool: Array, slots: Array, valid: Array, values: Array) -> Array:
+    """`put` for a conv pool, whose slots may have more rows than `values`."""
+    place = jnp.where(valid, slots, len(pool)), slice(values.shape[1])
+    return pool.at[place].set(values.astype(pool.dtype), mode="drop")
+
+
 def read_states(pool: Array, slots: Slots) -> Array:
     return take(pool, slots.source, slots.resumes)
 

@@ -8,7 +8,9 @@ from recurrent_jax.plans.metadata import MAX_POSITION, IntArray, integer
 
 MAX_TOKENS = 2**24
 MAX_REQUESTS = 8192
+MAX_SPECULATIVE_TOKENS = 256
 _MAX_INDEX = 2**31 - 1
+_MAX_TABLE = 2**28
 
 _RANGES = {
     "tokens": (1, MAX_TOKENS),
@@ -19,6 +21,24 @@ _RANGES = {
     "pages": (1, _MAX_INDEX),
     "page_size": (1, MAX_POSITION),
     "pages_per_request": (1, MAX_POSITION),
+    "block_size": (1, MAX_POSITION),
+    "blocks_per_request": (1, MAX_POSITION),
+    "speculative_tokens": (1, MAX_SPECULATIVE_TOKENS),
+}
+_NEEDS = {
+    "pages": ("page_size", "pages_per_request"),
+    "page_size": ("pages", "pages_per_request"),
+    "pages_per_request": ("pages", "page_size"),
+    "block_size": ("blocks_per_request", "slots"),
+    "blocks_per_request": ("block_size", "slots"),
+    "speculative_tokens": ("slots",),
+    "checkpoints": ("slots",),
+}
+_PRODUCTS = {
+    ("pages", "page_size"): _MAX_INDEX,
+    ("pages_per_request", "page_size"): MAX_POSITION,
+    ("pages_per_request", "requests"): _MAX_TABLE,
+    ("blocks_per_request", "requests"): _MAX_TABLE,
 }
 
 
@@ -36,6 +56,11 @@ class Capacity:
         pages: Pages in each cache. Needed, with the next two, to plan a page table.
         page_size: Tokens in a page.
         pages_per_request: The page table's width. It may span at most 2³⁰ tokens.
+        block_size: Tokens for each slot of a slot table. Needed, with the next, to plan one.
+        blocks_per_request: The slot table's width.
+        checkpoints: Whether prefills may save checkpoints.
+        speculative_tokens: The window of a speculative request: 1 + the most drafts. Needed to plan
+            such requests. At most 256, and at most `block_size`.
     """
 
     tokens: int
@@ -46,24 +71,31 @@ class Capacity:
     pages: int | None = None
     page_size: int | None = None
     pages_per_request: int | None = None
+    block_size: int | None = None
+    blocks_per_request: int | None = None
+    checkpoints: bool = False
+    speculative_tokens: int | None = None
 
     def __post_init__(self) -> None:
         for name, bounds in _RANGES.items():
             value = getattr(self, name)
             if value is not None or name in ("tokens", "requests"):
                 object.__setattr__(self, name, integer(f"capacity.{name}", value, *bounds))
-        paging = {name: getattr(self, name) for name in ("pages", "page_size", "pages_per_request")}
-        missing = [name for name, value in paging.items() if value is None]
-        if 0 < len(missing) < len(paging):
-            raise ValueError(
-                "capacity needs pages, page_size and pages_per_request together; "
-                f"it lacks {' and '.join(missing)}"
+        if not isinstance(self.checkpoints, bool):
+            raise TypeError(f"capacity.checkpoints must be True or False, got {self.checkpoints!r}")
+        for name, needed in _NEEDS.items():
+            missing = [other for other in needed if getattr(self, other) is None]
+            if getattr(self, name) and missing:
+                raise ValueError(f"capacity sets {name}, but lacks {' and '.join(missing)}")
+        for (a, b), limit in _PRODUCTS.items():
+            integer(
+                f"capacity.{a} × {b}", (getattr(self, a) or 1) * (getattr(self, b) or 1), 1, limit
             )
-        if not missing:
-            for name, limit in (("pages", _MAX_INDEX), ("pages_per_request", MAX_POSITION)):
-                integer(
-                    f"capacity.{name} × page_size", paging[name] * paging["page_size"], 1, limit
-                )
+        if self.block_size and self.block_size < (self.speculative_tokens or 0):
+            raise ValueError(
+                "capacity.block_size must be at least the speculative window, "
+                f"speculative_tokens={self.speculative_tokens}; got {self.block_size}"
+            )
 
 
 def check_fits(lengths: IntArray, capacity: Capacity) -> None:

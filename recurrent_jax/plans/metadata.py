@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -32,8 +33,7 @@ def is_traced(value: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
-def integer_array(name: str, values: Ints | Table, ndim: int) -> NDArray[np.integer]:
-    """A host array of integers, in whatever width they came."""
+def host_array(name: str, values: object, ndim: int) -> np.ndarray:
     try:
         array = np.asarray(values)
     except jax.errors.TracerArrayConversionError:
@@ -43,12 +43,18 @@ def integer_array(name: str, values: Ints | Table, ndim: int) -> NDArray[np.inte
         ) from None
     except ValueError:
         raise ValueError(f"{name} must have {ndim} dimension(s), got uneven nesting") from None
+    if array.ndim != ndim:
+        raise ValueError(f"{name} must have {ndim} dimension(s), got shape {array.shape}")
+    return array
+
+
+def integer_array(name: str, values: Ints | Table, ndim: int) -> NDArray[np.integer]:
+    """A host array of integers, in whatever width they came."""
+    array = host_array(name, values, ndim)
     if array.size == 0:
         array = array.astype(np.int64)
     if array.dtype.kind not in "iu":
         raise TypeError(f"{name} must hold integers, got {array.dtype}")
-    if array.ndim != ndim:
-        raise ValueError(f"{name} must have {ndim} dimension(s), got shape {array.shape}")
     if array.dtype == np.uint64 and array.max(initial=0) >= 2**63:
         raise ValueError(f"{name} holds {array.max()}, which is past any limit")
     return array
@@ -68,6 +74,25 @@ def counts(name: str, values: Ints, size: int | None = None) -> IntArray:
     if (i := first_where((array < 0) | (array > MAX_POSITION))) is not None:
         raise ValueError(f"{name}[{i}] must be from 0 to {MAX_POSITION}, got {array[i]}")
     return array
+
+
+def device_vector(name: str, values: Ints, size: int | None = None, origin: str = "") -> jax.Array:
+    """Integers that may be traced, as int32. They saturate, so one out of range stays so."""
+    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values))
+    array = jnp.asarray(values) if on_device else vector(name, values)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, got {array.dtype}")
+    if array.ndim != 1 or size not in (None, len(array)):
+        wanted = "1 dimension" if size is None else f"shape ({size},) ({origin})"
+        raise ValueError(f"{name} must have {wanted}, got shape {array.shape}")
+    return as_int32(array)
+
+
+def as_int32(values: jax.Array | IntArray) -> jax.Array:
+    limits = np.iinfo(values.dtype)
+    if limits.max >= 2**31:
+        values = values.clip(max(limits.min, -(2**31)), 2**31 - 1)
+    return jnp.asarray(values.astype(np.int32))
 
 
 def first_where(condition: NDArray[np.bool_]) -> int | None:

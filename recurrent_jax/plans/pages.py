@@ -26,22 +26,29 @@ def read_page_table(name: str, table: Table, size: int) -> tuple[NDArray[np.inte
     return pages, widths
 
 
-def plan_pages(
-    table: Table, lengths: IntArray, computed: IntArray, capacity: Capacity
-) -> NDArray[np.int32]:
-    assert capacity.pages
-    assert capacity.page_size
-    assert capacity.pages_per_request
-    pages, widths = read_page_table("page_table", table, len(lengths))
-    check_bound(
-        "page_table's width", pages.shape[1], "pages_per_request", capacity.pages_per_request
-    )
-    needed = np.where(lengths > 0, -(-(computed + lengths) // capacity.page_size), 0)
+def read_covering_table(
+    name: str, table: Table, ends: IntArray, size: int, field: str, limit: int
+) -> NDArray[np.integer]:
+    """A table whose entries stand for `size` tokens each, and cover each request up to its end."""
+    entries, widths = read_page_table(name, table, len(ends))
+    check_bound(f"{name}'s width", entries.shape[1], field, limit)
+    needed = -(-ends // size)
     if (i := first_where(needed > widths)) is not None:
         raise ValueError(
-            f"page_table[{i}] is short: {computed[i] + lengths[i]} tokens need {needed[i]} pages "
-            f"of {capacity.page_size}, got {widths[i]}"
+            f"{name}[{i}] is short: {ends[i]} tokens need {needed[i]} {field.split('_')[0]} "
+            f"of {size}, got {widths[i]}"
         )
+    return entries
+
+
+def plan_pages(
+    out: NDArray[np.int32], table: Table, lengths: IntArray, computed: IntArray, capacity: Capacity
+) -> None:
+    """Fills `out`, which has the capacity's shape and starts as holes."""
+    assert capacity.pages
+    assert capacity.page_size
+    ends, size = np.where(lengths > 0, computed + lengths, 0), capacity.page_size
+    pages = read_covering_table("page_table", table, ends, size, "pages_per_request", out.shape[1])
     if pages.max(initial=0) >= capacity.pages:
         i, j = np.argwhere(pages >= capacity.pages)[0]
         raise ValueError(
@@ -50,10 +57,8 @@ def plan_pages(
         )
     if pages.dtype == np.int64:
         pages = np.maximum(pages, -1)  # A hole must not wrap to a real page in 32 bits.
-    padded = np.full((capacity.requests, capacity.pages_per_request), -1, np.int32)
-    padded[: len(pages), : pages.shape[1]] = pages
-    _check_writes(padded, computed // capacity.page_size, needed)
-    return padded
+    out[: len(pages), : pages.shape[1]] = pages
+    _check_writes(out, computed // size, -(-ends // size))
 
 
 def _check_writes(pages: NDArray[np.int32], first: IntArray, end: IntArray) -> None:

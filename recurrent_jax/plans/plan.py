@@ -8,9 +8,12 @@ import numpy as np
 from jax import Array
 from jaxtyping import Int
 
-from pallas_kernels.batch import COMPUTED, END, SOURCE, START, TARGET, owners
+from pallas_kernels import batch as fields
+from pallas_kernels.batch import Batch, owners
+from pallas_kernels.commit_plan import destinations
+from pallas_kernels.tiles import div, iota
 from recurrent_jax.plans.capacity import Capacity
-from recurrent_jax.plans.metadata import MAX_POSITION, Ints
+from recurrent_jax.plans.metadata import MAX_POSITION, Ints, device_vector
 
 
 @jax.tree_util.register_dataclass
@@ -22,7 +25,6 @@ class Plan:
     """
 
     _table: Array | np.ndarray
-    _page_table: Array | np.ndarray | None
     capacity: Capacity = dataclasses.field(metadata={"static": True})
 
     def __repr__(self) -> str:
@@ -31,50 +33,97 @@ class Plan:
     @property
     def cu_seqlens(self) -> Int[Array, " requests+1"]:
         """Request i owns the packed rows from entry i up to entry i + 1."""
-        return jnp.asarray(self._table[START])
+        return batch_of(self).field(fields.START, iota(self.capacity.requests + 1))
 
     @property
     def lengths(self) -> Int[Array, " requests"]:
         """Each request's new tokens."""
-        return jnp.asarray(self._table[END, :-1] - self._table[START, :-1])
+        return jnp.diff(self.cu_seqlens)
 
     @property
     def computed(self) -> Int[Array, " requests"]:
         """Each request's tokens before this step."""
-        return jnp.asarray(self._table[COMPUTED, :-1])
+        return batch_of(self).column(fields.COMPUTED)
 
     @property
     def positions(self) -> Int[Array, " tokens"]:
         """Each packed row's position in its request, as RoPE needs; 0 for padding."""
-        table = jnp.asarray(self._table)
-        row = jnp.arange(self.capacity.tokens, dtype=jnp.int32)
-        request = owners(table, row)
-        return jnp.where(row < table[START, -1], (table[COMPUTED] - table[START])[request] + row, 0)
+        batch, row = batch_of(self), iota(self.capacity.tokens)
+        request = owners(batch, row)
+        position = batch.field(fields.COMPUTED, request) + row - batch.field(fields.START, request)
+        return jnp.where(row < batch.tokens, position, 0)
+
+    @property
+    def checkpoint_offsets(self) -> Int[Array, " requests"]:
+        """After how many new tokens each request's checkpoint is saved; 0 for none."""
+        return batch_of(self).column(fields.CHECKPOINT)
+
+    @property
+    def checkpoint_slots(self) -> Int[Array, " requests"]:
+        """Where each request's checkpoint is saved; −1 for none."""
+        return batch_of(self).column(fields.CHECKPOINT_SLOT)
+
+    @property
+    def speculative_rows(self) -> Int[Array, " requests"]:
+        """The numbers of the speculative requests, ascending, and then −1."""
+        flags = batch_of(self).column(fields.SPECULATIVE)
+        return jnp.flatnonzero(flags, size=len(flags), fill_value=-1).astype(jnp.int32)
 
     def advance(self, accepted: Ints | None = None) -> "Plan":
         """The plan of the next step with the same lengths. It works under `jit` and `lax.scan`.
 
-        Requests move past their tokens, and resume from the slots that they wrote. The page table
-        stays: tokens that outrun it are not cached, so plan pages for the whole loop.
+        Requests move past their tokens, and resume from the slots that were written. Checkpoints are
+        dropped. The tables stay: tokens that outrun them are not stored, so plan for the whole loop.
 
         Args:
             accepted: How many of its tokens each request keeps, clamped to 0 … its length; all by
-                default. One entry per request of the capacity. This moves positions only: a
-                recurrent state has already taken in every token that it was given.
+                default. One entry per request of the capacity. If the capacity speculates, only
+                speculative requests read it: pass what `recoverssm_commit` got. Otherwise it moves
+                positions alone, as a recurrent state has taken in every token that it was given.
         """
-        table = jnp.asarray(self._table)
+        batch, requests = batch_of(self), iota(self.capacity.requests)
         lengths = steps = self.lengths
+        speculative = batch.column(fields.SPECULATIVE) > 0
         if accepted is not None:
-            kept = jnp.asarray(accepted)
-            if not jnp.issubdtype(kept.dtype, jnp.integer):
-                raise TypeError(f"accepted must hold integers, got {kept.dtype}")
-            if kept.shape != lengths.shape:
-                raise ValueError(
-                    f"accepted must have shape {lengths.shape} (capacity.requests), "
-                    f"got {kept.shape}"
-                )
-            steps = jnp.clip(kept, 0, lengths).astype(jnp.int32)
+            steps = jnp.clip(accepted_counts(self, accepted), 0, lengths)
+            if batch.speculative_tokens:
+                steps = jnp.where(speculative, steps, lengths)
+        committed, _ = destinations(batch, requests, steps)
+        written = jnp.where(speculative, committed.slot, batch.column(fields.TARGET))
         computed = jnp.minimum(self.computed + steps, MAX_POSITION)
-        source = jnp.where(steps > 0, table[TARGET, :-1], table[SOURCE, :-1])
-        table = table.at[COMPUTED, :-1].set(computed).at[SOURCE, :-1].set(source)
-        return dataclasses.replace(self, _table=table)
+        changes = {
+            fields.COMPUTED: computed,
+            fields.SOURCE: jnp.where(steps > 0, written, batch.column(fields.SOURCE)),
+            fields.CHECKPOINT: jnp.zeros_like(steps),
+            fields.CHECKPOINT_SLOT: jnp.full_like(steps, -1),
+        }
+        if batch.block_size:
+            column = div(jnp.maximum(computed + lengths - 1, 0), batch.block_size)
+            slot = batch.block_slot(requests, column)
+            for field in (fields.TARGET, fields.SPECULATIVE_TARGET):
+                changes[field] = jnp.where(batch.column(field) >= 0, slot, -1)
+        table = batch.table
+        for field, values in changes.items():
+            table = jax.lax.dynamic_update_slice(table, values, (field * (batch.requests + 1),))
+        return Plan(table, self.capacity)
+
+
+def batch_of(plan: Plan) -> Batch:
+    """A plan as backends read it, not yet tied to a pool or cache."""
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan must be a Plan from plan_batch, got {type(plan).__name__}")
+    capacity = plan.capacity
+    return Batch(
+        jnp.asarray(plan._table),
+        requests=capacity.requests,
+        longest=min(capacity.tokens, capacity.tokens_per_request or capacity.tokens),
+        pages_per_request=capacity.pages_per_request or 0,
+        blocks_per_request=capacity.blocks_per_request or 0,
+        block_size=capacity.block_size or 0,
+        speculative_tokens=capacity.speculative_tokens or 0,
+        checkpoints=capacity.checkpoints,
+    )
+
+
+def accepted_counts(plan: Plan, accepted: Ints) -> Array:
+    return device_vector("accepted", accepted, plan.capacity.requests, "capacity.requests")

@@ -4,18 +4,12 @@ import numpy as np
 
 from pallas_kernels import batch
 from recurrent_jax.plans.capacity import Capacity, check_bound, check_fits
-from recurrent_jax.plans.metadata import (
-    IntArray,
-    Ints,
-    Table,
-    counts,
-    first_repeat,
-    first_where,
-    integer,
-    vector,
-)
-from recurrent_jax.plans.pages import plan_pages, read_page_table
+from recurrent_jax.plans.checkpoints import CheckpointPolicy, check_offsets
+from recurrent_jax.plans.metadata import IntArray, Ints, Table, counts
+from recurrent_jax.plans.pages import plan_pages
 from recurrent_jax.plans.plan import Plan
+from recurrent_jax.plans.slots import Numbering, check_conflicts, plan_slot_table, slots_at
+from recurrent_jax.plans.speculation import Flags, plan_speculative
 
 
 def plan_batch(
@@ -27,6 +21,11 @@ def plan_batch(
     source_slots: Ints | None = None,
     page_table: Table | None = None,
     key_lengths: Ints | None = None,
+    slot_table: Table | None = None,
+    checkpoint_policy: CheckpointPolicy | None = None,
+    checkpoint_offsets: Ints | None = None,
+    checkpoint_slots: Ints | None = None,
+    speculative: Flags | bool | None = None,
     null_slot: int | None = None,
 ) -> Plan:
     """Plans a prefill, decode or mixed batch, once for all layers, in NumPy on the host.
@@ -41,6 +40,14 @@ def plan_batch(
         page_table: Each request's cache pages, in order; rows may differ in length. A negative
             page is a hole, which is neither written nor attended.
         key_lengths: Each request's rows of `k` and `v` in `packed_attention`, if not `lengths`.
+        slot_table: Each request's slot for each block of `capacity.block_size` tokens, which
+            selects align mode. Without `slots`, a request then reads the slot of its last computed
+            token, and writes that of its last new one.
+        checkpoint_policy: Chooses the checkpoints, and takes their slots from `slot_table`.
+        checkpoint_offsets, checkpoint_slots: Or your own choice: the state after so many new tokens
+            is also saved to that slot. An offset of 0 or a null slot saves none.
+        speculative: Which requests are verified and committed, or one flag for all. To prefill and
+            decode ops they are null, and the others are null to verify ops.
         null_slot: One more slot number that means null; vLLM's is 0.
 
     Raises:
@@ -48,125 +55,115 @@ def plan_batch(
     """
     new = counts("lengths", lengths)
     check_fits(new, capacity)
-    size = len(new)
+    size, requests = len(new), capacity.requests
     before = np.zeros_like(new) if computed is None else counts("computed", computed, size)
-
-    table = np.zeros((batch.FIELDS, capacity.requests + 1), np.int32)
-    _pack(table[batch.START], table[batch.END], new)
     keys = new if key_lengths is None else counts("key_lengths", key_lengths, size)
     check_bound(
         "sum(key_lengths)", keys.sum(), "key_tokens", capacity.key_tokens or capacity.tokens
     )
-    _pack(table[batch.KEY_START], table[batch.KEY_END], keys)
-    table[batch.COMPUTED, :size] = before
-    table[batch.COUNT] = np.flatnonzero(new).max(initial=-1) + 1
-    table[batch.SOURCE] = table[batch.TARGET] = -1
+    _check_paired(capacity, "pages", page_table=page_table)
+    _check_paired(capacity, "slots", slots=slots, slot_table=slot_table)
+    _check_paired(capacity, "block_size", slot_table=slot_table)
+    _check_paired(capacity, "speculative_tokens", speculative=speculative)
+    _check_optional(capacity, "slots", source_slots=source_slots)
+    _check_optional(
+        capacity,
+        "checkpoints",
+        checkpoint_policy=checkpoint_policy,
+        checkpoint_offsets=checkpoint_offsets,
+        checkpoint_slots=checkpoint_slots,
+    )
 
-    _check_paired("slots", slots, "slots", capacity.slots)
-    _check_paired("page_table", page_table, "pages", capacity.pages)
+    pages, blocks = capacity.pages_per_request or 0, capacity.blocks_per_request or 0
+    table, fields = batch.blank_table(requests, requests * (pages + blocks))
+    page_rows, slot_rows = np.split(table[fields.size :], [requests * pages])
+    _pack(fields[batch.START], fields[batch.END], new)
+    _pack(fields[batch.KEY_START], fields[batch.KEY_END], keys)
+    fields[batch.COUNT] = np.flatnonzero(new).max(initial=-1) + 1
+    used = fields[:, :size]
+    used[batch.COMPUTED] = before
+    if page_table is not None:
+        plan_pages(page_rows.reshape(requests, pages), page_table, new, before, capacity)
+    if capacity.slots is None:
+        return Plan(table, capacity)
+
+    numbering, block_size = Numbering(capacity.slots, null_slot), capacity.block_size or 1
+    by_block = None
+    if slot_table is not None:
+        by_block = plan_slot_table(slot_table, numbering, new, before, capacity)
+        slot_rows[: by_block.size] = by_block.ravel()
+        source, target = (slots_at(by_block, (n - 1) // block_size) for n in (before, before + new))
     if slots is not None:
-        assert capacity.slots is not None
-        target = _slot_numbers("slots", slots, size, capacity.slots, null_slot)
-        source = target
-        if source_slots is not None:
-            source = _slot_numbers("source_slots", source_slots, size, capacity.slots, null_slot)
-        _check_slot_conflicts(source, target, new, before)
-        table[batch.SOURCE, :size], table[batch.TARGET, :size] = source, target
-    elif source_slots is not None:
-        raise ValueError("source_slots needs slots, the slots to write")
-    pages = None if page_table is None else plan_pages(page_table, new, before, capacity)
-    return Plan(table, pages, capacity)
+        source = target = numbering.vector("slots", slots, size)
+    if source_slots is not None:
+        source = numbering.vector("source_slots", source_slots, size)
+    live, verified = (target >= 0) & (new > 0), np.zeros(size, np.bool_)
+    if speculative is not None:
+        verified = plan_speculative(speculative, new, capacity.speculative_tokens or 0)
+    used[batch.SOURCE], used[batch.SPECULATIVE] = source, verified
+    used[batch.TARGET] = np.where(verified, -1, target)
+    used[batch.SPECULATIVE_TARGET] = np.where(verified, target, -1)
+
+    writes = {"slot_table" if slots is None else "slots": np.where(live, target, -1)}
+    if by_block is not None and speculative is not None:
+        # A commit may write the block of the first new token, and that of the last.
+        first, last = (slots_at(by_block, n // block_size) for n in (before, before + new - 1))
+        crosses = before // block_size < (before + new - 1) // block_size
+        writes = {name: np.where(verified & live, last, own) for name, own in writes.items()}
+        writes["slot_table's boundary slots"] = np.where(verified & live & crosses, first, -1)
+    if capacity.checkpoints:
+        if checkpoint_policy is None:
+            offsets, saved = _given_checkpoints(
+                checkpoint_offsets, checkpoint_slots, numbering, size
+            )
+        elif checkpoint_offsets is not None or checkpoint_slots is not None or by_block is None:
+            raise ValueError(
+                "checkpoint_policy needs slot_table, and excludes checkpoint_offsets and "
+                "checkpoint_slots"
+            )
+        elif not isinstance(checkpoint_policy, CheckpointPolicy):
+            raise TypeError(
+                f"checkpoint_policy must be a CheckpointPolicy, got {checkpoint_policy!r}"
+            )
+        else:
+            offsets, columns = checkpoint_policy.choose(
+                np.where(verified, 0, new), before, block_size
+            )
+            saved = slots_at(by_block, columns)
+        offsets = np.where(live & (saved >= 0), offsets, 0)
+        check_offsets(offsets, new, verified)
+        writes["checkpoint_slots"] = np.where(offsets > 0, saved, -1)
+        used[batch.CHECKPOINT], used[batch.CHECKPOINT_SLOT] = offsets, writes["checkpoint_slots"]
+    check_conflicts(writes, source, reads=live & (before > 0))
+    return Plan(table, capacity)
 
 
-def plan_from_vllm(
-    cu_seqlens: Ints,
-    seq_lens: Ints,
-    *,
-    capacity: Capacity,
-    block_table: Table | None = None,
-    slots: Ints | None = None,
-    source_slots: Ints | None = None,
-) -> Plan:
-    """Plans a batch from vLLM's metadata.
-
-    Args:
-        cu_seqlens: `query_start_loc`: request i owns the rows from entry i up to entry i + 1.
-        seq_lens: Each request's length, its new tokens included. 0 marks a padding request, whose
-            output is zero and which writes nothing.
-        capacity: The static sizes of the plan.
-        block_table: Each request's cache pages.
-        slots: `state_indices`; 0 and below are null.
-        source_slots: The slots to read, if not `slots`, numbered likewise.
-    """
-    starts = counts("cu_seqlens", cu_seqlens)
-    if len(starts) == 0 or starts[0] != 0:
-        raise ValueError(f"cu_seqlens must start with 0, got {starts[:1].tolist()}")
-    lengths = np.diff(starts)
-    if (i := first_where(lengths < 0)) is not None:
-        raise ValueError(f"cu_seqlens must not decrease, got {starts[i]} then {starts[i + 1]}")
-    totals = counts("seq_lens", seq_lens, len(lengths))
-    real = totals > 0
-    if (i := first_where(real & (totals < lengths))) is not None:
-        raise ValueError(
-            f"seq_lens[{i}] must include the request's {lengths[i]} new tokens, got {totals[i]}"
-        )
-    if slots is not None:
-        slots = np.where(real, vector("slots", slots, len(lengths)), -1)
-    if block_table is not None:
-        pages, widths = read_page_table("block_table", block_table, len(lengths))
-        if not real.all():
-            pages = np.where(real[:, None], pages.astype(np.int64), -1)
-        uneven = (widths < pages.shape[1]).any()
-        block_table = [row[:n] for row, n in zip(pages, widths, strict=True)] if uneven else pages
-    return plan_batch(
-        lengths,
-        capacity=capacity,
-        computed=np.where(real, totals - lengths, 0),
-        slots=slots,
-        source_slots=source_slots,
-        page_table=block_table,
-        null_slot=0,
+def _given_checkpoints(
+    offsets: Ints | None, slots: Ints | None, numbering: Numbering, size: int
+) -> tuple[IntArray, IntArray]:
+    if offsets is None and slots is None:
+        return np.zeros(size, np.int64), np.full(size, -1, np.int64)
+    if offsets is None or slots is None:
+        raise ValueError("checkpoint_offsets and checkpoint_slots must be given together")
+    return counts("checkpoint_offsets", offsets, size), numbering.vector(
+        "checkpoint_slots", slots, size
     )
 
 
-def _check_paired(name: str, value: object, field: str, size: int | None) -> None:
+def _check_optional(capacity: Capacity, field: str, **arguments: object) -> None:
     """The capacity says statically what a plan holds, so that ops can check it while tracing."""
-    if value is not None and size is None:
-        raise ValueError(f"{name} was given, so capacity.{field} must be set")
-    if value is None and size is not None:
-        raise ValueError(f"capacity.{field} is set, so {name} must be given")
+    for name, value in arguments.items():
+        if value is not None and not getattr(capacity, field):
+            raise ValueError(f"{name} was given, so capacity.{field} must be set")
+
+
+def _check_paired(capacity: Capacity, field: str, **arguments: object) -> None:
+    _check_optional(capacity, field, **arguments)
+    if getattr(capacity, field) and all(value is None for value in arguments.values()):
+        raise ValueError(f"capacity.{field} is set, so {next(iter(arguments))} must be given")
 
 
 def _pack(starts: np.ndarray, ends: np.ndarray, lengths: IntArray) -> None:
     ends[: len(lengths)] = lengths
     np.cumsum(ends, out=ends)
     starts[1:] = ends[:-1]
-
-
-def _slot_numbers(name: str, values: Ints, size: int, pool: int, null: int | None) -> IntArray:
-    slots = np.maximum(vector(name, values, size), -1)
-    if null is not None:
-        slots[slots == integer("null_slot", null, -(2**63))] = -1
-    if (i := first_where(slots >= pool)) is not None:
-        raise ValueError(
-            f"{name}[{i}] is {slots[i]}, past the pool's {pool} slots (capacity.slots)"
-        )
-    return slots
-
-
-def _check_slot_conflicts(
-    source: IntArray, target: IntArray, lengths: IntArray, computed: IntArray
-) -> None:
-    writes = (target >= 0) & (lengths > 0)
-    if (slot := first_repeat(target[writes])) is not None:
-        a, b = np.flatnonzero(writes & (target == slot))[:2]
-        raise ValueError(f"slots: requests {a} and {b} both write slot {slot}")
-    moves = writes & (computed > 0) & (source != target)
-    if not moves.any():
-        return
-    if (i := first_where(moves & (source < 0))) is not None:
-        raise ValueError(
-            f"source_slots[{i}] is null, but the request resumes after {computed[i]} tokens"
-        )
-    if (i := first_where(moves & np.isin(source, target[writes]))) is not None:
-        raise ValueError(f"source_slots[{i}] reads slot {source[i]}, which another request writes")

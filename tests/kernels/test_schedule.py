@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import recurrent_jax as rj
-from pallas_kernels.batch import Batch
 from pallas_kernels.schedule import count_tiles, find_tile
+from recurrent_jax.plans.plan import batch_of
 
 
 @pytest.mark.parametrize(
@@ -14,7 +14,7 @@ def test_items_cover_every_tile_once(requests, size, rows_per_token):
     rng = np.random.default_rng(requests)
     lengths = rng.integers(0, 3, requests) * rng.integers(0, 20, requests) + (requests == 1)
     capacity = rj.Capacity(tokens=lengths.sum() + 5, requests=requests + 3)
-    batch = Batch(jax.numpy.asarray(rj.plan_batch(lengths, capacity=capacity)._table))
+    batch = batch_of(rj.plan_batch(lengths, capacity=capacity))
 
     items = np.arange(count_tiles(batch, size, rows_per_token), dtype=np.int32)
     found = jax.jit(jax.vmap(lambda item: find_tile(batch, item, size, rows_per_token)))(items)

@@ -12,7 +12,7 @@ from tests.support import (
     DECODES,
     F16,
     F32,
-    MIXED,
+    CHECKPOINTED,
     assert_close,
     check_pool_op,
     jitted,
@@ -48,7 +48,7 @@ def test_dense_starts_from_zeros(backend):
     assert state.ravel().tolist() == [0, 4, 5]
 
 
-@pytest.mark.parametrize(("op", "requests"), [(rj.conv_prefill, MIXED), (rj.conv_decode, DECODES)])
+@pytest.mark.parametrize(("op", "requests"), [(rj.conv_prefill, CHECKPOINTED), (rj.conv_decode, DECODES)])
 @pytest.mark.parametrize(
     ("channels", "taps", "history", "dtype", "pool_dtype", "activation"),
     [

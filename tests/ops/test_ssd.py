@@ -9,6 +9,7 @@ from tests import oracles
 from tests.support import (
     BACKENDS,
     BF16,
+    CHECKPOINTED,
     DECODES,
     F16,
     F32,
@@ -103,11 +104,31 @@ def test_options(backend, op, requests, form):
     check(op, backend, requests, tokens, params, normal(rng, 10, 4, 16, 16), **options)
 
 
-@pytest.mark.parametrize("lengths", [(2500, 0, 0), (3, 1700, 90), (1100, 1, 1300)])
-def test_long_requests_are_cut_into_segments(lengths):
+def test_checkpoints(backend):
+    rng = np.random.default_rng(5)
+    tokens, params = operands(rng, sum(CHECKPOINTED.lengths))
+    check(rj.ssd_prefill, backend, CHECKPOINTED, tokens, params, normal(rng, 10, 4, 16, 16), dt_softplus=True)
+
+
+def test_float16_inputs_may_have_a_large_product(backend):
+    x, b = np.full((1, 4, 1, 1), 1000, F16), np.tile(np.array([1, 0], F16), (1, 4, 1, 1))
+    _, state = rj.ssd(x, x[..., 0] / 10, -np.ones(1, F32), b / 128, b, backend=backend)
+    assert state.ravel().tolist() == [781.25, 0]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "checkpoints"),
+    [
+        ((2500, 0, 0), ()),
+        ((3, 1700, 90), ((1, 1280 - 16, 0),)),
+        ((1100, 1, 1300), ()),
+        ((2500, 0, 0), ((0, 640, 1),)),
+    ],
+)
+def test_long_requests_are_cut_into_segments(lengths, checkpoints):
     rng = np.random.default_rng(3)
-    capacity = rj.Capacity(tokens=2600, requests=4, slots=5)
-    requests = Requests(lengths, (7, 7, 0), (2, 0, 3), (2, 4, 3), capacity)
+    capacity = rj.Capacity(tokens=2600, requests=4, slots=5, checkpoints=bool(checkpoints))
+    requests = Requests(lengths, (7, 7, 0), (2, 4, 3), (2, 0, 3), capacity, checkpoints)
     tokens, params = operands(rng, sum(lengths), heads=2, groups=1)
     pool = normal(rng, 5, 2, 16, 16)
     arguments = {n: np.resize(x, (2600, *x.shape[1:])) for n, x in tokens.items()} | params

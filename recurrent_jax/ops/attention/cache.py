@@ -93,7 +93,7 @@ def _scatter(
     new: Sequence[Array], caches: Sequence[Array], scales: Sequence[Array | None], batch: Batch
 ) -> list[Array]:
     token = iota(len(new[0]))
-    request = jnp.minimum(owners(batch.table, token), batch.requests - 1)
+    request = jnp.minimum(owners(batch, token), batch.requests - 1)
     start, end = batch.rows(request)
     rows, present = batch.cache_rows(request, batch.field(COMPUTED, request) + token - start)
     pairs = zip(caches, _rounded(new, caches, scales), strict=True)

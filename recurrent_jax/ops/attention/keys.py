@@ -9,9 +9,9 @@ from recurrent_jax.ops.packed import float32, keep
 
 def most_keys(inputs: Inputs, batch: Batch) -> int:
     """A static bound on the keys of one request."""
-    if batch.page_table is None:
+    if batch.page_size == 0:
         return len(inputs.k)
-    return int(batch.page_table.shape[1] * batch.page_size)
+    return batch.pages_per_request * batch.page_size
 
 
 def gather(

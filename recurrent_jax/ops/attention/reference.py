@@ -21,7 +21,7 @@ def attention(
     span = mask.span(1, most_keys(inputs, batch))
 
     def attend(row: Array) -> tuple[Array, Array]:
-        request = jnp.minimum(owners(batch.table, row), batch.requests - 1)
+        request = jnp.minimum(owners(batch, row), batch.requests - 1)
         _, end = batch.rows(request)
         count = key_count(batch, request)
         own = count - (end - row)

@@ -9,6 +9,7 @@ from jaxtyping import Float
 from pallas_kernels import conv as kernels
 from pallas_kernels.batch import dense_batch
 from pallas_kernels.conv import Inputs
+from pallas_kernels.stepwise import window_obstacle
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import Shapes, one_of
 from recurrent_jax.ops.conv import formula
@@ -62,6 +63,8 @@ def conv_prefill(
 ) -> tuple[Float[Array, "tokens channels"], Float[Array, "*layers slots history channels"]]:
     """`causal_conv` over packed requests of any lengths, with their states in a pool.
 
+    It also saves the plan's checkpoints.
+
     Args:
         pool: Raw inputs, oldest first, in the first `taps − 1` rows of each slot; further rows are
             left alone. `x` and y are rounded to its dtype. Donate it to update it in place.
@@ -70,7 +73,8 @@ def conv_prefill(
     Returns:
         y, which is zero for padding rows and null slots, and the pool.
     """
-    return _serve(_PREFILL, Binding(plan, layer), x, weight, pool, bias, activation, backend)
+    y, slots = _serve(_PREFILL, Binding(plan, layer), x, weight, pool, bias, activation, backend)
+    return y, slots.reshape(pool.shape)
 
 
 def conv_decode(
@@ -86,7 +90,29 @@ def conv_decode(
 ) -> tuple[Float[Array, "tokens channels"], Float[Array, "*layers slots history channels"]]:
     """`conv_prefill`, faster, for a plan whose capacity has `tokens_per_request=1`."""
     binding = Binding(plan, layer, decode=True)
-    return _serve(_DECODE, binding, x, weight, pool, bias, activation, backend)
+    y, slots = _serve(_DECODE, binding, x, weight, pool, bias, activation, backend)
+    return y, slots.reshape(pool.shape)
+
+
+def conv_verify(
+    x: Float[Array, "tokens channels"],
+    weight: Float[Array, "channels taps"],
+    pool: Float[Array, "*layers slots history channels"],
+    plan: Plan,
+    *,
+    bias: Float[Array, " channels"] | None = None,
+    activation: Literal["silu"] | None = None,
+    layer: Layer = None,
+    backend: Backend = "auto",
+) -> tuple[Float[Array, "tokens channels"], Float[Array, "requests width channels"]]:
+    """`conv_prefill` for the plan's speculative requests, with nothing written.
+
+    Returns:
+        y, which is zero for other requests; and the window for `recoverssm_commit`. That holds each
+        request's history and then its inputs, in `taps − 1 + capacity.speculative_tokens` rows.
+    """
+    binding = Binding(plan, layer, speculative=True)
+    return _serve(_VERIFY, binding, x, weight, pool, bias, activation, backend)
 
 
 def _inputs(shapes: Shapes, leading: str, x: Any, weight: Any, bias: Any) -> Inputs:
@@ -119,8 +145,8 @@ def _serve(
             f"taps, got shape {pool.shape}"
         )
     activation = one_of("activation", activation, _ACTIVATIONS)
-    y, slots = op(backend, inputs, slots, binding.batch, activation=activation)
-    return y, slots.reshape(pool.shape)
+    y, state = op(backend, inputs, slots, binding.batch, activation=activation)
+    return y, state
 
 
 def _dense_kernel(inputs: Inputs, state: Array, *, activation: str | None) -> tuple[Array, Array]:
@@ -141,6 +167,11 @@ def _limits(inputs: Inputs, *_: Any) -> str | None:
 _PACKED = {"reference": formula.packed, "xla": formula.packed}
 _PREFILL = Op("conv_prefill", {**_PACKED, "pallas": kernels.prefill}, limits=_limits)
 _DECODE = Op("conv_decode", {**_PACKED, "pallas": kernels.decode}, limits=_limits)
+_VERIFY = Op(
+    "conv_verify",
+    {"reference": formula.verify, "xla": formula.verify, "pallas": kernels.verify},
+    limits=lambda inputs, _, batch: _limits(inputs) or window_obstacle(batch),
+)
 _DENSE = Op(
     "causal_conv",
     {"reference": formula.dense, "xla": formula.dense, "pallas": _dense_kernel},

@@ -1,11 +1,14 @@
 """The convolution in `jax.numpy`. The formula is efficient, so it is `reference` and `xla` both."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.batch import Batch, owners
+from pallas_kernels.batch import START, Batch, owners
 from pallas_kernels.conv import Filter, Inputs
-from recurrent_jax.ops.packed import every_request, float32, keep
+from pallas_kernels.tiles import iota
+from recurrent_jax.ops.packed import every_request, float32, keep, put_histories
 
 
 def dense(inputs: Inputs, state: Array, *, activation: str | None) -> tuple[Array, Array]:
@@ -18,29 +21,49 @@ def dense(inputs: Inputs, state: Array, *, activation: str | None) -> tuple[Arra
 def packed(
     inputs: Inputs, pool: Array, batch: Batch, *, activation: str | None
 ) -> tuple[Array, Array]:
+    y, extended, pool = _convolve(inputs, pool, batch, activation)
+    requests, width = every_request(batch), inputs.weight.shape[1] - 1
+    slots = batch.slots(requests)
+    saved = [(slots.target, batch.rows(requests)[1], slots.live)]
+    if batch.checkpoints:
+        saved.append(batch.checkpoint(requests))
+    for slot, row, wanted in saved:
+        kept = extended(requests[:, None], row[:, None] - width + iota(width))
+        pool = put_histories(pool, slot, wanted, kept)
+    return y, pool
+
+
+def verify(
+    inputs: Inputs, pool: Array, batch: Batch, *, activation: str | None
+) -> tuple[Array, Array]:
+    y, extended, _ = _convolve(inputs, pool, batch, activation)
+    requests, width = every_request(batch)[:, None], inputs.weight.shape[1] - 1
+    start, end = batch.rows(requests)
+    rows = start - width + iota(width + batch.speculative_tokens)
+    return y, keep(batch.slots(requests).live & (rows < end), extended(requests, rows))
+
+
+def _convolve(
+    inputs: Inputs, pool: Array, batch: Batch, activation: str | None
+) -> tuple[Array, Callable[[Array, Array], Array], Array]:
+    """y; a reader of each request's history ‖ x by packed row; and the pool to write to."""
     x = inputs.x.astype(pool.dtype)
     width = inputs.weight.shape[1] - 1
-    requests = every_request(batch)
-    slots = batch.slots(requests)
-    start, end = batch.rows(requests)
+    slots, start = batch.slots(every_request(batch)), batch.column(START)
     history = keep(slots.resumes, pool[slots.source, :width])
     # Fused into y, the read could run after the write, and XLA would copy the pool to allow it.
     history, pool = lax.optimization_barrier((history, pool))
 
     def extended(request: Array, row: Array) -> Array:
-        """x at a row; the rows before a request's start are its history."""
         column = row - start[request] + width
         old = history[request, jnp.clip(column, 0, width - 1)]
         return jnp.where((column < width)[..., None], old, jnp.take(x, row, axis=0, mode="clip"))
 
-    rows = jnp.arange(len(x), dtype=jnp.int32)
-    owner = jnp.minimum(owners(batch.table, rows), batch.requests - 1)
+    rows = iota(len(x))
+    owner = jnp.minimum(owners(batch, rows), batch.requests - 1)
     y = _filter(inputs, activation)([extended(owner, rows - width + j) for j in range(width + 1)])
-    y = keep(slots.live[owner] & (rows < batch.tokens), y).astype(pool.dtype)
-
-    kept = extended(requests[:, None], end[:, None] - width + jnp.arange(width, dtype=jnp.int32))
-    target = jnp.where(slots.live, slots.target, len(pool))
-    return y.astype(inputs.x.dtype), pool.at[target, :width].set(kept, mode="drop")
+    y = keep(slots.live[owner] & (rows < batch.tokens), y)
+    return y.astype(pool.dtype).astype(inputs.x.dtype), extended, pool
 
 
 def _filter(inputs: Inputs, activation: str | None) -> Filter:

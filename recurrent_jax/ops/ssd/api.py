@@ -1,20 +1,19 @@
 """The public Mamba-2 ops."""
 
 import math
-from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from pallas_kernels.batch import dense_batch
-from pallas_kernels.ssd.decode import decode
 from pallas_kernels.ssd.inputs import MAX_STATE, Inputs, StepSize
 from pallas_kernels.ssd.prefill import prefill
+from pallas_kernels.ssd.step import load_token
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import Shapes, flag, number
-from recurrent_jax.ops.dispatch import Backend, Op
-from recurrent_jax.ops.ssd import chunked, reference
+from recurrent_jax.ops.dispatch import Backend
+from recurrent_jax.ops.recurrence.commit import Records
+from recurrent_jax.ops.recurrence.family import Family
+from recurrent_jax.ops.ssd import formulas
 from recurrent_jax.plans.plan import Plan
 
 _NO_LIMIT = (0.0, math.inf)
@@ -52,12 +51,7 @@ def ssd(
     """
     shapes = Shapes()
     inputs = _checked(shapes, "batch time", Inputs(x, dt, A, B, C, D, z, dt_bias))
-    dims = "batch heads dim state"
-    state = shapes.optional("initial_state", initial_state, dims)
-    if state is None:
-        state = jnp.zeros([shapes[dim] for dim in dims.split()], jnp.float32)
-    y, state = _DENSE(backend, inputs, state, step_size=_step_size(dt_softplus, dt_limit))
-    return y, state
+    return _FAMILY.dense(backend, shapes, inputs, initial_state, _step_size(dt_softplus, dt_limit))
 
 
 def ssd_prefill(
@@ -79,6 +73,8 @@ def ssd_prefill(
 ) -> tuple[Float[Array, "tokens heads dim"], Float[Array, "*layers slots heads dim state"]]:
     """`ssd` over packed requests of any lengths, with their states in a pool.
 
+    It also saves the plan's checkpoints.
+
     Args:
         pool: float32 or 16-bit states. Donate it to update it in place.
         layer: Which pool to use, if `pool` is a stack of them.
@@ -86,8 +82,9 @@ def ssd_prefill(
     Returns:
         y, which is zero for padding rows and null slots, and the pool.
     """
-    inputs, step_size = Inputs(x, dt, A, B, C, D, z, dt_bias), _step_size(dt_softplus, dt_limit)
-    return _serve(_PREFILL, Binding(plan, layer), inputs, pool, step_size, backend)
+    binding = Binding(plan, layer)
+    inputs = _checked(binding.shapes, "tokens", Inputs(x, dt, A, B, C, D, z, dt_bias))
+    return _FAMILY.prefill(backend, binding, inputs, pool, _step_size(dt_softplus, dt_limit))
 
 
 def ssd_decode(
@@ -108,8 +105,36 @@ def ssd_decode(
     backend: Backend = "auto",
 ) -> tuple[Float[Array, "tokens heads dim"], Float[Array, "*layers slots heads dim state"]]:
     """`ssd_prefill`, faster, for a plan whose capacity has `tokens_per_request=1`."""
-    inputs, step_size = Inputs(x, dt, A, B, C, D, z, dt_bias), _step_size(dt_softplus, dt_limit)
-    return _serve(_DECODE, Binding(plan, layer, decode=True), inputs, pool, step_size, backend)
+    binding = Binding(plan, layer, decode=True)
+    inputs = _checked(binding.shapes, "tokens", Inputs(x, dt, A, B, C, D, z, dt_bias))
+    return _FAMILY.decode(backend, binding, inputs, pool, _step_size(dt_softplus, dt_limit))
+
+
+def ssd_verify(
+    x: Float[Array, "tokens heads dim"],
+    dt: Float[Array, "tokens heads"],
+    A: Float[Array, " heads"],
+    B: Float[Array, "tokens groups state"],
+    C: Float[Array, "tokens groups state"],
+    pool: Float[Array, "*layers slots heads dim state"],
+    plan: Plan,
+    *,
+    D: Float[Array, " heads"] | Float[Array, "heads dim"] | None = None,
+    z: Float[Array, "tokens heads dim"] | None = None,
+    dt_bias: Float[Array, " heads"] | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = _NO_LIMIT,
+    layer: Layer = None,
+    backend: Backend = "auto",
+) -> tuple[Float[Array, "tokens heads dim"], Records]:
+    """`ssd_prefill` for the plan's speculative requests, with nothing written.
+
+    Returns:
+        y, which is zero for other requests, and the records for `recoverssm_commit`.
+    """
+    binding = Binding(plan, layer, speculative=True)
+    inputs = _checked(binding.shapes, "tokens", Inputs(x, dt, A, B, C, D, z, dt_bias))
+    return _FAMILY.verify(backend, binding, inputs, pool, _step_size(dt_softplus, dt_limit))
 
 
 def _checked(shapes: Shapes, leading: str, given: Inputs) -> Inputs:
@@ -139,43 +164,19 @@ def _step_size(softplus: bool, limit: tuple[float, float]) -> StepSize:
     return StepSize(flag("dt_softplus", softplus), low, high)
 
 
-def _serve(
-    op: Op, binding: Binding, given: Inputs, pool: Array, step_size: StepSize, backend: Backend
-) -> tuple[Array, Array]:
-    inputs = _checked(binding.shapes, "tokens", given)
-    slots = binding.pool("pool", pool, "heads dim state")
-    y, slots = op(backend, inputs, slots, binding.batch, step_size=step_size)
-    return y, slots.reshape(pool.shape)
-
-
-def _dense_kernel(inputs: Inputs, state: Array, *, step_size: StepSize) -> tuple[Array, Array]:
-    size, time = inputs.x.shape[:2]
-    rows = inputs.map_tokens(lambda x: x.reshape(size * time, *x.shape[2:]))
-    kernel = decode if time == 1 else prefill
-    y, state = kernel(rows, state, dense_batch(size, time), step_size=step_size)
-    return y.reshape(inputs.x.shape), state
-
-
-def _limits(inputs: Inputs, *_: Any) -> str | None:
+def _limits(inputs: Inputs) -> str | None:
     size = inputs.B.shape[-1]
     return (
         f"the state size is {size}, and the kernel takes {MAX_STATE}" if size > MAX_STATE else None
     )
 
 
-_DENSE = Op(
+_FAMILY = Family(
     "ssd",
-    {"reference": reference.dense, "xla": chunked.dense, "pallas": _dense_kernel},
-    limits=_limits,
-    differentiable=True,
-)
-_PREFILL = Op(
-    "ssd_prefill",
-    {"reference": reference.packed, "xla": chunked.prefill, "pallas": prefill},
-    limits=_limits,
-)
-_DECODE = Op(
-    "ssd_decode",
-    {"reference": reference.packed, "xla": chunked.decode, "pallas": decode},
+    "heads dim state",
+    token=formulas.token,
+    chunk=formulas.chunk,
+    load_token=load_token,
+    prefill=prefill,
     limits=_limits,
 )

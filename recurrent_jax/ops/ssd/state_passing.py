@@ -8,11 +8,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from pallas_kernels.ssd.state_passing import state_passing
-from recurrent_jax.ops.binding import as_int32
-from recurrent_jax.ops.checks import FLOATS, INTEGERS, Shapes
+from recurrent_jax.ops.checks import FLOATS, Shapes
 from recurrent_jax.ops.dispatch import Backend, Op
 from recurrent_jax.ops.packed import float32, keep, take
-from recurrent_jax.plans.metadata import Ints, first_where, integer_array, is_traced
+from recurrent_jax.plans.metadata import Ints, device_vector, first_where, integer_array, is_traced
 
 
 def ssd_state_passing(
@@ -46,8 +45,7 @@ def ssd_state_passing(
         sequences = 2**31 if initial is None else len(initial)
         if (i := first_where(known >= sequences)) is not None:
             raise ValueError(f"seq_idx[{i}] is {known[i]}, but there are {sequences} sequences")
-        seq_idx = known.astype("int64").clip(min=-1)
-    owners = as_int32(shapes.array("seq_idx", jnp.asarray(seq_idx), "chunks", INTEGERS))
+    owners = device_vector("seq_idx", seq_idx, len(states), "the chunks of states")
     dtype = states.dtype if out_dtype is None else jnp.dtype(out_dtype)
     if dtype not in FLOATS:
         raise TypeError(f"out_dtype must be {' or '.join(map(str, FLOATS))}, got {dtype}")

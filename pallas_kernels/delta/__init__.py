@@ -1,0 +1,1 @@
+"""The gated delta rule: KDA, with a gate for each channel, and Gated DeltaNet, with one a head."""

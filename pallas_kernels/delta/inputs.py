@@ -1,0 +1,96 @@
+"""The operands of the gated delta rule.
+
+S ← S·diag(exp g)
+u = β·(v − S k̂)
+S ← S + u k̂ᵀ
+o = scale·S q̂
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float
+
+from pallas_kernels.maths import sigmoid, softplus
+from pallas_kernels.tiles import Axis, div, load_f32
+
+MAX_KEY_DIM = 256  # A tile of the state spans all its columns.
+LEAST_BOUND = -5.0  # Sixteen tokens of it, e⁻⁸⁰, still fit in float32's range.
+_EPSILON = 1e-6
+
+
+class Inputs(NamedTuple):
+    q: Float[Array, "*tokens key_heads key_dim"]
+    k: Float[Array, "*tokens key_heads key_dim"]
+    v: Float[Array, "*tokens heads value_dim"]
+    gate: Float[Array, "*tokens heads key_dim"] | Float[Array, "*tokens heads"]
+    beta: Float[Array, "*tokens heads"]
+    A_log: Float[Array, " heads"] | None
+    dt_bias: Float[Array, "heads key_dim"] | Float[Array, " heads"] | None
+
+    @property
+    def values(self) -> Array:
+        return self.v
+
+    @property
+    def per_channel(self) -> bool:
+        return self.gate.ndim == self.v.ndim
+
+    @property
+    def step_sizes(self) -> tuple[int, int]:
+        return self.k.shape[-2], self.k.shape[-1] if self.per_channel else 1
+
+    def map_tokens(self, fn: Callable[[Array], Array]) -> "Inputs":
+        q, k, v, gate, beta = map(fn, (self.q, self.k, self.v, self.gate, self.beta))
+        return self._replace(q=q, k=k, v=v, gate=gate, beta=beta)
+
+    def key_head(self, head: Array) -> Array:
+        return div(head, self.v.shape[-2] // self.k.shape[-2])
+
+    def load_gate(
+        self, rows: Array | Axis, head: Array, columns: Axis, where: Array | None = None
+    ) -> tuple[Array, Array | None, Array | None]:
+        """The arguments of `Rule.log_decay` for one head, inside a kernel."""
+        channels = [columns] if self.per_channel else []
+        return (
+            load_f32(self.gate, rows, head, *channels, where=where),
+            None if self.A_log is None else load_f32(self.A_log, head),
+            None if self.dt_bias is None else load_f32(self.dt_bias, head, *channels),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """How raw operands become k̂, q̂, g and β. All of it is float32."""
+
+    family: ClassVar[str] = "delta"
+
+    scale: float
+    normalize: bool
+    activate_gate: bool
+    lower_bound: float | None
+    activate_beta: bool
+    beta_range: float
+
+    def inverse_norm(self, squares: Array) -> Array:
+        return lax.rsqrt(squares + _EPSILON) if self.normalize else jnp.ones_like(squares)
+
+    def unit(self, x: Array) -> Array:
+        return (
+            x * self.inverse_norm(jnp.sum(x * x, axis=-1, keepdims=True)) if self.normalize else x
+        )
+
+    def log_decay(self, gate: Array, a_log: Array | None, bias: Array | None) -> Array:
+        if not self.activate_gate:
+            return gate
+        gate = gate if bias is None else gate + bias
+        rate = 1.0 if a_log is None else jnp.exp(a_log)
+        if self.lower_bound is None:
+            return -rate * softplus(gate)
+        return self.lower_bound * sigmoid(rate * gate)
+
+    def strength(self, beta: Array) -> Array:
+        return self.beta_range * sigmoid(beta) if self.activate_beta else beta

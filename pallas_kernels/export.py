@@ -1,0 +1,77 @@
+"""Checkpoint export: copies saved states, and the conv inputs before them, into pool slots."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jaxtyping import Float, Int
+
+from pallas_kernels.batch import in_stack
+from pallas_kernels.launch import Ref, launch
+from pallas_kernels.tiles import Index, block, divide, load, store
+
+TILE = 2048
+
+
+class Inputs(NamedTuple):
+    raw: Float[Array, "tokens channels"]
+    checkpoint: Float[Array, "requests size"]
+    starts: Int[Array, " requests+1"]
+    offsets: Int[Array, " requests"]
+    slots: Int[Array, " requests"]
+    layer: Int[Array, " 1"] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    history: int  # Rows of a conv slot to write.
+    null_slot: int
+    layers: int
+    per_layer: int
+
+    def locate(self, inputs: Inputs, request: Index) -> tuple[Array, Array, Array, Array]:
+        """A request's pool row, its first raw row, and whether its state and history are copied."""
+        slot, offset, start = inputs.slots[request], inputs.offsets[request], inputs.starts[request]
+        row, valid = in_stack(slot, self.per_layer, inputs.layer, self.layers)
+        saves = valid & (slot != self.null_slot) & (offset > 0)
+        inside = (start >= 0) & (offset >= self.history) & (offset <= inputs.raw.shape[0] - start)
+        return row, start + offset - self.history, saves, saves & inside
+
+
+def export(
+    inputs: Inputs,
+    conv_pool: Float[Array, "slots width channels"],
+    pool: Float[Array, "slots size"],
+    *,
+    layout: Layout,
+) -> tuple[Float[Array, "slots width channels"], Float[Array, "slots size"]]:
+    (requests, size), channels = inputs.checkpoint.shape, inputs.raw.shape[1]
+    state_blocks, conv_blocks = pl.cdiv(size, TILE), pl.cdiv(channels, TILE)
+    blocks = state_blocks + layout.history * conv_blocks
+
+    def kernel(program: Array, inputs: Inputs, conv_pool: Ref, pool: Ref) -> None:
+        request, number = divide(program, blocks)
+        slot, first, saves_state, saves_history = layout.locate(inputs, request)
+
+        @pl.when(saves_state & (number < state_blocks))
+        def _() -> None:
+            columns = block(number, TILE, size)
+            store(pool, slot, columns, value=load(inputs.checkpoint, request, columns))
+
+        @pl.when(saves_history & (number >= state_blocks))
+        def _() -> None:
+            row, part = divide(jnp.maximum(number - state_blocks, 0), conv_blocks)
+            columns = block(part, TILE, channels)
+            store(conv_pool, slot, row, columns, value=load(inputs.raw, first + row, columns))
+
+    results = launch(
+        kernel,
+        name="checkpoint_export",
+        inputs={"inputs": inputs},
+        outputs={"conv_pool": conv_pool, "pool": pool},
+        programs=requests * blocks,
+        warps=4,
+    )
+    return results["conv_pool"], results["pool"]

@@ -1,0 +1,1 @@
+"""The gated delta rule: KDA and Gated DeltaNet."""

@@ -1,0 +1,237 @@
+"""The public delta-rule ops."""
+
+from jax import Array
+from jaxtyping import Float
+
+from pallas_kernels.delta.inputs import LEAST_BOUND, MAX_KEY_DIM, Inputs, Rule
+from pallas_kernels.delta.prefill import prefill
+from pallas_kernels.delta.step import load_token
+from recurrent_jax.ops.binding import Binding, Layer
+from recurrent_jax.ops.checks import Shapes, flag, number, positive
+from recurrent_jax.ops.delta import formulas
+from recurrent_jax.ops.dispatch import Backend
+from recurrent_jax.ops.recurrence.commit import Records
+from recurrent_jax.ops.recurrence.family import Family
+from recurrent_jax.plans.plan import Plan
+
+
+def delta_rule(
+    q: Float[Array, "batch time key_heads key_dim"],
+    k: Float[Array, "batch time key_heads key_dim"],
+    v: Float[Array, "batch time heads value_dim"],
+    gate: Float[Array, "batch time heads *key_dim"],
+    beta: Float[Array, "batch time heads"],
+    *,
+    A_log: Float[Array, " heads"] | None = None,
+    dt_bias: Float[Array, "heads *key_dim"] | None = None,
+    lower_bound: float | None = None,
+    scale: float | None = None,
+    normalize_qk: bool = True,
+    activate_gate: bool = True,
+    activate_beta: bool = True,
+    negative_eigenvalues: bool = False,
+    initial_state: Float[Array, "batch heads value_dim key_dim"] | None = None,
+    backend: Backend = "auto",
+) -> tuple[
+    Float[Array, "batch time heads value_dim"], Float[Array, "batch heads value_dim key_dim"]
+]:
+    """The gated delta rule: KDA with a gate for each key channel, Gated DeltaNet with one a head.
+
+        S ← S·diag(exp g)
+        S ← S + β·(v − S k̂) k̂ᵀ
+        o = scale·S q̂
+
+    By default the operands are raw, and k̂ = k / √(Σk² + 1e-6), q̂ likewise, β = σ(beta) and
+    g = −exp(A_log)·softplus(gate + dt_bias).
+
+    Args:
+        k, v: In the dtype of `q`. Head h uses key head h // (heads / key_heads).
+        A_log, dt_bias: Zeros by default. `dt_bias` has the shape of one token's gate.
+        lower_bound: From −5 up to 0. Selects KDA's bounded gate,
+            g = lower_bound·σ(exp(A_log)·(gate + dt_bias)).
+        scale: Positive; 1 / √key_dim by default.
+        normalize_qk, activate_gate, activate_beta: Turn one off to pass q̂ and k̂, g ≤ 0, or β itself.
+        negative_eigenvalues: Makes β = 2·σ(beta).
+        initial_state: Zeros by default.
+
+    Returns:
+        o in the dtype of `v`, and the final state in that of `initial_state`, or else float32.
+    """
+    shapes = Shapes()
+    inputs = _checked(shapes, "batch time", Inputs(q, k, v, gate, beta, A_log, dt_bias))
+    rule = _rule(
+        inputs, lower_bound, scale, normalize_qk, activate_gate, activate_beta, negative_eigenvalues
+    )
+    return _FAMILY.dense(backend, shapes, inputs, initial_state, rule)
+
+
+def delta_rule_prefill(
+    q: Float[Array, "tokens key_heads key_dim"],
+    k: Float[Array, "tokens key_heads key_dim"],
+    v: Float[Array, "tokens heads value_dim"],
+    gate: Float[Array, "tokens heads *key_dim"],
+    beta: Float[Array, "tokens heads"],
+    pool: Float[Array, "*layers slots heads value_dim key_dim"],
+    plan: Plan,
+    *,
+    A_log: Float[Array, " heads"] | None = None,
+    dt_bias: Float[Array, "heads *key_dim"] | None = None,
+    lower_bound: float | None = None,
+    scale: float | None = None,
+    normalize_qk: bool = True,
+    activate_gate: bool = True,
+    activate_beta: bool = True,
+    negative_eigenvalues: bool = False,
+    layer: Layer = None,
+    backend: Backend = "auto",
+) -> tuple[
+    Float[Array, "tokens heads value_dim"], Float[Array, "*layers slots heads value_dim key_dim"]
+]:
+    """`delta_rule` over packed requests of any lengths, with their states in a pool.
+
+    It also saves the plan's checkpoints.
+
+    Args:
+        pool: float32 or 16-bit states. Donate it to update it in place.
+        layer: Which pool to use, if `pool` is a stack of them.
+
+    Returns:
+        o, which is zero for padding rows and null slots, and the pool.
+    """
+    binding = Binding(plan, layer)
+    inputs = _checked(binding.shapes, "tokens", Inputs(q, k, v, gate, beta, A_log, dt_bias))
+    rule = _rule(
+        inputs, lower_bound, scale, normalize_qk, activate_gate, activate_beta, negative_eigenvalues
+    )
+    return _FAMILY.prefill(backend, binding, inputs, pool, rule)
+
+
+def delta_rule_decode(
+    q: Float[Array, "tokens key_heads key_dim"],
+    k: Float[Array, "tokens key_heads key_dim"],
+    v: Float[Array, "tokens heads value_dim"],
+    gate: Float[Array, "tokens heads *key_dim"],
+    beta: Float[Array, "tokens heads"],
+    pool: Float[Array, "*layers slots heads value_dim key_dim"],
+    plan: Plan,
+    *,
+    A_log: Float[Array, " heads"] | None = None,
+    dt_bias: Float[Array, "heads *key_dim"] | None = None,
+    lower_bound: float | None = None,
+    scale: float | None = None,
+    normalize_qk: bool = True,
+    activate_gate: bool = True,
+    activate_beta: bool = True,
+    negative_eigenvalues: bool = False,
+    layer: Layer = None,
+    backend: Backend = "auto",
+) -> tuple[
+    Float[Array, "tokens heads value_dim"], Float[Array, "*layers slots heads value_dim key_dim"]
+]:
+    """`delta_rule_prefill`, faster, for a plan whose capacity has `tokens_per_request=1`."""
+    binding = Binding(plan, layer, decode=True)
+    inputs = _checked(binding.shapes, "tokens", Inputs(q, k, v, gate, beta, A_log, dt_bias))
+    rule = _rule(
+        inputs, lower_bound, scale, normalize_qk, activate_gate, activate_beta, negative_eigenvalues
+    )
+    return _FAMILY.decode(backend, binding, inputs, pool, rule)
+
+
+def delta_rule_verify(
+    q: Float[Array, "tokens key_heads key_dim"],
+    k: Float[Array, "tokens key_heads key_dim"],
+    v: Float[Array, "tokens heads value_dim"],
+    gate: Float[Array, "tokens heads *key_dim"],
+    beta: Float[Array, "tokens heads"],
+    pool: Float[Array, "*layers slots heads value_dim key_dim"],
+    plan: Plan,
+    *,
+    A_log: Float[Array, " heads"] | None = None,
+    dt_bias: Float[Array, "heads *key_dim"] | None = None,
+    lower_bound: float | None = None,
+    scale: float | None = None,
+    normalize_qk: bool = True,
+    activate_gate: bool = True,
+    activate_beta: bool = True,
+    negative_eigenvalues: bool = False,
+    layer: Layer = None,
+    backend: Backend = "auto",
+) -> tuple[Float[Array, "tokens heads value_dim"], Records]:
+    """`delta_rule_prefill` for the plan's speculative requests, with nothing written.
+
+    Returns:
+        o, which is zero for other requests, and the records for `recoverssm_commit`.
+    """
+    binding = Binding(plan, layer, speculative=True)
+    inputs = _checked(binding.shapes, "tokens", Inputs(q, k, v, gate, beta, A_log, dt_bias))
+    rule = _rule(
+        inputs, lower_bound, scale, normalize_qk, activate_gate, activate_beta, negative_eigenvalues
+    )
+    return _FAMILY.verify(backend, binding, inputs, pool, rule)
+
+
+def _checked(shapes: Shapes, leading: str, given: Inputs) -> Inputs:
+    q = shapes.array("q", given.q, f"{leading} key_heads key_dim")
+    gate_dims = "heads key_dim" if getattr(given.gate, "ndim", 0) >= q.ndim else "heads"
+    inputs = Inputs(
+        q=q,
+        k=shapes.array("k", given.k, f"{leading} key_heads key_dim", [q.dtype]),
+        v=shapes.array("v", given.v, f"{leading} heads value_dim", [q.dtype]),
+        gate=shapes.array("gate", given.gate, f"{leading} {gate_dims}"),
+        beta=shapes.array("beta", given.beta, f"{leading} heads"),
+        A_log=shapes.optional("A_log", given.A_log, "heads"),
+        dt_bias=shapes.optional("dt_bias", given.dt_bias, gate_dims),
+    )
+    shapes.divides("key_heads", "heads")
+    return inputs
+
+
+def _rule(
+    inputs: Inputs,
+    lower_bound: float | None,
+    scale: float | None,
+    normalize_qk: bool,
+    activate_gate: bool,
+    activate_beta: bool,
+    negative_eigenvalues: bool,
+) -> Rule:
+    if lower_bound is not None:
+        lower_bound = number("lower_bound", lower_bound)
+        if not LEAST_BOUND <= lower_bound < 0:
+            raise ValueError(f"lower_bound must be from {LEAST_BOUND} up to 0, got {lower_bound}")
+    if not flag("activate_gate", activate_gate):
+        unused = {"A_log": inputs.A_log, "dt_bias": inputs.dt_bias, "lower_bound": lower_bound}
+        for name, value in unused.items():
+            if value is not None:
+                raise ValueError(
+                    f"{name} is part of the gate's activation, but activate_gate=False"
+                )
+    doubled = flag("negative_eigenvalues", negative_eigenvalues)
+    if not flag("activate_beta", activate_beta) and doubled:
+        raise ValueError(
+            "negative_eigenvalues is part of beta's activation, but activate_beta=False"
+        )
+    return Rule(
+        scale=inputs.k.shape[-1] ** -0.5 if scale is None else positive("scale", scale),
+        normalize=flag("normalize_qk", normalize_qk),
+        activate_gate=bool(activate_gate),
+        lower_bound=lower_bound,
+        activate_beta=bool(activate_beta),
+        beta_range=2.0 if doubled else 1.0,
+    )
+
+
+def _limits(inputs: Inputs) -> str | None:
+    size = inputs.k.shape[-1]
+    return f"key_dim is {size}, and the kernel takes {MAX_KEY_DIM}" if size > MAX_KEY_DIM else None
+
+
+_FAMILY = Family(
+    "delta_rule",
+    "heads value_dim key_dim",
+    token=formulas.token,
+    chunk=formulas.chunk,
+    load_token=load_token,
+    prefill=prefill,
+    limits=_limits,
+)

@@ -1,0 +1,63 @@
+"""The delta rule over one token and over one chunk, in `jax.numpy`."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.delta.inputs import Inputs, Rule
+from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E
+from pallas_kernels.stepwise import Step
+from recurrent_jax.ops.packed import einsum, float32, keep
+from recurrent_jax.ops.recurrence.tokenwise import repeat_heads
+
+
+def token(inputs: Inputs, state: Array, rule: Rule) -> tuple[Array, Array, Step]:
+    q, k, g, beta = _activate(inputs, rule)
+    state *= jnp.exp(g)[..., None, :]
+    update = beta[..., None] * (inputs.v - jnp.sum(state * k[..., None, :], axis=-1))
+    state += update[..., None] * k[..., None, :]
+    output = rule.scale * jnp.sum(state * q[..., None, :], axis=-1)
+    return output, state, Step(update, rule.unit(inputs.k), jnp.exp(g))
+
+
+def chunk(inputs: Inputs, valid: Array, state: Array, rule: Rule) -> tuple[Array, Array]:
+    """The maths of `pallas_kernels.delta`, with each difference of Γ taken before its exponential.
+
+    Axes: h is heads, t and s tokens, c key channels, and v value channels.
+    """
+    like = inputs.v
+    q, k, g, beta = _activate(float32(inputs), rule)
+    g = jnp.maximum(keep(valid, g), LOG2_DECAY_FLOOR / LOG2_E)
+    q, k, v, g, beta = (x.swapaxes(0, 1) for x in (q, k, float32(like), g, keep(valid, beta)))
+    sums, causal = jnp.cumsum(g, axis=1), jnp.tri(len(valid), dtype=jnp.bool_)
+    decay = jnp.exp(jnp.where(causal[..., None], sums[:, :, None] - sums[:, None], -jnp.inf))
+
+    def with_keys(x: Array) -> Array:
+        if inputs.per_channel:
+            return jnp.sum(x[:, :, None] * k[:, None] * decay, axis=-1)
+        return einsum("htc,hsc->hts", x, k, like=like) * decay[..., 0]
+
+    def recall(x: Array) -> Array:
+        return einsum("htc,hvc->htv", x * jnp.exp(sums), state, like=like)
+
+    update = lax.linalg.triangular_solve(
+        beta[..., None] * with_keys(k),
+        beta[..., None] * (v - recall(k)),
+        left_side=True,
+        lower=True,
+        unit_diagonal=True,
+    )
+    output = rule.scale * (recall(q) + einsum("hts,hsv->htv", with_keys(q), update, like=like))
+    state = state * jnp.exp(sums[:, -1:]) + einsum(
+        "hsv,hsc->hvc", update, k * decay[:, -1], like=like
+    )
+    return output.swapaxes(0, 1).astype(like.dtype), state
+
+
+def _activate(inputs: Inputs, rule: Rule) -> tuple[Array, Array, Array, Array]:
+    """q̂, k̂, g and β for each value head. A scalar g gets a last axis of 1."""
+    q, k = (repeat_heads(rule.unit(x), inputs.v.shape[-2]) for x in (inputs.q, inputs.k))
+    gate, a_log, bias = inputs.gate, inputs.A_log, inputs.dt_bias
+    if not inputs.per_channel:
+        return q, k, rule.log_decay(gate, a_log, bias)[..., None], rule.strength(inputs.beta)
+    g = rule.log_decay(gate, None if a_log is None else a_log[:, None], bias)
+    return q, k, g, rule.strength(inputs.beta)

@@ -1,0 +1,1 @@
+"""What all recurrences share: their loops over tokens and chunks, and RecoverSSM."""

@@ -1,0 +1,116 @@
+"""Checkpoint export, for states that were saved outside a pool."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from pallas_kernels.export import Inputs, Layout, export
+from pallas_kernels.tiles import iota
+from recurrent_jax.ops.binding import Layer, Stacks
+from recurrent_jax.ops.checks import Shapes
+from recurrent_jax.ops.dispatch import Backend, Op
+from recurrent_jax.ops.packed import put, put_histories
+from recurrent_jax.plans.metadata import (
+    Ints,
+    counts,
+    device_vector,
+    first_repeat,
+    integer,
+    is_traced,
+    vector,
+)
+from recurrent_jax.plans.slots import Numbering
+
+
+def export_checkpoints(
+    raw_qkv: Float[Array, "tokens channels"],
+    checkpoint: Float[Array, "requests heads rows columns"],
+    conv_pool: Float[Array, "*layers slots history channels"],
+    pool: Float[Array, "*layers slots heads rows columns"],
+    cu_seqlens: Ints,
+    checkpoint_offsets: Ints,
+    checkpoint_slots: Ints,
+    *,
+    state_len: int | None = None,
+    null_slot: int | None = None,
+    layer: Layer = None,
+    backend: Backend = "auto",
+) -> tuple[
+    Float[Array, "*layers slots history channels"], Float[Array, "*layers slots heads rows columns"]
+]:
+    """Copies each request's saved state, and the conv inputs before it, into its checkpoint slot.
+
+    This library's prefill ops save checkpoints themselves; this is vLLM's exporter, for other kernels.
+    A null slot or an offset of 0 or less copies nothing. An offset below `state_len` copies the state
+    alone, which leaves the slot inconsistent; so does one that lies past the last row of `raw_qkv`.
+
+    Args:
+        raw_qkv: The convolution's packed inputs.
+        checkpoint: Each request's state after `checkpoint_offsets` of its tokens.
+        conv_pool, pool: Donate them to update them in place.
+        cu_seqlens: Request i's tokens start at entry i.
+        checkpoint_slots: Distinct slots; a negative one, or a traced one out of range, is null.
+        state_len: The rows of a conv slot to write: all by default, `taps − 1` for a wider pool.
+        null_slot: One more slot number that means null; vLLM's is 0.
+        layer: Which pools to use, if they are stacks.
+
+    Returns:
+        `conv_pool` and `pool`.
+    """
+    shapes = Shapes()
+    stacks = Stacks(shapes, layer)
+    raw = shapes.array("raw_qkv", raw_qkv, "tokens channels")
+    saved = shapes.array("checkpoint", checkpoint, "requests heads rows columns")
+    histories = stacks.merge("conv_pool", conv_pool, "slots history channels")
+    states = stacks.merge("pool", pool, "slots heads rows columns")
+    size, width = len(saved), shapes["history"]
+    inputs = Inputs(
+        raw,
+        saved.reshape(size, -1),
+        device_vector("cu_seqlens", cu_seqlens, size + 1, "the requests of checkpoint + 1"),
+        device_vector("checkpoint_offsets", checkpoint_offsets, size, "the requests of checkpoint"),
+        device_vector("checkpoint_slots", checkpoint_slots, size, "the requests of checkpoint"),
+        stacks.index(),
+    )
+    layout = Layout(
+        history=width if state_len is None else integer("state_len", state_len, 1, width),
+        null_slot=-1 if null_slot is None else integer("null_slot", null_slot, -(2**31), 2**31 - 1),
+        layers=stacks.layers,
+        per_layer=shapes["slots"],
+    )
+    if not is_traced(cu_seqlens):
+        counts("cu_seqlens", cu_seqlens)
+    if not is_traced((checkpoint_offsets, checkpoint_slots)):
+        slots = Numbering(layout.per_layer, null_slot, "pool").vector(
+            "checkpoint_slots", checkpoint_slots, size
+        )
+        written = slots[(slots >= 0) & (vector("checkpoint_offsets", checkpoint_offsets) > 0)]
+        if (slot := first_repeat(written)) is not None:
+            raise ValueError(f"checkpoint_slots: slot {slot} is written twice")
+    flat = states.reshape(-1, math.prod(states.shape[1:]))
+    histories, flat = _EXPORT(backend, inputs, histories, flat, layout=layout)
+    return histories.reshape(conv_pool.shape), flat.reshape(pool.shape)
+
+
+def _formula(
+    inputs: Inputs, conv_pool: Array, pool: Array, *, layout: Layout
+) -> tuple[Array, Array]:
+    slot, first, saves_state, saves_history = layout.locate(inputs, iota(len(inputs.slots)))
+    history = jnp.take(inputs.raw, first[:, None] + iota(layout.history), axis=0, mode="clip")
+    conv_pool = put_histories(conv_pool, slot, saves_history, history)
+    return conv_pool, put(pool, slot, saves_state, inputs.checkpoint)
+
+
+def _triton(*arrays: Any, layout: Layout) -> tuple[Array, Array]:
+    from pallas_kernels import export_triton  # Imports Triton.
+
+    return export_triton.export(*arrays, layout=layout)
+
+
+_EXPORT = Op(
+    "export_checkpoints",
+    {"reference": _formula, "xla": _formula, "pallas": export, "triton": _triton},
+)

@@ -1,0 +1,92 @@
+"""Any recurrence a token at a time, in float32: the `reference` backend, and short steps on `xla`."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.batch import Batch, owners
+from pallas_kernels.stepwise import Operands, Step
+from pallas_kernels.tiles import iota
+from recurrent_jax.ops.packed import (
+    every_request,
+    float32,
+    keep,
+    put,
+    read_states,
+    take,
+    write_states,
+)
+
+# (one token's operands, state, rule) → (output, state, step). Leading axes are separate requests.
+TokenFormula: TypeAlias = Callable[[Any, Array, Any], tuple[Array, Array, Step]]
+
+
+def dense(
+    formula: TokenFormula, inputs: Operands, state: Array, *, rule: Any
+) -> tuple[Array, Array]:
+    def advance(state: Array, t: Array) -> tuple[Array, Array]:
+        y, state, _ = formula(float32(inputs.map_tokens(lambda x: x[:, t])), state, rule)
+        return state, y.astype(inputs.values.dtype)
+
+    final, y = lax.scan(advance, float32(state), iota(inputs.values.shape[1]))
+    return y.swapaxes(0, 1), final.astype(state.dtype)
+
+
+def packed(
+    formula: TokenFormula, inputs: Operands, pool: Array, batch: Batch, *, rule: Any
+) -> tuple[Array, Array]:
+    def advance(carry: tuple[Array, Array], row: Array) -> tuple[tuple[Array, Array], Array]:
+        state, pool = carry
+        request = owners(batch, row)
+        (start, end), slots = batch.rows(request), batch.slots(request)
+        state = jnp.where(row == start, float32(read_states(pool, slots)), state)
+        y, state, _ = formula(float32(inputs.map_tokens(lambda x: x[row])), state, rule)
+        if batch.checkpoints:
+            checkpoint = batch.checkpoint(request)
+            pool = put(pool, checkpoint.slot, checkpoint.saves & (row + 1 == checkpoint.row), state)
+        pool = put(pool, slots.target, slots.live & (row + 1 == end), state)
+        return (state, pool), keep(slots.live, y).astype(inputs.values.dtype)
+
+    blank = jnp.zeros(pool.shape[1:], jnp.float32)
+    (_, pool), y = lax.scan(advance, (blank, pool), iota(len(inputs.values)))
+    return y, pool
+
+
+def decode(
+    formula: TokenFormula, inputs: Operands, pool: Array, batch: Batch, *, rule: Any
+) -> tuple[Array, Array]:
+    y, states, _ = _side_by_side(formula, inputs, pool, batch, rule, steps=1)
+    return y, write_states(pool, batch.slots(every_request(batch)), states)
+
+
+def verify(
+    formula: TokenFormula, inputs: Operands, pool: Array, batch: Batch, *, rule: Any
+) -> tuple[Array, Step]:
+    y, _, records = _side_by_side(formula, inputs, pool, batch, rule, batch.speculative_tokens)
+    return y, jax.tree.map(lambda x: x.swapaxes(0, 1), records)
+
+
+def _side_by_side(
+    formula: TokenFormula, inputs: Operands, pool: Array, batch: Batch, rule: Any, steps: int
+) -> tuple[Array, Array, Step]:
+    requests = every_request(batch)
+    (start, end), slots = batch.rows(requests), batch.slots(requests)
+
+    def advance(carry: tuple[Array, Array], t: Array) -> tuple[tuple[Array, Array], Step]:
+        y, states = carry
+        rows, real = start + t, slots.live & (start + t < end)
+        token = float32(inputs.map_tokens(lambda x: take(x, rows, real)))
+        output, states, step = formula(token, states, rule)
+        return (put(y, rows, real, output), states), Step(*(keep(real, x) for x in step))
+
+    carry = jnp.zeros_like(inputs.values), float32(read_states(pool, slots))
+    (y, states), records = lax.scan(advance, carry, iota(steps))
+    return y, states, records
+
+
+def repeat_heads(x: Array, heads: int) -> Array:
+    """`[..., groups, size]` as `[..., heads, size]`."""
+    return jnp.repeat(x, heads // x.shape[-2], axis=-2)

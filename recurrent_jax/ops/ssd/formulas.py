@@ -1,0 +1,57 @@
+"""The Mamba-2 recurrence over one token and over one chunk, in `jax.numpy`."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E
+from pallas_kernels.ssd.inputs import Inputs, StepSize
+from pallas_kernels.stepwise import Step
+from recurrent_jax.ops.packed import einsum, float32, keep
+from recurrent_jax.ops.recurrence.tokenwise import repeat_heads
+
+
+def token(inputs: Inputs, state: Array, rule: StepSize) -> tuple[Array, Array, Step]:
+    b, c = (repeat_heads(x, len(inputs.A))[..., None, :] for x in (inputs.B, inputs.C))
+    delta = rule(inputs.dt, inputs.dt_bias)
+    update, decay = delta[..., None] * inputs.x, jnp.exp(inputs.A * delta)[..., None]
+    state = decay[..., None] * state + update[..., None] * b
+    return _skip_and_gate(inputs, jnp.sum(state * c, axis=-1)), state, Step(update, inputs.B, decay)
+
+
+def chunk(inputs: Inputs, valid: Array, state: Array, rule: StepSize) -> tuple[Array, Array]:
+    """The maths of `pallas_kernels.ssd.chunk`.
+
+    Axes: t and s are tokens, g groups, h the heads of a group, p a head's dim, n the state's.
+    """
+    size, _, dim = inputs.x.shape
+    groups = inputs.B.shape[1]
+    x = inputs.x.reshape(size, groups, -1, dim)
+    entering = state.reshape(groups, -1, *state.shape[1:])
+
+    def by_head(v: Array) -> Array:
+        return v.T.reshape(groups, -1, size)
+
+    delta = keep(valid, rule(inputs.dt, inputs.dt_bias))
+    terms = jnp.maximum(float32(inputs.A) * delta, LOG2_DECAY_FLOOR / LOG2_E)
+    a, delta = by_head(jnp.cumsum(terms, axis=0)), by_head(delta)
+    causal = jnp.tri(size, dtype=jnp.bool_)
+    decay = jnp.exp(jnp.where(causal, a[..., :, None] - a[..., None, :], -jnp.inf))
+    weights = decay * delta[..., None, :]
+    scores = einsum("tgn,sgn->gts", inputs.C, inputs.B, like=x)[:, None] * weights
+    y = einsum("ghts,sghp->ghtp", jnp.where(causal, scores, 0), x, like=x)
+    y += einsum("tgn,ghpn->ghtp", inputs.C, entering, like=x) * jnp.exp(a)[..., None]
+    y = _skip_and_gate(inputs, y.transpose(2, 0, 1, 3).reshape(inputs.x.shape))
+
+    weighted = x.transpose(1, 2, 0, 3) * weights[..., -1, :, None]
+    leaving = jnp.exp(a[..., -1, None, None]) * entering
+    leaving += einsum("ghsp,sgn->ghpn", weighted, inputs.B, like=x)
+    return y.astype(x.dtype), leaving.reshape(state.shape)
+
+
+def _skip_and_gate(inputs: Inputs, y: Array) -> Array:
+    """(y + D ⊙ x) ⊙ silu(z)."""
+    x, skip, gate = float32((inputs.x, inputs.D, inputs.z))
+    if skip is not None:
+        y += skip.reshape(len(skip), -1) * x
+    return y if gate is None else y * jax.nn.silu(gate)

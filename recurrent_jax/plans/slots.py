@@ -1,0 +1,85 @@
+"""Works out the pool slots that each request reads and writes, and checks that none collide."""
+
+import dataclasses
+
+import numpy as np
+
+from recurrent_jax.plans.capacity import Capacity
+from recurrent_jax.plans.metadata import (
+    IntArray,
+    Ints,
+    Table,
+    first_repeat,
+    first_where,
+    integer,
+    vector,
+)
+from recurrent_jax.plans.pages import read_covering_table
+
+
+@dataclasses.dataclass(frozen=True)
+class Numbering:
+    """Reads slot numbers: checks them against the pool, and makes every null −1."""
+
+    slots: int
+    null_slot: int | None
+    origin: str = "capacity.slots"
+
+    def vector(self, name: str, values: Ints, size: int) -> IntArray:
+        return self.clean(name, vector(name, values, size))
+
+    def clean(self, name: str, values: np.ndarray) -> IntArray:
+        slots: IntArray = np.maximum(values.astype(np.int64), -1)
+        if self.null_slot is not None:
+            slots[slots == integer("null_slot", self.null_slot, -(2**63))] = -1
+        if slots.max(initial=-1) >= self.slots:
+            place = np.argwhere(slots >= self.slots)[0]
+            raise ValueError(
+                f"{name}{''.join(f'[{i}]' for i in place)} is {slots[tuple(place)]}, past the "
+                f"pool's {self.slots} slots ({self.origin})"
+            )
+        return slots
+
+
+def plan_slot_table(
+    table: Table, numbering: Numbering, lengths: IntArray, computed: IntArray, capacity: Capacity
+) -> IntArray:
+    """The table at the capacity's width, with a row for each of the batch's requests."""
+    assert capacity.block_size
+    assert capacity.blocks_per_request
+    ends, limit = np.where(lengths > 0, computed + lengths, 0), capacity.blocks_per_request
+    given = read_covering_table(
+        "slot_table", table, ends, capacity.block_size, "blocks_per_request", limit
+    )
+    padded = np.full((len(lengths), capacity.blocks_per_request), -1, np.int64)
+    padded[:, : given.shape[1]] = numbering.clean("slot_table", given)
+    return padded
+
+
+def slots_at(table: IntArray, columns: IntArray) -> IntArray:
+    """One entry of each row; −1 for a column outside the table."""
+    inside = (columns >= 0) & (columns < table.shape[1])
+    return np.where(inside, table[np.arange(len(table)), np.where(inside, columns, 0)], -1)
+
+
+def check_conflicts(writes: dict[str, IntArray], source: IntArray, reads: np.ndarray) -> None:
+    """No slot is written twice, or written by one request while another reads it.
+
+    Args:
+        writes: The slot, or −1, that each request writes, by the argument that chose it.
+        reads: Which requests read their `source`.
+    """
+    names, written = list(writes), np.stack(list(writes.values()))
+    if (slot := first_repeat(written[written >= 0])) is not None:
+        (m, a), (n, b) = np.argwhere(written == slot)[:2]
+        what = names[m] if m == n else f"{names[m]} and {names[n]}"
+        who = f"requests {a} and {b} both write" if a != b else f"request {a} twice writes"
+        raise ValueError(f"{what}: {who} slot {slot}")
+    if (i := first_where(reads & (source < 0))) is not None:
+        raise ValueError(f"source_slots[{i}] is null, but the request resumes: computed[{i}] > 0")
+    foreign = reads & (written != source).all(axis=0)
+    if foreign.any() and (i := first_where(foreign & np.isin(source, written))) is not None:
+        raise ValueError(
+            f"source_slots[{i}] reads slot {source[i]}, which another request writes "
+            f"({names[np.argwhere(written == source[i])[0, 0]]})"
+        )
