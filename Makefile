@@ -3,7 +3,7 @@ VENV ?= .venv
 # An NVIDIA GPU brings the `cuda` extra with it.
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 # Each test process holds a copy of JAX, and on a GPU some of its memory.
-PYTEST := $(VENV)/bin/python -m pytest -q --numprocesses=auto --maxprocesses=4
+PYTEST := $(VENV)/bin/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 .PHONY: demo test test-all bench peers lint notebooks
 

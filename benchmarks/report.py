@@ -10,7 +10,13 @@ RESULTS = ROOT / "benchmarks" / "results" / "h100.json"
 PAGE = ROOT / "docs" / "performance.md"
 BEGIN, END = "<!-- begin: python -m benchmarks.report -->\n", "<!-- end -->\n"
 
-_PEERS = {"vllm": "vLLM", "fa3": "FlashAttention-3", "xla": "our `xla`"}
+_PEERS = {
+    "vllm": "vLLM",
+    "fa3": "FlashAttention-3",
+    "flashkda": "FlashKDA",
+    "fla": "flash-linear-attention",
+    "xla": "our `xla`",
+}
 
 
 def markdown(results: dict[str, Any]) -> str:

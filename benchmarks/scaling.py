@@ -1,12 +1,15 @@
 """Pairs of calls whose times should stay in step, and the cost of planning."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 import recurrent_jax as rj
 from benchmarks.calls import Call
+from benchmarks.lengths import LENGTHS
 from benchmarks.timing import wall_microseconds
 from benchmarks.workloads import Builder
 
@@ -24,15 +27,31 @@ def pairs(make: Builder) -> dict[str, Pair]:
         "conv_decode": lambda **more: make.conv(decodes, **more),
         "ssd_prefill": lambda **more: make.ssd(prefills, **more),
         "ssd_decode": lambda **more: make.ssd(decodes, **more),
+        "delta_rule_prefill": lambda **more: make.delta([512] * 8, **more),
+        "delta_rule_decode": lambda **more: make.delta(decodes, **more),
+        "recoverssm_commit": lambda **more: make.commit(32, 4, **more),
         "paged_attention, prefill": lambda **more: make.paged(prefills, 2048, **more),
         "paged_attention, decode": lambda **more: make.paged(decodes, 2048, **more),
         "write_kv_cache": lambda **more: make.cache_write(prefills, 2048, **more),
     }
     by_length = {
         "ssd_prefill": lambda tokens: make.ssd([tokens]),
+        "delta_rule_prefill": lambda tokens: make.delta([tokens]),
         "packed_attention, window 512": lambda tokens: make.packed([tokens], 32, 8, 128, 512),
     }
+    prefill_ops: dict[str, Callable[..., Call]] = {
+        "conv_prefill": make.conv,
+        "ssd_prefill": make.ssd,
+        "delta_rule_prefill, KDA": make.delta,
+        "delta_rule_prefill, GDN": functools.partial(make.delta, gate="scalar"),
+    }
     return {
+        **{
+            f"checkpoints/{name}": Pair(
+                build(LENGTHS["8x2k"]), build(LENGTHS["8x2k"], checkpoints=True)
+            )
+            for name, build in prefill_ops.items()
+        },
         **{f"10× pool/{name}": Pair(step(), step(pool=10)) for name, step in steps.items()},
         **{
             f"4× capacity/{name}": Pair(step(), step(spare=4), padded=True)
@@ -49,7 +68,7 @@ def pairs(make: Builder) -> dict[str, Pair]:
 def planning_microseconds() -> float:
     """The wall-clock time to plan 256 requests of 64 pages each, and get the plan to the device."""
     rng = np.random.default_rng(0)
-    paging = {"pages": 16384, "page_size": 128, "pages_per_request": 64}
+    paging: dict[str, Any] = {"pages": 16384, "page_size": 128, "pages_per_request": 64}
     capacity = rj.Capacity(tokens=16384, requests=256, slots=256, **paging)
     lengths, computed = rng.integers(1, 64, 256), rng.integers(0, 8000, 256)
     slots, table = rng.permutation(256), rng.permutation(16384).reshape(256, 64)

@@ -75,20 +75,31 @@ class Builder:
         options = {"lower_bound": -5.0} if gate == "bounded" else {}
         if plan.capacity.speculative_tokens:
             return Call(rj.delta_rule_verify, arrays | pool, options=options)
-        return Call(rj.delta_rule_decode if max(lengths) == 1 else rj.delta_rule_prefill, arrays, pool, options)
+        return Call(
+            rj.delta_rule_decode if max(lengths) == 1 else rj.delta_rule_prefill,
+            arrays,
+            pool,
+            options,
+        )
 
     def commit(self, requests: int, window: int, **room: Any) -> Call:
         """After a KDA verify, with from one to all of each request's tokens accepted."""
         verify = self.delta([window] * requests, window=window, **room)
         pool, plan, channels = verify.arrays["pool"], verify.arrays["plan"], self._less(12288)
-        records = jax.eval_shape(functools.partial(verify.op, **verify.options), **verify.shapes()[1])[1]
+        records = jax.eval_shape(
+            functools.partial(verify.op, **verify.options), **verify.shapes()[1]
+        )[1]
         arrays = {
             "records": jax.tree.map(lambda x: Random(x.shape, x.dtype, low=-1), records),
             "conv_window": Random((plan.capacity.requests, 3 + window, channels)),
             "plan": plan,
             "accepted": 1 + np.arange(plan.capacity.requests, dtype=np.int32) % window,
         }
-        return Call(rj.recoverssm_commit, arrays, {"pool": pool, "conv_pool": Random((pool.shape[0], 3, channels))})
+        return Call(
+            rj.recoverssm_commit,
+            arrays,
+            {"pool": pool, "conv_pool": Random((pool.shape[0], 3, channels))},
+        )
 
     def export(self, lengths: Sequence[int]) -> Call:
         size, heads, channels = len(lengths), self._less(32), self._less(12288)
@@ -99,7 +110,10 @@ class Builder:
             "checkpoint_offsets": np.array(lengths, np.int32) // 16 * 16,
             "checkpoint_slots": _scattered(size, size + 1).astype(np.int32),
         }
-        pools = {"conv_pool": Random((size + 1, 3, channels)), "pool": Random((size + 1, heads, 128, 128), F32)}
+        pools = {
+            "conv_pool": Random((size + 1, 3, channels)),
+            "pool": Random((size + 1, heads, 128, 128), F32),
+        }
         return Call(rj.export_checkpoints, arrays, pools)
 
     def state_passing(self) -> Call:
@@ -181,7 +195,9 @@ class Builder:
             checkpoint_offsets=[(n - 1) // 16 * 16 for n in lengths] if checkpoints else None,
             checkpoint_slots=order[-size:] if checkpoints else None,
             speculative=True if window else None,
-            capacity=self._capacity(lengths, **room, slots=slots, checkpoints=checkpoints, speculative_tokens=window),
+            capacity=self._capacity(
+                lengths, **room, slots=slots, checkpoints=checkpoints, speculative_tokens=window
+            ),
         )
 
     @staticmethod

@@ -32,12 +32,11 @@ def commit_states(
     records: Step,
     batch: Batch,
     accepted: Int[Array, " requests"],
-    grid: dict | None = None,
 ) -> Float[Array, "slots heads rows columns"]:
     """`records` has a leading axis of layers: all of the stack's, or the one that `batch` names."""
     layers, _, window, heads, _ = records.update.shape
     key_heads, decay_size = records.key.shape[-2], records.decay.shape[-1]
-    grid = StateGrid.of(batch, layers * heads, *pool.shape[2:], **(grid or {}))
+    grid = StateGrid.of(batch, layers * heads, *pool.shape[2:])
 
     def kernel(program: Array, records: Step, batch: Batch, accepted: Ref, pool: Ref) -> None:
         lane, (number, rows, columns) = grid.locate(program)

@@ -87,7 +87,6 @@ def prefill(
     batch: Batch,
     *,
     activation: str | None,
-    config: Config | None = None,
 ) -> tuple[Float[Array, "tokens channels"], Float[Array, "slots history channels"]]:
     """Requests of any length. A window slides down each tile, so x is loaded once.
 
@@ -95,7 +94,7 @@ def prefill(
     """
     tokens, width = inputs.x.shape
     history = inputs.weight.shape[1] - 1
-    config = config or (PREFILL if history < 4 else PREFILL_MANY_TAPS)
+    config = PREFILL if history < 4 else PREFILL_MANY_TAPS
     size = tile_size(width, most=config.channels)
     blocks = pl.cdiv(width, size)
     stride = config.rows * config.steps

@@ -22,6 +22,15 @@ def dot(a: Array, b: Array) -> Array:
     return jnp.dot(a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
+def fma(a: Array, b: Array, c: Array) -> Array:
+    """a·b + c in one instruction. Pallas does not contract the two itself."""
+    return (
+        _instruction("fma.rn.f32", *jnp.broadcast_arrays(a, b, c))
+        if compiling_kernel()
+        else a * b + c
+    )
+
+
 def exp2(x: Array) -> Array:
     """2ˣ to 2 ulp, with subnormal results flushed to zero."""
     return _instruction("ex2.approx.ftz.f32", x) if _takes_asm(x) else jnp.exp2(x)
@@ -39,7 +48,7 @@ def silu(x: Array) -> Array:
 
 def softplus(x: Array) -> Array:
     """ln(1 + eˣ) up to 20, and x above."""
-    if _takes_asm(x):
+    if compiling_kernel() and x.ndim == 2:  # libdevice is too slow for a whole tile.
         # Adding 1 would round a small e away, so it takes the series. Both are good to 4e-6.
         e = exp2(-LOG2_E * jnp.abs(x))
         series = e * (1 - e * (1 / 2 - e * (1 / 3 - e / 4)))
@@ -59,13 +68,13 @@ def _takes_asm(x: Array) -> bool:
     return compiling_kernel() and x.ndim > 0
 
 
-def _instruction(name: str, x: Array) -> Array:
-    """One special-function instruction; libdevice's versions add several around it."""
+def _instruction(name: str, *operands: Array) -> Array:
+    """One float32 instruction. libdevice's special functions add several around theirs."""
     (result,) = compat.pallas_triton().elementwise_inline_asm(
-        f"{name} $0, $1;",
-        args=[x],
-        constraints="=f,f",
+        f"{name} {', '.join(f'${i}' for i in range(len(operands) + 1))};",
+        args=operands,
+        constraints="=f" + ",f" * len(operands),
         pack=1,
-        result_shape_dtypes=[jax.ShapeDtypeStruct(x.shape, jnp.float32)],
+        result_shape_dtypes=[jax.ShapeDtypeStruct(operands[0].shape, jnp.float32)],
     )
     return jnp.asarray(result)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 
 from pallas_kernels.batch import START, Batch
 from pallas_kernels.device import current_device
@@ -26,8 +27,15 @@ def count_lanes(most_items: int, programs_per_item: int, programs_per_core: int)
     return max(1, min(most_items, bound))
 
 
-def for_each(lane: Index, lanes: int, count: Index, body: Callable[[Array], None]) -> None:
-    """Calls `body` on this lane's share of the items 0 … count − 1."""
+def for_each(
+    lane: Index, lanes: int, count: Index, body: Callable[[Array], None], most: int | None = None
+) -> None:
+    """Calls `body` on this lane's share of the items 0 … count − 1, of which there are at `most`."""
+    if (
+        most is not None and most <= lanes
+    ):  # Out of a loop, the compiler hoists into fewer registers.
+        pl.when(lane < count)(lambda: body(jnp.asarray(lane)))
+        return
     steps = cdiv(jnp.maximum(count - lane, 0), lanes)
     lax.fori_loop(jnp.int32(0), steps, lambda i, _: body(lane + i * lanes), None)
 

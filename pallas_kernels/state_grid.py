@@ -13,9 +13,9 @@ from pallas_kernels.tiles import Axis, block, divide, tile_size
 
 Tile: TypeAlias = tuple[Array, Axis, Axis]  # A head, and some rows and columns of its state.
 
-# (elements in a tile, programs for each core). A small batch is bound by latency, and takes small
-# tiles with a program each. A larger capacity loops, so that its unused part launches nothing.
-_DIRECT, _LOOPED = (1024, 64), (4096, 32)
+# (elements in a tile, warps, programs for each core). A small batch is bound by latency, and takes
+# small tiles with a program each. A larger capacity loops, so that its unused part launches nothing.
+_DIRECT, _LOOPED = (1024, 4, 64), (2048, 1, 128)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,18 +25,17 @@ class StateGrid:
     columns: int
     height: int
     lanes: int
-    warps: int = 4
+    warps: int
 
     @classmethod
-    def of(
-        cls, batch: Batch, heads: int, rows: int, columns: int, tiles=(_DIRECT, _LOOPED), warps=4
-    ) -> "StateGrid":
-        for elements, programs_per_core in tiles:
+    def of(cls, batch: Batch, heads: int, rows: int, columns: int) -> "StateGrid":
+        for elements, warps, programs_per_core in (_DIRECT, _LOOPED):
             height = tile_size(rows, most=max(1, elements // tile_size(columns)))
             lanes = count_lanes(batch.requests, heads * pl.cdiv(rows, height), programs_per_core)
+            grid = cls(heads, rows, columns, height, lanes, warps)
             if lanes == batch.requests:
                 break
-        return cls(heads, rows, columns, height, lanes, warps)
+        return grid
 
     @property
     def blocks(self) -> int:
@@ -52,10 +51,6 @@ class StateGrid:
         head, number = divide(rest, self.blocks)
         columns = block(0, tile_size(self.columns), self.columns)
         return lane, (head, block(number, self.height, self.rows), columns)
-
-    def is_first_block(self, program: Array) -> Array:
-        """Whether a program's tile holds the first rows of its head."""
-        return divide(program, self.blocks)[1] == 0
 
     def for_each_request(self, lane: Array, batch: Batch, body: Callable[[Array], None]) -> None:
         """`body` must do nothing for an empty request."""

@@ -1,21 +1,21 @@
-"""Kernels that take any recurrence a token at a time: decode, and RecoverSSM's verify."""
+"""Any recurrence a token at a time, inside a kernel; and the decode kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
 from jaxtyping import Float
 
 from pallas_kernels.batch import Batch
 from pallas_kernels.launch import Ref, launch
-from pallas_kernels.schedule import fill_rows, for_each
+from pallas_kernels.maths import fma
+from pallas_kernels.schedule import fill_rows
 from pallas_kernels.state_grid import StateGrid, Tile
-from pallas_kernels.tiles import Axis, block, divide, finish_reads, load_f32, store
+from pallas_kernels.tiles import Axis, block, finish_reads, load_f32, store
 
-_MAX_WINDOW = 16  # Verify and commit are unrolled.
+_MAX_WINDOW = 8  # Verify and commit are unrolled, and take too long to compile past this.
 
 
 class Step(NamedTuple):
@@ -49,10 +49,42 @@ class Operands(Protocol):
         """Applies `fn` to the operands that have token axes."""
 
 
-# Takes a state to the token's output and the new state, and says how.
-Advance: TypeAlias = Callable[[Array], tuple[Array, Array, Step]]
-# Loads a token, given (inputs, row, whether it exists, tile) and the recurrence's `rule`.
-LoadToken: TypeAlias = Callable[..., Advance]
+class Token(NamedTuple):
+    """One token's activated operands for a tile of a state S. With S decayed:
+
+    update = value − erase·(S key),  S ← S + update·keyᵀ,  output = (S query + skip) ⊙ gate
+    """
+
+    query: Any  # By column, like `key`, and `decay` unless it is a scalar.
+    key: Any
+    decay: Any
+    value: Array  # By row, like `skip` and `gate`.
+    erase: Array | None = None  # A scalar.
+    skip: Array | None = None
+    gate: Array | None = None
+
+
+# Loads a token, given (inputs, row, whether it exists, tile, rule).
+LoadToken: TypeAlias = Callable[[Any, Array, Array, Tile, Any], Token]
+
+
+def advance(slices: Sequence[Token], states: Sequence[Array]) -> tuple[Array, Array, list[Array]]:
+    """A token's output, its update and the new state, for a state cut into slices of columns."""
+
+    def read(states: Sequence[Array], vectors: Sequence[Array]) -> Array:
+        total = states[0] * vectors[0]
+        for state, vector in zip(states[1:], vectors[1:], strict=True):
+            total = fma(state, vector, total)
+        return jnp.sum(total, axis=-1)
+
+    token, keys = slices[0], [part.key for part in slices]
+    states = [state * part.decay for state, part in zip(states, slices, strict=True)]
+    update = token.value if token.erase is None else token.value - token.erase * read(states, keys)
+    states = [fma(update[..., None], key, state) for state, key in zip(states, keys, strict=True)]
+    output = read(states, [part.query for part in slices])
+    if token.skip is not None:
+        output += token.skip
+    return output if token.gate is None else output * token.gate, update, states
 
 
 def window_obstacle(batch: Batch) -> str | None:
@@ -70,11 +102,10 @@ def decode(
     batch: Batch,
     *,
     rule: Any,
-    grid: Any = None,
 ) -> tuple[Float[Array, "tokens heads rows"], Float[Array, "slots heads rows columns"]]:
     """One token for each request, in place in the pool."""
     values = inputs.values
-    grid = StateGrid.of(batch, *pool.shape[1:], **(grid or {}))
+    grid = StateGrid.of(batch, *pool.shape[1:])
 
     def kernel(program: Array, inputs: Operands, batch: Batch, y: Ref, pool: Ref) -> None:
         lane, tile = grid.locate(program)
@@ -82,7 +113,9 @@ def decode(
         def run(request: Array) -> None:
             (row, end), slots = batch.rows(request), batch.slots(request)
             state = load_f32(pool, slots.source, *tile, where=slots.resumes)
-            output, state, _ = load_token(inputs, row, slots.live, tile, rule)(state)
+            output, _, (state,) = advance(
+                [load_token(inputs, row, slots.live, tile, rule)], [state]
+            )
             finish_reads()
             store(pool, slots.target, *tile, value=state, where=slots.live)
             store(y, row, *tile[:2], value=jnp.where(slots.live, output, 0), where=end > row)
@@ -99,91 +132,6 @@ def decode(
         warps=grid.warps,
     )
     return results["y"], results["pool"]
-
-
-def verify(
-    load_token: LoadToken,
-    inputs: Operands,
-    pool: Float[Array, "slots heads rows columns"],
-    batch: Batch,
-    *,
-    rule: Any,
-    grid: Any = None,
-) -> tuple[Float[Array, "tokens heads rows"], Step]:
-    """Each speculative request's outputs, and a record of each token. Unused records are zeros."""
-    values, window = inputs.values, batch.speculative_tokens
-    _, heads, height, width = pool.shape
-    key_heads, decay_size = inputs.step_sizes
-    grid = StateGrid.of(batch, heads, height, width, **(grid or {}))
-
-    def kernel(
-        program: Array, inputs: Operands, batch: Batch, pool: Ref, y: Ref, records: Step
-    ) -> None:
-        lane, tile = grid.locate(program)
-        head, rows, columns = tile
-        key_head, member = divide(head, heads // key_heads)
-        leads = grid.is_first_block(program)
-
-        def record(request: Array, t: int, step: Step) -> None:
-            store(records.update, request, t, head, rows, value=step.update)
-            store(
-                records.key,
-                request,
-                t,
-                key_head,
-                columns,
-                value=step.key,
-                where=leads & (member == 0),
-            )
-            store(
-                records.decay,
-                request,
-                t,
-                head,
-                decay_axis(tile, decay_size),
-                value=step.decay,
-                where=leads,
-            )
-
-        def run(request: Array) -> None:
-            (start, end), slots = batch.rows(request), batch.slots(request)
-
-            @pl.when(slots.live)
-            def _() -> None:
-                state = load_f32(pool, slots.source, *tile, where=slots.resumes)
-                # Every load comes before the first store, so that they are all in flight at once.
-                tokens = [
-                    load_token(inputs, start + t, start + t < end, tile, rule)
-                    for t in range(window)
-                ]
-                for t, advance in enumerate(tokens):
-                    output, state, step = advance(state)
-                    real = start + t < end
-                    store(y, start + t, head, rows, value=output, where=real)
-                    record(request, t, Step(*(jnp.where(real, x, 0) for x in step)))
-
-            @pl.when(~slots.live)
-            def _() -> None:
-                fill_rows(y, start, end, head, rows)
-                for t in range(window):
-                    record(request, t, Step(0.0, 0.0, 0.0))
-
-        for_each(lane, grid.lanes, batch.requests, run)
-        fill_rows(y, batch.tokens, len(values), head, rows, lane=lane, lanes=grid.lanes)
-
-    sizes = (heads, height), (key_heads, width), (heads, decay_size)
-    records = Step(
-        *(jax.ShapeDtypeStruct((batch.requests, window, *s), jnp.float32) for s in sizes)
-    )
-    results = launch(
-        kernel,
-        name=f"{rule.family}_verify",
-        inputs={"inputs": inputs, "batch": batch, "pool": pool},
-        outputs={"y": jax.ShapeDtypeStruct(values.shape, values.dtype), "records": records},
-        programs=grid.programs,
-        warps=grid.warps,
-    )
-    return results["y"], results["records"]
 
 
 def decay_axis(tile: Tile, size: int) -> Axis:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+from collections.abc import Callable
 from typing import TypeAlias
 
 import jax.numpy as jnp
@@ -17,7 +18,10 @@ Index: TypeAlias = int | Array
 
 @dataclasses.dataclass(frozen=True)
 class Axis:
-    """One dimension of a tile: the indices that it visits, and which of them exist."""
+    """The indices that a tile visits along one axis of an array, and which of them exist.
+
+    They are usually a vector, and take one of the tile's dimensions. A matrix takes two.
+    """
 
     index: Array
     valid: Array | None = None
@@ -63,6 +67,10 @@ def block(number: Index, size: int, extent: int) -> Axis:
     return Axis(index, index < extent if extent % size else None)
 
 
+def rearrange(axis: Axis, fn: Callable[[Array], Array]) -> Axis:
+    return Axis(fn(axis.index), None if axis.valid is None else fn(axis.valid))
+
+
 def all_of(*masks: Array | None) -> Array | None:
     """The conjunction of the masks that are given."""
     given = [mask for mask in masks if mask is not None]
@@ -87,7 +95,7 @@ def load_f32(ref: Ref, *index: Index | Axis, where: Array | None = None) -> Arra
 def store(ref: Ref, *index: Index | Axis, value: ArrayLike, where: Array | None = None) -> None:
     """Writes the elements of a tile that exist, rounded to the ref's dtype."""
     indices, mask = _address(index, where)
-    shape = tuple(len(i.index) for i in index if isinstance(i, Axis))
+    shape = _tile_shape(index)
     tile = jnp.broadcast_to(jnp.asarray(value).astype(ref.dtype), shape)
     if compiling_kernel():
         compat.pallas_triton().store(ref.at[indices], tile, mask=mask)
@@ -104,18 +112,22 @@ def finish_reads() -> None:
         compat.pallas_triton().debug_barrier()
 
 
+def _tile_shape(index: tuple[Index | Axis, ...]) -> tuple[int, ...]:
+    return tuple(size for i in index if isinstance(i, Axis) for size in i.index.shape)
+
+
 def _address(
     index: tuple[Index | Axis, ...], where: Array | None
 ) -> tuple[tuple[Index, ...], Array | None]:
     """Index arrays and their mask. `pl.ds` is avoided: the interpreter shifts it at the edge."""
-    shape = tuple(len(i.index) for i in index if isinstance(i, Axis))
+    shape = _tile_shape(index)
     indices: list[Index] = []
-    masks = [where]
+    masks, taken = [where], 0
     for i in index:
         if not isinstance(i, Axis):
             indices.append(i)
             continue
-        along = (len(masks) - 1,)
+        along, taken = tuple(range(taken, taken + i.index.ndim)), taken + i.index.ndim
         indices.append(lax.broadcast_in_dim(i.index, shape, along))
         masks.append(None if i.valid is None else lax.broadcast_in_dim(i.valid, shape, along))
     mask = all_of(*masks)

@@ -12,10 +12,15 @@ import recurrent_jax as rj
 from tests.support import F32, jitted
 
 
-def pool_plan(lengths, pool, **metadata):
-    """By default request i resumes in slot i."""
+def pool_plan(lengths, pool, tokens=None, **metadata):
+    """By default request i resumes in slot i. A speculative window is 4 tokens."""
     capacity = rj.Capacity(
-        tokens=sum(lengths), requests=len(lengths), slots=len(pool), tokens_per_request=max(lengths)
+        tokens=tokens or sum(lengths),
+        checkpoints="checkpoint_slots" in metadata,
+        speculative_tokens=4 if "speculative" in metadata else None,
+        requests=len(lengths),
+        slots=len(pool),
+        tokens_per_request=max(lengths),
     )
     metadata = {"slots": range(len(lengths)), "computed": [1] * len(lengths)} | metadata
     return rj.plan_batch(lengths, capacity=capacity, **metadata)

@@ -13,7 +13,16 @@ def test_reports_every_op_and_succeeds():
     command = [sys.executable, "-m", "recurrent_jax"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     rows = [line.split() for line in output.splitlines()]
-    for op in ("conv_prefill", "ssd_prefill", "ssd_decode", "gated_rms_norm", "paged_attention"):
+    for op in (
+        "conv_prefill",
+        "ssd_prefill",
+        "ssd_decode",
+        "gated_rms_norm",
+        "paged_attention",
+        "delta_rule_prefill",
+        "delta_rule_verify",
+        "recoverssm_commit",
+    ):
         assert [op, "pallas" if ON_GPU else "xla"] in [row[:2] for row in rows]
     assert "Device:" in output
     assert "tokens per second" in output

@@ -1,1 +1,1 @@
-"""Runs vLLM's and FlashAttention-3's kernels on the benchmark's workloads."""
+"""Runs other libraries' kernels on the benchmark's workloads."""

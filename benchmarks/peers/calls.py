@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import torch
@@ -13,6 +14,7 @@ from benchmarks.lengths import LENGTHS
 Run: TypeAlias = Callable[[], Any]
 
 F32 = torch.float32
+_KIMI = "vllm.models.kimi_k3.nvidia.ops."
 _MAMBA = "vllm.model_executor.layers.mamba.ops."
 
 
@@ -100,6 +102,89 @@ def state_passing() -> Run:
     )
 
 
+def kda_prefill(lengths: Sequence[int]) -> Run:
+    import_module("vllm._flashkda_C")
+    flash, tokens, size = torch.ops._flashkda_C, sum(lengths), len(lengths)
+    q, k, v, gate, out = (normal(1, tokens, 32, 128) for _ in range(5))
+    initial, final = (normal(size, 32, 128, 128, dtype=F32) for _ in range(2))
+    space = torch.empty(
+        flash.get_workspace_size(tokens, 32, size), dtype=torch.uint8, device="cuda"
+    )
+    beta, a_log, bias = normal(1, tokens, 32), normal(32, dtype=F32), normal(32, 128, dtype=F32)
+    operands = (q, k, v, gate, beta, 128**-0.5, out, space, a_log, bias, -5.0)
+    return partial(
+        flash.fwd, *operands, cu_seqlens=offsets(lengths), initial_state=initial, final_state=final
+    )
+
+
+def gdn_prefill(lengths: Sequence[int]) -> Run:
+    """It takes g and β already activated, which is not timed."""
+    tokens = sum(lengths)
+    return partial(
+        import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule,
+        *(normal(1, tokens, heads, 128) for heads in (16, 16, 32)),
+        negative(1, tokens, 32),
+        normal(1, tokens, 32).sigmoid(),
+        initial_state=normal(len(lengths), 32, 128, 128, dtype=F32),
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+        cu_seqlens=offsets(lengths).long(),
+    )
+
+
+def kda_decode(size: int) -> Run:
+    return partial(
+        import_module(_KIMI + "third_party.kda.fused_recurrent").fused_recurrent_kda_packed_decode,
+        normal(size, 3 * 4096),
+        normal(1, size, 32, 128),
+        normal(1, size, 32),
+        normal(32, dtype=F32),
+        normal(4096, dtype=F32),
+        -5.0,
+        normal(size + 1, 32, 128, 128, dtype=F32),
+        scattered(size),
+    )
+
+
+def recoverssm(size: int, window: int, *, commit: bool) -> Run:
+    module, tokens = import_module(_KIMI + "recoverssm"), size * window
+    pool = normal(size + 1, 32, 128, 128, dtype=F32)
+    records = module.KDARecoverSSMRecords.allocate(size, 32, window, 128, torch.bfloat16, "cuda")
+    a_log, bias = normal(32, dtype=F32), normal(4096, dtype=F32)
+    starts, slots = offsets([window] * size), scattered(size)
+    operands = (*(normal(1, tokens, 32, 128) for _ in range(4)), normal(1, tokens, 32))
+    verify = partial(
+        module.kda_recoverssm_verify,
+        *operands,
+        a_log,
+        bias,
+        -5.0,
+        pool,
+        records,
+        starts,
+        slots,
+        window,
+    )
+    if not commit:
+        return verify
+    verify()
+    layer = SimpleNamespace(
+        kv_cache=(normal(size + 1, 2 + window, 3 * 4096), pool),
+        recoverssm_records=records,
+        A_log=a_log,
+        dt_bias=bias,
+        local_num_heads=32,
+        head_dim=128,
+        gate_lower_bound=-5.0,
+    )
+    context = module.KDARecoverSSMCommitContext.create(
+        [layer], spec_query_len=window, max_num_reqs=size
+    )
+    accepted = ints(1 + i % window for i in range(size))
+    # The context holds only pointers, so the closure keeps the layer alive.
+    return lambda: (layer, context.commit(accepted, slots, starts))
+
+
 def flash_attention_3(lengths: Sequence[int], **arguments: Any) -> Run:
     import_module("vllm.vllm_flash_attn._vllm_fa3_C")
     attend = import_module("vllm.vllm_flash_attn.flash_attn_interface").flash_attn_varlen_func
@@ -143,6 +228,12 @@ PEERS: dict[str, tuple[str, Callable[[], Run]]] = {
     "ssd_state_passing/8x16": ("vllm", state_passing),
     "ssd_decode/b8": ("vllm", partial(ssd_decode, 8)),
     "ssd_decode/b256": ("vllm", partial(ssd_decode, 256)),
+    **{f"kda_prefill/{name}": ("flashkda", partial(kda_prefill, n)) for name, n in LENGTHS.items()},
+    "gdn_prefill/8x2k": ("fla", partial(gdn_prefill, _EVEN)),
+    "kda_decode/b8": ("vllm", partial(kda_decode, 8)),
+    "kda_decode/b256": ("vllm", partial(kda_decode, 256)),
+    "recoverssm/verify-b128x4": ("vllm", partial(recoverssm, 128, 4, commit=False)),
+    "recoverssm/commit-b128x4": ("vllm", partial(recoverssm, 128, 4, commit=True)),
     "flash_attention/swa513-8x2k": ("fa3", partial(packed, _EVEN, 64, 64, 256, 513)),
     "flash_attention/swa513-ragged": ("fa3", partial(packed, _RAGGED, 64, 64, 256, 513)),
     "flash_attention/swa4096-1x16k": ("fa3", partial(packed, _LONG, 32, 8, 128, 4096)),

@@ -1,7 +1,7 @@
 """Unpacks the peers' kernels from their wheels: `python -m benchmarks.peers.fetch`.
 
 Only the files that the benchmark calls are kept, so none of vLLM's dependencies is needed but torch
-(2.11 or newer, for CUDA 13) and Triton. The folder can be copied to a host with no network.
+(2.11 or newer, for CUDA 13), Triton and einops. The folder can be copied to a host with no network.
 """
 
 import os
@@ -12,8 +12,12 @@ import zipfile
 from pathlib import Path
 
 FOLDER = Path(os.environ.get("PEERS", ".peers"))
-VERSIONS = {"vllm": "0.35.0"}
+VERSIONS = {"vllm": "0.35.0", "fla-core": "0.6.2"}
 _PARTS = (
+    "fla/",
+    "vllm/_flashkda_C",
+    "vllm/models/kimi_k3/nvidia/ops/",
+    "vllm/third_party/flash_linear_attention/",
     "vllm/model_executor/layers/mamba/",
     "vllm/model_executor/warmup/jit_warmup",
     "vllm/triton_utils/",

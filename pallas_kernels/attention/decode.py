@@ -35,6 +35,7 @@ MAX_REQUESTS = 8192  # Each program holds every request's length while it finds 
 _SHORTEST_PIECE = 128
 _PROGRAMS_PER_CORE = 6  # Two full waves, as a core runs three at once.
 _WORKSPACE_BYTES = 24 << 20
+_DECODE_TOKENS = 4  # A capacity with no more tokens for each request counts as decode.
 _MERGE_PIECES, _MERGE_ELEMENTS = 16, 256
 
 
@@ -58,7 +59,9 @@ def decode(
     alone = isinstance(outputs.out, jax.ShapeDtypeStruct)
     tiles = pl.cdiv(call.group, tiling.rows)
     width = call.kv_heads * tiles
-    budget = _WORKSPACE_BYTES if alone else min(_WORKSPACE_BYTES, outputs.out.nbytes)
+    budget = _WORKSPACE_BYTES
+    if not alone and call.tokens > _DECODE_TOKENS * batch.requests:
+        budget = min(budget, outputs.out.nbytes)  # A prefill takes no more than its output's size.
     spare = (budget - 8 * batch.requests - 1024) // (4 * call.heads * (call.v_dim + 1))
     lanes = max(1, _PROGRAMS_PER_CORE * current_device().cores // width)
     splits = min(lanes, spare)

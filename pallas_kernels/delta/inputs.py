@@ -75,6 +75,10 @@ class Rule:
     activate_beta: bool
     beta_range: float
 
+    def bounds_decay(self, inputs: Inputs) -> bool:
+        """Whether keys stay in range when 16 tokens' decay multiplies or divides them."""
+        return self.lower_bound is not None and self.normalize and inputs.k.dtype == jnp.bfloat16
+
     def inverse_norm(self, squares: Array) -> Array:
         return lax.rsqrt(squares + _EPSILON) if self.normalize else jnp.ones_like(squares)
 

@@ -20,9 +20,10 @@ from jaxtyping import Float
 
 from pallas_kernels.batch import Batch
 from pallas_kernels.checkpoint import scan_and_store
-from pallas_kernels.delta import prepare
 from pallas_kernels.delta.chunks import Chunking, Prepared
 from pallas_kernels.delta.inputs import Inputs, Rule
+from pallas_kernels.delta.prepare import prepare
+from pallas_kernels.device import current_device
 from pallas_kernels.launch import Ref, launch
 from pallas_kernels.maths import dot
 from pallas_kernels.schedule import count_lanes, fill_rows, for_each
@@ -38,15 +39,30 @@ class Config:
     rows: int  # Of the state, in one program.
     warps: int
     stages: int
-    preparation: prepare.Config
 
 
-def choose_config(inputs: Inputs, batch: Batch) -> Config:
+def choose_config(inputs: Inputs, batch: Batch, rule: Rule) -> Config:
+    (_, heads, value_dim), device = inputs.v.shape, current_device()
+    width = tile_size(inputs.k.shape[-1], 16)
     if inputs.v.dtype == jnp.float32:  # No tensor cores: every product is unrolled.
-        return Config(16, 16, 4, 1, prepare.Config(4))
-    if inputs.per_channel:
-        return Config(16, 128, 4, 4, prepare.Config(1))
-    return Config(32, 64, 4, 3, prepare.Config(1))
+        return Config(chunk=16, rows=16, warps=4, stages=1)
+    # With few requests, time goes by the number of steps, so chunks are long and slices thin.
+    rows_per_core = batch.requests * heads * value_dim / device.cores
+    if inputs.per_channel and not rule.bounds_decay(
+        inputs
+    ):  # Its preparation is too slow on longer chunks.
+        best = Config(chunk=16, rows=128, warps=4, stages=3)
+        if rows_per_core < 160 or width > 128:
+            best = Config(chunk=16, rows=32, warps=2, stages=4)
+    elif rows_per_core < 48:
+        best = Config(chunk=32, rows=32, warps=4, stages=5 if inputs.per_channel else 4)
+    elif rows_per_core < 160 or not inputs.per_channel or width > 128:
+        best = Config(chunk=32, rows=64, warps=4, stages=3)
+    else:
+        best = Config(chunk=16, rows=128, warps=4, stages=3)
+    stage_bytes = 2 * best.chunk * (3 * width + best.rows + 2 * best.chunk)
+    room = (device.shared_bytes - 2 * best.rows * (width + best.chunk)) // stage_bytes
+    return dataclasses.replace(best, stages=max(1, min(best.stages, room)))
 
 
 def prefill(
@@ -55,9 +71,8 @@ def prefill(
     batch: Batch,
     *,
     rule: Rule,
-    config: Config | None = None,
 ) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "slots heads value_dim key_dim"]]:
-    config = config or choose_config(inputs, batch)
+    config = choose_config(inputs, batch, rule)
     tokens = len(inputs.v)
     _, heads, value_dim, key_dim = pool.shape
     chunking = Chunking.of(batch, config.chunk)
@@ -90,7 +105,7 @@ def prefill(
         for_each(lane, lanes, batch.count, run)
         fill_rows(o, batch.tokens, tokens, head, dims, lane=lane, lanes=lanes)
 
-    prepared = prepare.prepare(inputs, batch, chunking, rule, config.preparation)
+    prepared = prepare(inputs, batch, chunking, rule)
     results = launch(
         kernel,
         name="delta_scan",

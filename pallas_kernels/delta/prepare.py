@@ -21,22 +21,13 @@ from pallas_kernels.schedule import for_each, tile_lanes
 from pallas_kernels.tiles import Axis, block, divide, iota, load, load_f32, store, tile_size
 
 _SAFE_TOKENS = 16  # A bounded gate's decay over so many, and its inverse, fit in bfloat16.
+_CHANNELS = 32  # Of a per-channel gate, at a time. More would spill registers.
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
-    warps: int
-    channels: int = 64  # Of a per-channel gate, at a time.
-    heads: int = 1
-
-
-def prepare(
-    inputs: Inputs, batch: Batch, chunking: Chunking, rule: Rule, config: Config
-) -> Prepared:
+def prepare(inputs: Inputs, batch: Batch, chunking: Chunking, rule: Rule) -> Prepared:
     tokens, heads, _ = inputs.v.shape
     # With a scalar gate, the value heads of one key head share its products, and one program.
     width = heads if inputs.per_channel else inputs.k.shape[1]
-    width //= config.heads
     lanes = tile_lanes(pl.cdiv(tokens, chunking.size), batch.requests * (1 + chunking.shifts))
 
     def kernel(program: Array, inputs: Inputs, batch: Batch, out: Prepared) -> None:
@@ -50,16 +41,9 @@ def prepare(
             @pl.when(batch.slots(request).live & (first < end))
             def _() -> None:
                 chunk = _Chunk(inputs, out, rule, item, chunking.rows(first, start, end))
+                (chunk.per_channel if inputs.per_channel else chunk.scalar)(head)
 
-                def one(j):
-                    if inputs.per_channel:
-                        chunk.per_channel(head * config.heads + j, config.channels)
-                    else:
-                        chunk.scalar(head * config.heads + j)
-
-                one(0) if config.heads == 1 else for_each(0, 1, config.heads, one)
-
-        for_each(lane, lanes, chunking.count(batch), run)
+        for_each(lane, lanes, chunking.count(batch), run, chunking.capacity(batch, tokens))
 
     results = launch(
         kernel,
@@ -67,7 +51,9 @@ def prepare(
         inputs={"inputs": inputs, "batch": batch},
         outputs={"out": chunking.workspace(inputs, batch)},
         programs=lanes * width,
-        warps=config.warps,
+        # With one warp, the many small products need no barriers. float32 needs more registers.
+        warps=4 if inputs.v.dtype == jnp.float32 else 1,
+        stages=3 if inputs.per_channel else 2,
     )
     return Prepared(*results["out"])
 
@@ -120,29 +106,32 @@ class _Chunk:
 
         for_each(0, 1, per_key, value_head)
 
-    def per_channel(self, head: Array, channels: int) -> None:
+    def per_channel(self, head: Array) -> None:
         inputs, rule = self.inputs, self.rule
-        key_dim = inputs.k.shape[2]
-        width = tile_size(key_dim, 16, channels)
+        key_dim, key_head = inputs.k.shape[2], inputs.key_head(head)
+        width = tile_size(key_dim, 16, _CHANNELS)
         parts = [block(i, width, key_dim) for i in range(pl.cdiv(key_dim, width))]
         qs, ks = (
-            [load(x, self.rows, inputs.key_head(head), part) for part in parts]
-            for x in (inputs.q, inputs.k)
+            [load(x, self.rows, key_head, part) for part in parts] for x in (inputs.q, inputs.k)
         )
-        gates = [inputs.load_gate(self.rows, head, part) for part in parts]
         beta = load_f32(inputs.beta, self.rows, head)
         q_norm, k_norm = self._inverse_norm(qs), self._inverse_norm(ks)
+        products = self._one_anchor if rule.bounds_decay(inputs) else self._nested_anchors
 
-        bounded = rule.lower_bound is not None and rule.normalize and inputs.v.dtype == jnp.bfloat16
-        products = self._one_anchor if bounded else self._nested_anchors
-        qk = kk = jnp.zeros((self.size, self.size), jnp.float32)
-        for part, q, k, gate in zip(parts, qs, ks, gates, strict=True):
-            g = self._log2_decay(gate).astype(self.small)
+        def add(i: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+            """Loading q and k again, from the cache, is cheaper than holding them."""
+            part = block(i, width, key_dim)
+            q, k = (load(x, self.rows, key_head, part) for x in (inputs.q, inputs.k))
+            g = self._log2_decay(inputs.load_gate(self.rows, head, part)).astype(self.small)
             total = jnp.sum(g.astype(jnp.float32), axis=0)
-            qk, kk, decayed = products(q * q_norm[:, None], k * k_norm[:, None], g, total, qk, kk)
+            qk, kk, decayed = products(q * q_norm[:, None], k * k_norm[:, None], g, total, *sums)
             for ref, tile in zip(self.out.decayed, decayed, strict=True):
                 store(ref, head, self.rows, part, value=tile)
             store(self.out.decay, head, self.item, part, value=exp2(total))
+            return qk, kk
+
+        zeros = jnp.zeros((self.size, self.size), jnp.float32)
+        qk, kk = lax.fori_loop(jnp.int32(0), jnp.int32(len(parts)), add, (zeros, zeros))
         self._finish(head, beta, qk, kk)
 
     def _one_anchor(

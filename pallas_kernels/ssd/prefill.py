@@ -79,9 +79,8 @@ def prefill(
     batch: Batch,
     *,
     rule: StepSize,
-    config: Config | None = None,
 ) -> tuple[Float[Array, "tokens heads dim"], Float[Array, "slots heads dim state"]]:
-    config = config or choose_config(inputs)
+    config = choose_config(inputs)
     tokens, heads, dim = inputs.x.shape
     state_size = pool.shape[-1]
     height, width = tile_size(dim, 16, config.dims), tile_size(state_size, 16)

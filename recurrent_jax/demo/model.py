@@ -1,4 +1,4 @@
-"""The demo's model: a Mamba-2 mixer and a sliding-window attention layer, on random inputs."""
+"""The demo's model: a Mamba-2 mixer, a KDA layer and sliding-window attention, on random inputs."""
 
 import dataclasses
 from collections.abc import Callable
@@ -13,6 +13,12 @@ import recurrent_jax as rj
 Arrays: TypeAlias = dict[str, Any]
 
 PAGE_SIZE = 64
+DRAFTS = 3
+
+_Ops: TypeAlias = tuple[Callable[..., Any], ...]
+_PREFILL: _Ops = (rj.conv_prefill, rj.ssd_prefill, rj.delta_rule_prefill)
+_DECODE: _Ops = (rj.conv_decode, rj.ssd_decode, rj.delta_rule_decode)
+_VERIFY: _Ops = (rj.conv_verify, rj.ssd_verify, rj.delta_rule_verify)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,11 +45,11 @@ class Sizes:
 
     @property
     def pages_per_request(self) -> int:
-        return -(-(max(self.prompts) + self.decode_steps) // PAGE_SIZE)
+        return -(-(max(self.prompts) + self.decode_steps + 1 + DRAFTS) // PAGE_SIZE)
 
 
 FULL = Sizes(
-    "Nemotron-3-Super's Mamba-2 layer and Mistral-7B's attention",
+    "Nemotron-3-Super's Mamba-2, Kimi-Linear's KDA and Mistral-7B's attention",
     prompts=(5000, 1, 700, 35, 1500, 256, 699),
     decode_steps=64,
     ssd_heads=128,
@@ -80,6 +86,8 @@ def make_weights(sizes: Sizes, rng: np.random.Generator) -> Arrays:
         "A": -jnp.geomspace(0.05, 8, sizes.ssd_heads),
         "D": normal(rng, sizes.ssd_heads),
         "dt_bias": normal(rng, sizes.ssd_heads) - 3,
+        "A_log": normal(rng, sizes.heads),
+        "gate_bias": normal(rng, sizes.heads, sizes.head_dim) - 3,
         "norm": 1 + normal(rng, sizes.inner) / 8,
     }
 
@@ -90,6 +98,8 @@ def make_projections(sizes: Sizes, rng: np.random.Generator, *rows: int) -> Arra
         "xBC": normal(rng, *rows, sizes.conv_channels),
         "dt": normal(rng, *rows, sizes.ssd_heads),
         "z": normal(rng, *rows, sizes.inner),
+        "kda": [normal(rng, *rows, sizes.heads, sizes.head_dim) for _ in ("q", "k", "v", "gate")],
+        "beta": normal(rng, *rows, sizes.heads),
         "q": normal(rng, *rows, sizes.heads, sizes.head_dim),
         "k": normal(rng, *rows, sizes.kv_heads, sizes.head_dim),
         "v": normal(rng, *rows, sizes.kv_heads, sizes.head_dim),
@@ -102,6 +112,7 @@ def make_pools(sizes: Sizes) -> Arrays:
     return {
         "conv": jnp.zeros((slots, 3, sizes.conv_channels), jnp.bfloat16),
         "ssd": jnp.zeros((slots, sizes.ssd_heads, sizes.ssd_dim, sizes.state), jnp.float32),
+        "kda": jnp.zeros((slots, sizes.heads, sizes.head_dim, sizes.head_dim), jnp.float32),
         "k": jnp.zeros(cache, jnp.bfloat16),
         "v": jnp.zeros(cache, jnp.bfloat16),
     }
@@ -116,16 +127,18 @@ def step(
     call: Callable[..., Any],
 ) -> tuple[Arrays, Arrays]:
     """One step's outputs and pools. Each op runs as `call(op, *arrays, **options)`."""
-    decoding = plan.capacity.tokens_per_request == 1
-    conv, ssd = (rj.conv_decode, rj.ssd_decode) if decoding else (rj.conv_prefill, rj.ssd_prefill)
-    tokens, pools = plan.capacity.tokens, dict(pools)
+    tokens, speculating = plan.capacity.tokens, plan.capacity.speculative_tokens is not None
+    conv, ssd, kda = (
+        _DECODE if plan.capacity.tokens_per_request == 1 else _VERIFY if speculating else _PREFILL
+    )
 
-    mixed, pools["conv"] = call(
+    new = {}  # The pools; or, from a verify, what a commit needs.
+    mixed, new["conv"] = call(
         conv, inputs["xBC"], weights["conv"], pools["conv"], plan, activation="silu"
     )
     x, b, c = jnp.split(mixed, [sizes.inner, sizes.inner + sizes.groups * sizes.state], axis=1)
     b, c = (m.reshape(tokens, sizes.groups, sizes.state) for m in (b, c))
-    y, pools["ssd"] = call(
+    y, new["ssd"] = call(
         ssd,
         x.reshape(tokens, sizes.ssd_heads, sizes.ssd_dim),
         inputs["dt"],
@@ -143,7 +156,24 @@ def step(
         rj.gated_rms_norm, y, inputs["z"], weights["norm"], group_size=sizes.inner // sizes.groups
     )
 
+    gate = {"A_log": weights["A_log"], "dt_bias": weights["gate_bias"]}
+    o, new["kda"] = call(kda, *inputs["kda"], inputs["beta"], pools["kda"], plan, **gate)
+    if speculating:
+        accepted = 1 + jnp.arange(plan.capacity.requests) % (1 + DRAFTS)  # A sampler would decide.
+        new["ssd"], new["conv"] = call(
+            rj.recoverssm_commit,
+            new["ssd"],
+            new["conv"],
+            pools["ssd"],
+            pools["conv"],
+            plan,
+            accepted,
+        )
+        new["kda"], _ = call(
+            rj.recoverssm_commit, new["kda"], None, pools["kda"], None, plan, accepted
+        )
+
     caches = call(rj.write_kv_cache, inputs["k"], inputs["v"], pools["k"], pools["v"], plan)
-    pools["k"], pools["v"] = caches
+    new["k"], new["v"] = caches
     attended = call(rj.paged_attention, inputs["q"], *caches, plan, window=sizes.window)
-    return {"mamba2": y, "attention": attended}, pools
+    return {"mamba2": y, "kda": o, "attention": attended}, new

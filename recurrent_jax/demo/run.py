@@ -1,4 +1,4 @@
-"""Prefills a ragged batch and decodes from it; reports backends, accuracy and speed."""
+"""Prefills a ragged batch, decodes from it and speculates; reports backends, accuracy and speed."""
 
 import functools
 import time
@@ -25,7 +25,8 @@ def main() -> int:
     print(f"Device: {device.device_kind}, with JAX {jax.__version__}")
     print(f"Shapes: {sizes.name}")
     print(
-        f"Batch:  prompts of {list(sizes.prompts)} tokens, then {sizes.decode_steps} decode steps"
+        f"Batch:  prompts of {list(sizes.prompts)} tokens; {sizes.decode_steps} decode steps; "
+        f"one step with {model.DRAFTS} drafts"
     )
 
     rng = np.random.default_rng(0)
@@ -51,17 +52,32 @@ def _phases(sizes: Sizes) -> list[tuple[str, rj.Plan, int]]:
     count, width = len(sizes.prompts), sizes.pages_per_request
     table = np.random.default_rng(1).permutation(count * width).reshape(count, width)
 
-    def plan(lengths: list[int], computed: list[int], **bounds: int) -> rj.Plan:
-        paging = {"pages": table.size, "page_size": model.PAGE_SIZE, "pages_per_request": width}
+    def plan(lengths: list[int], computed: list[int], **bounds: Any) -> rj.Plan:
+        paging: dict[str, Any] = {
+            "pages": table.size,
+            "page_size": model.PAGE_SIZE,
+            "pages_per_request": width,
+        }
         capacity = rj.Capacity(requests=count + 1, slots=count, **paging, **bounds)
         return rj.plan_batch(
-            lengths, computed=computed, slots=range(count), page_table=table, capacity=capacity
+            lengths,
+            computed=computed,
+            slots=range(count),
+            page_table=table,
+            speculative=True if capacity.speculative_tokens else None,
+            capacity=capacity,
         )
 
     prompts = list(sizes.prompts)
     prefill = plan(prompts, [0] * count, tokens=-(-sum(prompts) // 128) * 128)
     decode = plan([1] * count, prompts, tokens=count + 1, tokens_per_request=1)
-    return [("Prefill", prefill, 1), ("Decode", decode, sizes.decode_steps)]
+    window, decoded = 1 + model.DRAFTS, [n + sizes.decode_steps for n in prompts]
+    verify = plan([window] * count, decoded, tokens=window * (count + 1), speculative_tokens=window)
+    return [
+        ("Prefill", prefill, 1),
+        ("Decode", decode, sizes.decode_steps),
+        ("Speculate", verify, 1),
+    ]
 
 
 def _loop(
@@ -89,12 +105,12 @@ def _check(sizes: Sizes, weights: Arrays, *arguments: Any) -> Arrays:
     """Each op's distance, at each step, from the reference on the same operands."""
 
     def step(inputs: Arrays, pools: Arrays, plan: rj.Plan) -> tuple[Arrays, Arrays]:
-        distances = {}
+        distances: Arrays = {}
 
         def call(op: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
             got, expected = op(*arrays, **options), op(*arrays, **options, backend="reference")
             each = jax.tree.leaves(jax.tree.map(distance, got, expected))
-            distances[op.__name__] = jnp.max(jnp.stack(each))
+            distances[op.__name__] = jnp.max(jnp.stack([distances.get(op.__name__, 0.0), *each]))
             return got
 
         return distances, model.step(sizes, weights, inputs, pools, plan, call)[1]

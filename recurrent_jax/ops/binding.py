@@ -97,5 +97,6 @@ class Binding:
         size, stacks = self.shapes[unit], self._stacks
         if size < needed:
             raise ValueError(f"{name} has {size} {unit}, but plan.capacity.{unit} is {needed}")
-        place = {"layer": stacks.index(), "layers": stacks.layers, "per_layer": size}
-        self.batch = dataclasses.replace(self.batch, **place)
+        self.batch = dataclasses.replace(
+            self.batch, layer=stacks.index(), layers=stacks.layers, per_layer=size
+        )

@@ -1,5 +1,6 @@
 """The checks that every op makes while tracing, and so before any donated array is lost."""
 
+import contextlib
 import math
 import numbers
 from collections.abc import Collection, Sequence
@@ -10,9 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from recurrent_jax.plans.metadata import is_traced
+
 FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
 INTEGERS = tuple(jnp.dtype(f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64))
 
+_FLOAT32 = np.finfo(np.float32)
 _T = TypeVar("_T")
 
 
@@ -66,6 +70,13 @@ def as_array(name: str, value: Any, dtypes: Sequence[Any]) -> Array:
     return jnp.asarray(value)
 
 
+def float_dtype(name: str, value: Any) -> np.dtype:
+    with contextlib.suppress(TypeError):
+        if jnp.dtype(value) in FLOATS:
+            return jnp.dtype(value)
+    raise TypeError(f"{name} must be {' or '.join(map(str, FLOATS))}, got {value!r}")
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, and static under jit; got {value!r}")
@@ -73,6 +84,8 @@ def flag(name: str, value: object) -> bool:
 
 
 def number(name: str, value: object) -> float:
+    if isinstance(value, jax.Array | np.ndarray) and value.ndim == 0 and not is_traced(value):
+        value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a Python number, and static under jit; got {value!r}")
     if math.isnan(value):
@@ -82,8 +95,8 @@ def number(name: str, value: object) -> float:
 
 def positive(name: str, value: object) -> float:
     result = number(name, value)
-    if not 0 < result < math.inf:
-        raise ValueError(f"{name} must be positive and finite, got {result}")
+    if not float(_FLOAT32.tiny) <= result <= float(_FLOAT32.max):
+        raise ValueError(f"{name} must be positive, and within float32's range; got {result}")
     return result
 
 

@@ -7,7 +7,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import jax
 
@@ -54,7 +54,7 @@ class Op:
         self._jitted = functools.lru_cache(maxsize=256)(self._jit)
 
     def __call__(self, backend: str, *arrays: Any, **options: Any) -> Any:
-        one_of("backend", backend, ("auto", *self._implementations))
+        one_of("backend", backend, get_args(Backend))
         with _on_device_of(arrays):
             if backend == "auto":
                 backend = self._choose(arrays)
@@ -80,6 +80,8 @@ class Op:
     def _obstacle(self, backend: str, arrays: tuple[Any, ...]) -> str | None:
         if backend in _PORTABLE:
             return None
+        if backend not in self._implementations:
+            return f"it has only {', '.join(map(repr, self._implementations))}"
         device = current_device()
         if device.capability is None:
             if backend != "pallas":
@@ -93,22 +95,39 @@ class Op:
     def _jit(self, backend: str, **options: Any) -> Implementation:
         """A jitted function whose name records the choice, in jaxprs and in profiles."""
         run = functools.partial(self._implementations[backend], **options)
-        if self._differentiable and backend not in _PORTABLE:
-            run = _with_derivatives(run, functools.partial(self._implementations["xla"], **options))
+        if backend not in _PORTABLE:
+            formula = functools.partial(self._implementations["xla"], **options)
+            run = _with_derivatives(run, formula if self._differentiable else self._refuse)
 
         def call(*arrays: Any) -> Any:
-            return run(*arrays)
+            with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+                return run(*arrays)
 
         call.__name__ = call.__qualname__ = f"{_PREFIX}{self._name}.{backend}"
         return jax.jit(call)
+
+    def _refuse(self, *_: Any) -> Any:
+        raise NotImplementedError(
+            f"{self._name} is for inference, and has no derivative; the dense ops have one"
+        )
 
 
 def backends_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[tuple[str, str]]:
     """The `(op, backend)` of each of this library's calls in `fn(*args, **kwargs)`, in order.
 
-    It traces `fn` as `jax.jit` would, and runs nothing. Arrays may be `jax.ShapeDtypeStruct`.
+    It traces `fn` on its array arguments, and runs nothing. Arrays may be `jax.ShapeDtypeStruct`.
     """
-    equations = compat.equations(jax.make_jaxpr(fn)(*args, **kwargs))
+    leaves, tree = jax.tree.flatten((args, kwargs))
+
+    def run(arrays: list[Any]) -> Any:
+        merged = (
+            leaf if array is None else array for leaf, array in zip(leaves, arrays, strict=True)
+        )
+        args, kwargs = jax.tree.unflatten(tree, merged)
+        return fn(*args, **kwargs)
+
+    arrays = [leaf if hasattr(leaf, "shape") else None for leaf in leaves]
+    equations = compat.equations(jax.make_jaxpr(run)(arrays))
     names = (str(equation.params.get("name", "")) for equation in equations)
     parts = (name.split(".") for name in names if name.startswith(_PREFIX))
     return [(op, backend) for _, op, backend in parts]

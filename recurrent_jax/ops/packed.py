@@ -8,8 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.batch import Batch, Slots
+from pallas_kernels.tiles import cdiv, iota
 
 _Carry = TypeVar("_Carry")
+_GROUP = 8
 
 
 def keep(mask: Array, x: Array) -> Array:
@@ -49,6 +51,19 @@ def repeat(count: Array, body: Callable[[Array, _Carry], _Carry], carry: _Carry)
     """A loop whose length is known only on the device."""
     result: _Carry = lax.fori_loop(jnp.int32(0), count.astype(jnp.int32), body, carry)
     return result
+
+
+def over_requests(batch: Batch, body: Callable[[Array, _Carry], _Carry], carry: _Carry) -> _Carry:
+    """Calls `body` on a few requests at a time, up to the last that has tokens.
+
+    The final group is filled up with the table's last column, which is empty.
+    """
+    size = min(_GROUP, batch.requests)
+
+    def group(i: Array, carry: _Carry) -> _Carry:
+        return body(jnp.minimum(i * size + iota(size), batch.requests), carry)
+
+    return repeat(cdiv(batch.count, size), group, carry)
 
 
 def split_time(x: Array, size: int) -> Array:

@@ -6,6 +6,7 @@ import numpy as np
 
 from pallas_kernels.batch import CHECKPOINT_ALIGNMENT
 from recurrent_jax.plans.metadata import MAX_POSITION, IntArray, Ints, counts, first_where, integer
+from recurrent_jax.plans.slots import Numbering, slots_at
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,34 @@ class CheckpointPolicy:
         valid = (start % self.hash_block_size == 0) & (column >= start // size)
         valid &= (offset >= self.hash_block_size) & (offset % CHECKPOINT_ALIGNMENT == 0)
         return np.where(valid, offset, 0), np.where(valid, column, -1)
+
+
+def chosen_checkpoints(
+    policy: CheckpointPolicy,
+    table: IntArray | None,
+    lengths: IntArray,
+    computed: IntArray,
+    size: int,
+) -> tuple[IntArray, IntArray]:
+    """The offsets and slots that a policy picks from a slot table with blocks of `size`."""
+    if not isinstance(policy, CheckpointPolicy):
+        raise TypeError(f"checkpoint_policy must be a CheckpointPolicy, got {policy!r}")
+    if table is None:
+        raise ValueError("checkpoint_policy takes its slots from slot_table, which must be given")
+    offsets, columns = policy.choose(lengths, computed, size)
+    return offsets, slots_at(table, columns)
+
+
+def given_checkpoints(
+    offsets: Ints | None, slots: Ints | None, numbering: Numbering, size: int
+) -> tuple[IntArray, IntArray]:
+    if offsets is None and slots is None:
+        return np.zeros(size, np.int64), np.full(size, -1, np.int64)
+    if offsets is None or slots is None:
+        raise ValueError("checkpoint_offsets and checkpoint_slots must be given together")
+    return counts("checkpoint_offsets", offsets, size), numbering.vector(
+        "checkpoint_slots", slots, size
+    )
 
 
 def check_offsets(offsets: IntArray, lengths: IntArray, speculative: np.ndarray) -> None:

@@ -77,14 +77,18 @@ class Plan:
 
         Args:
             accepted: How many of its tokens each request keeps, clamped to 0 … its length; all by
-                default. One entry per request of the capacity. If the capacity speculates, only
-                speculative requests read it: pass what `recoverssm_commit` got. Otherwise it moves
-                positions alone, as a recurrent state has taken in every token that it was given.
+                default. One entry per request of the capacity. With slots, only speculative
+                requests read it, since other states have taken in every token that they were given.
         """
         batch, requests = batch_of(self), iota(self.capacity.requests)
         lengths = steps = self.lengths
         speculative = batch.column(fields.SPECULATIVE) > 0
         if accepted is not None:
+            if self.capacity.slots and not batch.speculative_tokens:
+                raise ValueError(
+                    "accepted cannot take tokens back out of a recurrent state: set "
+                    "capacity.speculative_tokens, and use the verify ops"
+                )
             steps = jnp.clip(accepted_counts(self, accepted), 0, lengths)
             if batch.speculative_tokens:
                 steps = jnp.where(speculative, steps, lengths)

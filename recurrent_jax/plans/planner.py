@@ -4,7 +4,12 @@ import numpy as np
 
 from pallas_kernels import batch
 from recurrent_jax.plans.capacity import Capacity, check_bound, check_fits
-from recurrent_jax.plans.checkpoints import CheckpointPolicy, check_offsets
+from recurrent_jax.plans.checkpoints import (
+    CheckpointPolicy,
+    check_offsets,
+    chosen_checkpoints,
+    given_checkpoints,
+)
 from recurrent_jax.plans.metadata import IntArray, Ints, Table, counts
 from recurrent_jax.plans.pages import plan_pages
 from recurrent_jax.plans.plan import Plan
@@ -66,6 +71,10 @@ def plan_batch(
     _check_paired(capacity, "block_size", slot_table=slot_table)
     _check_paired(capacity, "speculative_tokens", speculative=speculative)
     _check_optional(capacity, "slots", source_slots=source_slots)
+    if capacity.key_tokens and key_lengths is None:
+        raise ValueError("capacity.key_tokens is set, so key_lengths must be given")
+    if source_slots is not None and computed is None:
+        raise ValueError("source_slots needs computed: a request with none starts from zeros")
     _check_optional(
         capacity,
         "checkpoints",
@@ -113,41 +122,22 @@ def plan_batch(
         writes["slot_table's boundary slots"] = np.where(verified & live & crosses, first, -1)
     if capacity.checkpoints:
         if checkpoint_policy is None:
-            offsets, saved = _given_checkpoints(
+            offsets, saved = given_checkpoints(
                 checkpoint_offsets, checkpoint_slots, numbering, size
             )
-        elif checkpoint_offsets is not None or checkpoint_slots is not None or by_block is None:
-            raise ValueError(
-                "checkpoint_policy needs slot_table, and excludes checkpoint_offsets and "
-                "checkpoint_slots"
-            )
-        elif not isinstance(checkpoint_policy, CheckpointPolicy):
-            raise TypeError(
-                f"checkpoint_policy must be a CheckpointPolicy, got {checkpoint_policy!r}"
+        elif checkpoint_offsets is None and checkpoint_slots is None:
+            prefills = np.where(verified, 0, new)
+            offsets, saved = chosen_checkpoints(
+                checkpoint_policy, by_block, prefills, before, block_size
             )
         else:
-            offsets, columns = checkpoint_policy.choose(
-                np.where(verified, 0, new), before, block_size
-            )
-            saved = slots_at(by_block, columns)
+            raise ValueError("checkpoint_policy excludes checkpoint_offsets and checkpoint_slots")
         offsets = np.where(live & (saved >= 0), offsets, 0)
         check_offsets(offsets, new, verified)
         writes["checkpoint_slots"] = np.where(offsets > 0, saved, -1)
         used[batch.CHECKPOINT], used[batch.CHECKPOINT_SLOT] = offsets, writes["checkpoint_slots"]
     check_conflicts(writes, source, reads=live & (before > 0))
     return Plan(table, capacity)
-
-
-def _given_checkpoints(
-    offsets: Ints | None, slots: Ints | None, numbering: Numbering, size: int
-) -> tuple[IntArray, IntArray]:
-    if offsets is None and slots is None:
-        return np.zeros(size, np.int64), np.full(size, -1, np.int64)
-    if offsets is None or slots is None:
-        raise ValueError("checkpoint_offsets and checkpoint_slots must be given together")
-    return counts("checkpoint_offsets", offsets, size), numbering.vector(
-        "checkpoint_slots", slots, size
-    )
 
 
 def _check_optional(capacity: Capacity, field: str, **arguments: object) -> None:

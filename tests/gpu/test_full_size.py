@@ -5,12 +5,22 @@ import pytest
 
 import recurrent_jax as rj
 from benchmarks.accuracy import distance
+from benchmarks.lengths import LENGTHS
 from benchmarks.workloads import Builder, workloads
-from tests.support import BF16, TOLERANCE
 
 pytestmark = pytest.mark.gpu
 
-WORKLOADS = workloads(Builder())
+MAKE = Builder()
+WORKLOADS = workloads(MAKE) | {
+    "checkpoints/conv": MAKE.conv(LENGTHS["ragged"], checkpoints=True),
+    "checkpoints/ssd": MAKE.ssd([16000, 300], checkpoints=True),
+    "checkpoints/kda": MAKE.delta([16000], checkpoints=True),
+    "checkpoints/kda-softplus": MAKE.delta([16000], "softplus", checkpoints=True),
+    "checkpoints/kda-ragged": MAKE.delta(LENGTHS["ragged"], checkpoints=True),
+    "checkpoints/gdn": MAKE.delta(LENGTHS["ragged"], "scalar", checkpoints=True),
+    "checkpoints/gdn-long": MAKE.delta([16000], "scalar", checkpoints=True),
+    "kda_prefill/3x5k": MAKE.delta([5000] * 3),
+}
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -21,6 +31,6 @@ def test_matches_the_reference_on_every_run(name):
     assert backend in ("pallas", "triton")
     run = jax.jit(call.function())
     first = run(*arguments)
-    assert distance(first, jax.jit(call.function("reference"))(*arguments)) <= TOLERANCE[BF16]
+    assert distance(first, jax.jit(call.function("reference"))(*arguments)) <= 1e-2
     for _ in range(20):
         assert distance(run(*arguments), first) == 0

@@ -8,6 +8,7 @@ import pytest
 import recurrent_jax as rj
 from tests.probes import paged_plan, pool_plan
 from tests.support import BF16, F32, FP8, assert_close, jitted, normal
+from tests.test_delta_faults import ACTIVATED
 
 pytestmark = pytest.mark.gpu
 
@@ -84,3 +85,45 @@ def test_more_than_65535_requests_times_heads(op):
     y, pool = op(x, np.ones((8192, 32), F32), np.zeros(32, F32), ones, ones, pool, plan)
     assert_close(y, x)
     assert_close(pool[..., 0], x)
+
+
+@pytest.mark.parametrize("op", [rj.delta_rule_decode, rj.delta_rule_prefill])
+@pytest.mark.parametrize("gate", [(), (16,)], ids=["gdn", "kda"])
+def test_2048_one_token_requests_of_32_heads(op, gate):
+    v = normal(np.random.default_rng(0), 2048, 32, 16)
+    key, pool = np.tile(np.eye(1, 16, dtype=F32), (2048, 32, 1)), jnp.zeros((2048, 32, 16, 16))
+    g, beta = np.zeros((2048, 32, *gate), F32), np.ones((2048, 32), F32)
+    o, _ = op(key, key, v, g, beta, pool, pool_plan([1] * 2048, pool), **ACTIVATED)
+    assert_close(o, v)
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas", "triton"])
+def test_the_delta_rule_and_its_companions_on_the_last_slots_of_5_gib_pools(backend):
+    pools = jnp.zeros((40960, 4, 128, 128), BF16), jnp.zeros((40960, 2, 32768), BF16)
+    key, v = np.tile(np.eye(1, 128, dtype=BF16), (20, 4, 1)), np.ones((20, 4, 128), BF16)
+    operands, raw = (key, key, v, np.zeros((20, 4), F32), v[..., 0]), np.ones((20, 32768), BF16)
+    options = ACTIVATED | {"backend": backend}
+
+    def export(pool, conv_pool):
+        saved = np.ones((1, 4, 128, 128), F32)
+        return rj.export_checkpoints(
+            raw, saved, conv_pool, pool, [0, 20], [16], [40959], backend=backend
+        )[::-1]
+
+    def serve(pool, conv_pool):
+        saving = {"slots": [40958], "checkpoint_offsets": [16], "checkpoint_slots": [40957]}
+        _, pool = rj.delta_rule_prefill(*operands, pool, pool_plan([20], pool, **saving), **options)
+        _, pool = rj.delta_rule_decode(
+            *operands, pool, pool_plan([1], pool, 20, slots=[40956]), **options
+        )
+        plan = pool_plan([4], pool, 20, source_slots=[40959], slots=[40955], speculative=True)
+        _, records = rj.delta_rule_verify(*operands, pool, plan, **options)
+        _, window = rj.conv_verify(raw, np.ones((32768, 3), F32), conv_pool, plan, backend=backend)
+        return rj.recoverssm_commit(records, window, pool, conv_pool, plan, [1], backend=backend)
+
+    pools = jax.jit(export, donate_argnums=(0, 1))(*pools)
+    assert [touched(pool) for pool in pools] == [[40959]] * 2
+    if backend != "triton":
+        pools = jax.jit(serve, donate_argnums=(0, 1))(*pools)
+        assert [touched(pool) for pool in pools] == [list(range(40955, 40960)), [40955, 40959]]
+        assert all((pool[40955] == 1).all() for pool in pools)

@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.compiles, pytest.mark.slow]
 
 WORKLOADS = workloads(Builder())
 
-# Bytes that one thread may spill at the benchmark's shapes. Attention's fastest tiles spill some.
+# Bytes that one thread may spill at the benchmark's shapes. Some of the fastest tiles do.
 SPILL_LIMITS = {
     "conv_prefill": 0,
     "conv_decode": 0,
@@ -28,6 +28,17 @@ SPILL_LIMITS = {
     "ssd_prefill": 32,
     "ssd_decode": 0,
     "ssd_state_passing": 0,
+    "ssd_activate": 0,
+    "ssd_verify": 32,
+    "delta_prepare": 0,
+    "delta_scan": 32,
+    "delta_decode": 0,
+    "delta_activate": 0,
+    "delta_verify": 32,
+    "conv_verify": 0,
+    "commit_states": 0,
+    "commit_windows": 0,
+    "checkpoint_export": 0,
     "gated_rms_norm": 0,
     "attention_prefill": 320,
     "attention_decode": 0,
@@ -58,9 +69,12 @@ def test_workload_is_lean_on_an_h100(name):
     memory = compiled.memory_analysis()
     assert memory.alias_size_in_bytes == size(state)
     assert largest_copy(compiled) == 0
-    # The output of a cache write is its new rows.
-    outputs = jax.eval_shape(call.function("xla"), state, arrays)[1] or arrays["k"]
-    assert memory.temp_size_in_bytes <= (2**25 - 1 if "decode" in name else size(outputs))
+    if name.startswith(("kda_prefill", "gdn_prefill")):
+        limit = 2 * size(arrays)
+    else:  # Decode steps have a fixed allowance, and ops that only write need nothing.
+        outputs = jax.eval_shape(call.function("xla"), state, arrays)[1]
+        limit = 2**25 - 1 if "decode" in name or "verify" in name else size(outputs) or 1024
+    assert memory.temp_size_in_bytes <= limit
 
 
 def test_a_copied_pool_is_seen():
@@ -124,6 +138,25 @@ def conv_call(length, channels, taps, dtype):
     )
 
 
+def delta_call(lengths, gate, key_dim, dtype, window=None):
+    call = Builder().delta(lengths, gate, window=window, checkpoints=max(lengths) > 16)
+
+    def resized(name, x):
+        if name == "plan":
+            return x
+        shape = (*x.shape[:-1], key_dim) if x.shape[-1] == 128 and name != "v" else x.shape
+        return Random(shape, dtype)
+
+    arrays, state = (
+        {name: resized(name, x) for name, x in d.items()} for d in (call.arrays, call.state)
+    )
+    return dataclasses.replace(call, arrays=arrays, state=state)
+
+
+def commit_call(window):
+    return Builder().commit(3, window)
+
+
 def norm_call(size, dtype):
     rows = Random((5, size), dtype)
     return Call(rj.gated_rms_norm, {"x": rows, "gate": rows, "weight": Random((size,), F32)})
@@ -141,23 +174,49 @@ SHAPES = [
         (8, 128, 128, BF16, FP8, 128, 98304),
     ]],
     *[(conv_call, length, *sizes) for length in (1, 99) for sizes in [(1, 2, F32), (999, 7, F16)]],
+    (delta_call, [999], "bounded", 128, BF16),
+    (delta_call, [99] * 9, "bounded", 256, BF16),
+    (delta_call, [99] * 9, "softplus", 80, F16),
+    (delta_call, [999], "scalar", 256, F16),
+    (delta_call, [99] * 9, "scalar", 128, BF16),
+    (delta_call, [99], "softplus", 128, F32),
+    (delta_call, [1], "scalar", 1, F32),
+    (delta_call, [3], "bounded", 80, F16, 8),
+    (commit_call, 8),
     (norm_call, 1, F32),
     (norm_call, 32768, BF16),
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("target", [H100, A100, L4], ids=lambda target: target.architecture)
-@pytest.mark.parametrize("shape", SHAPES, ids=lambda s: "-".join(map(str, (s[0].__name__, *s[1:]))))
+@pytest.mark.parametrize("target", [H100, L4], ids=lambda target: target.architecture)
+@pytest.mark.parametrize("shape", SHAPES, ids=lambda s: f"{s[0].__name__}{SHAPES.index(s)}")
 def test_other_shapes_fit(target, shape):
     call = shape[0](*shape[1:])
-    arguments = (target, call.function("pallas"), *call.shapes())
-    if target == A100 and "k_scale" in call.options:
-        with pytest.raises(NotImplementedError, match="fp8"):
-            compile_for(*arguments)
-        return
-    _, kernels = compile_for(*arguments, donate=(0,))
+    _, kernels = compile_for(target, call.function("pallas"), *call.shapes(), donate=(0,))
     assert kernels
     assert not any(re.search(r"mma\S*tf32", kernel.ptx) for kernel in kernels)
+
+
+@pytest.mark.parametrize(
+    "name", ["ssd_prefill/8x2k", "kda_prefill/1x16k", "flash_attention/swa513-8x2k"]
+)
+def test_the_largest_tiles_fit_an_a100(name):
+    call = WORKLOADS[name]
+    assert compile_for(A100, call.function("pallas"), *call.shapes(), donate=(0,))[1]
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas"])
+def test_a_commit_copies_no_stack(backend):
+    call = Builder(shrink=8).commit(2, 4, pool=200)
+    state, arrays = call.shapes()
+    stacked = {name: arrays[name] for name in ("records", "conv_window")}
+    state, stacked = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((3, *x.shape), x.dtype), (state, stacked)
+    )
+    compiled, _ = compile_for(H100, call.function(backend), state, arrays | stacked, donate=(0,))
+    memory = compiled.memory_analysis()
+    assert memory.alias_size_in_bytes == size(state)
+    assert memory.temp_size_in_bytes < size(state["conv_pool"])
 
 
 @pytest.mark.parametrize("backend", ["xla", "pallas"])

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import recurrent_jax as rj
+from benchmarks.lengths import LENGTHS
 from benchmarks.offline import H100, assemble
 from benchmarks.workloads import Builder
-from tests.support import F32, assert_close, normal
+from pallas_kernels.export import Inputs, Layout
+from tests.support import F32, assert_close, normal, same_bits
 
 pytestmark = [pytest.mark.compiles, pytest.mark.slow]
 
@@ -21,21 +23,38 @@ def constants(options):
     return {name: value for name, value in options.items() if name.isupper()}
 
 
-def test_state_passing_compiles_without_spills():
+def state_passing_launch():
+    from pallas_kernels.ssd.state_passing_triton import launch_arguments
+
+    _, arrays = Builder().state_passing().shapes()
+    return launch_arguments(*(arrays[name] for name in ORDER), F32)
+
+
+def export_launch():
+    from pallas_kernels.export_triton import launch_arguments
+
+    state, arrays = Builder().export(LENGTHS["ragged"]).shapes()
+    flat = [
+        jax.ShapeDtypeStruct((len(x), 32 * 128 * 128), F32)
+        for x in (arrays["checkpoint"], state["pool"])
+    ]
+    indices = (arrays[name] for name in ("cu_seqlens", "checkpoint_offsets", "checkpoint_slots"))
+    inputs = Inputs(arrays["raw_qkv"], flat[0], *indices, None)
+    return launch_arguments(inputs, state["conv_pool"], flat[1], Layout(3, -1, 1, 65))
+
+
+@pytest.mark.parametrize("launch", [state_passing_launch, export_launch])
+def test_compiles_without_spills(launch):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from pallas_kernels.ssd.state_passing_triton import kernel, launch_arguments
-
-    _, arrays = Builder().state_passing().shapes()
-    operands, options = launch_arguments(*(arrays[name] for name in ORDER), F32)
-    types = ["*fp32" if x.dtype == F32 else "*i32" for x in (*operands, options["out_shape"])]
-    signature = dict(zip(kernel.arg_names, types, strict=False))
+    operands, options = launch()
+    kernel, fixed = options["kernel"], constants(options)
+    names = {"float32": "*fp32", "bfloat16": "*bf16", "int32": "*i32"}
+    types = [names[x.dtype.name] for x in jax.tree.leaves((operands, options["out_shape"]))]
+    signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(fixed), strict=True))
     aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(types))}
-    fixed = constants(options)
-    source = triton.compiler.ASTSource(
-        kernel, signature | dict.fromkeys(fixed, "constexpr"), fixed, aligned
-    )
+    source = triton.compiler.ASTSource(kernel, signature, fixed, aligned)
     compiled = triton.compile(
         source, GPUTarget("cuda", 90, 32), {"num_warps": options["num_warps"]}
     )
@@ -43,7 +62,7 @@ def test_state_passing_compiles_without_spills():
     assert assemble(H100, compiled.name, compiled.asm["ptx"], None).spill_bytes == 0
 
 
-def test_state_passing_in_the_interpreter(monkeypatch):
+def test_in_the_interpreter(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")  # Triton reads it on import, hence a new process.
     subprocess.run([sys.executable, "-m", __name__], check=True)
 
@@ -58,14 +77,27 @@ class Pointer:
         return self.array.ctypes.data
 
 
-def interpret_state_passing():
-    from triton.runtime.interpreter import GridExecutor
+def interpret_export():
+    from pallas_kernels.export_triton import kernel, launch_arguments
 
+    rng = np.random.default_rng(0)
+    raw, saved = normal(rng, 30, 2100), normal(rng, 4, 1, 1, 2100)
+    stacks = normal(rng, 2, 5, 4, 2100), normal(rng, 2, 5, 1, 1, 2100)
+    indices = [np.array(x, np.int32) for x in ([0, 9, 20, 25, 30], [7, 2, 3, 0], [4, 2, 0, 1])]
+    expected = rj.export_checkpoints(
+        raw, saved, *stacks, *indices, state_len=3, null_slot=0, layer=1
+    )
+    expected = [np.array(x) for x in expected]
+    pools = stacks[0].reshape(10, 4, 2100), stacks[1].reshape(10, 2100)
+    inputs = Inputs(raw, saved.reshape(4, -1), *indices, np.ones(1, np.int32))
+    operands, options = launch_arguments(inputs, *pools, Layout(3, 0, 2, 5))
+    kernel[options["grid"]](*map(Pointer, (*operands, *pools)), **constants(options))
+    assert all(map(same_bits, stacks, expected))
+
+
+def interpret_state_passing():
     from pallas_kernels.ssd.state_passing_triton import kernel, launch_arguments
 
-    # These two would copy torch tensors to the host and back.
-    GridExecutor._init_args_hst = lambda _, args, kwargs: (args, kwargs)
-    GridExecutor._restore_args_dev = lambda *_: None
     rng = np.random.default_rng(0)
     states, sums = normal(rng, 6, 2, 1100), -np.abs(normal(rng, 2, 6, 4))
     owners = np.array([1, 1, 0, 7, 1, -1], np.int32)
@@ -79,4 +111,10 @@ def interpret_state_passing():
 
 
 if __name__ == "__main__":
+    from triton.runtime.interpreter import GridExecutor
+
+    # These two would copy torch tensors to the host and back.
+    GridExecutor._init_args_hst = lambda _, args, kwargs: (args, kwargs)
+    GridExecutor._restore_args_dev = lambda *_: None
     interpret_state_passing()
+    interpret_export()

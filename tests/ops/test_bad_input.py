@@ -26,7 +26,16 @@ SSD = {"x": ones(6, 4, 2), "dt": ones(6, 4), "A": ones(4), "B": ones(6, 2, 5), "
 KV = {"k": ones(6, 2, 8), "v": ones(6, 2, 3)}
 CACHES = {"k_cache": ones(3, 4, 2, 8), "v_cache": ones(3, 4, 2, 3), "plan": PLAN}
 FP8_CACHES = {name: CACHES[name].astype(FP8) for name in ("k_cache", "v_cache")}
+DELTA = {
+    "q": ones(6, 2, 5),
+    "k": ones(6, 2, 5),
+    "v": ones(6, 4, 2),
+    "gate": ones(6, 4),
+    "beta": ones(6, 4),
+}
 VALID = {
+    rj.delta_rule: {name: x[None] for name, x in DELTA.items()},
+    rj.delta_rule_prefill: DELTA | {"pool": ones(3, 4, 2, 5), "plan": PLAN},
     rj.causal_conv: {"x": ones(1, 6, 8), "weight": ones(8, 4)},
     rj.conv_prefill: CONV,
     rj.ssd: {name: x if name == "A" else x[None] for name, x in SSD.items()},
@@ -40,6 +49,31 @@ VALID = {
 }
 
 BAD_VALUES = [
+    (
+        rj.delta_rule,
+        {"initial_state": ones(1, 4, 5, 2)},
+        "initial_state must have shape.*value_dim=2",
+    ),
+    (rj.delta_rule_prefill, {"lower_bound": -5.5}, "lower_bound must be from -5.0 up to 0"),
+    (rj.delta_rule_prefill, {"lower_bound": 0}, "lower_bound must be from -5.0 up to 0"),
+    (rj.delta_rule_prefill, {"gate": ones(6, 4, 2)}, "gate must have shape.*key_dim=5"),
+    (rj.delta_rule_prefill, {"dt_bias": ones(4, 5)}, r"dt_bias must have shape \[heads=4\]"),
+    (
+        rj.delta_rule_prefill,
+        {"q": ones(6, 3, 5), "k": ones(6, 3, 5)},
+        "3 key_heads of q must divide",
+    ),
+    (
+        rj.delta_rule_prefill,
+        {"A_log": ones(4), "activate_gate": False},
+        "A_log is part of the gate",
+    ),
+    (
+        rj.delta_rule_prefill,
+        {"negative_eigenvalues": True, "activate_beta": False},
+        "activate_beta=False",
+    ),
+    (rj.write_kv_cache, FP8_CACHES | {"k_scale": 1e-50, "v_scale": 1}, "k_scale must be positive"),
     (rj.causal_conv, {"initial_state": ones(1, 4, 8)}, r"initial_state must have shape.*history=3"),
     (rj.causal_conv, {"x": ones(1, 0, 8)}, "x must not be empty"),
     (rj.conv_prefill, {"x": ones(5, 8)}, r"x must have shape \[tokens=6.*capacity.tokens"),
@@ -87,6 +121,7 @@ BAD_VALUES = [
     ),
 ]
 BAD_TYPES = [
+    (rj.ssd_state_passing, {"out_dtype": "foo"}, "out_dtype must be"),
     (rj.conv_prefill, {"x": ones(6, 8, dtype=np.int32)}, "x must have dtype"),
     (rj.conv_prefill, {"weight": [[1.0] * 4] * 8}, "weight must be a JAX or NumPy array"),
     (rj.conv_prefill, {"plan": [5]}, "plan must be a Plan"),
@@ -118,6 +153,21 @@ def test_names_the_argument_and_loses_no_pool(error, op, change, message):
 @pytest.mark.parametrize("op", VALID)
 def test_the_unchanged_arguments_are_valid(op):
     assert rj.backends_of(lambda: op(**VALID[op], backend="xla")) == [(op.__name__, "xla")]
+
+
+@pytest.mark.parametrize("op", VALID)
+def test_strict_promotion_rules_are_no_obstacle(op, backend):
+    arguments = {n: x.astype(BF16) if hasattr(x, "dtype") else x for n, x in VALID[op].items()}
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        assert rj.backends_of(op, **arguments, backend=backend) == [(op.__name__, backend)]
+
+
+def test_a_serving_kernel_says_that_it_has_no_derivative():
+    def loss(q):
+        return rj.packed_attention(**VALID[rj.packed_attention] | {"q": q}, backend="pallas").sum()
+
+    with pytest.raises(NotImplementedError, match="packed_attention is for inference"):
+        jax.grad(loss)(ones(6, 4, 8))
 
 
 def test_decode_ops_refuse_a_plan_that_allows_prefills():

@@ -9,10 +9,10 @@ from tests import oracles
 from tests.support import (
     BACKENDS,
     BF16,
+    CHECKPOINTED,
     DECODES,
     F16,
     F32,
-    CHECKPOINTED,
     assert_close,
     check_pool_op,
     jitted,
@@ -48,7 +48,9 @@ def test_dense_starts_from_zeros(backend):
     assert state.ravel().tolist() == [0, 4, 5]
 
 
-@pytest.mark.parametrize(("op", "requests"), [(rj.conv_prefill, CHECKPOINTED), (rj.conv_decode, DECODES)])
+@pytest.mark.parametrize(
+    ("op", "requests"), [(rj.conv_prefill, CHECKPOINTED), (rj.conv_decode, DECODES)]
+)
 @pytest.mark.parametrize(
     ("channels", "taps", "history", "dtype", "pool_dtype", "activation"),
     [

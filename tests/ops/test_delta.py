@@ -59,7 +59,9 @@ class DenseTest(chex.TestCase):
         state = normal(rng, 2, 4, 16, 32)
 
         o, final = self.variant(
-            lambda tokens, state: rj.delta_rule(**tokens, **params, initial_state=state, backend=backend)
+            lambda tokens, state: rj.delta_rule(
+                **tokens, **params, initial_state=state, backend=backend
+            )
         )(tokens, state)
 
         for i in range(2):
@@ -88,7 +90,9 @@ class DenseTest(chex.TestCase):
         pytest.param(1, 3, 256, 5, BF16, BF16, marks=slow),
     ],
 )
-def test_pool_ops(backend, op, requests, gate, key_heads, heads, key_dim, value_dim, dtype, pool_dtype):
+def test_pool_ops(
+    backend, op, requests, gate, key_heads, heads, key_dim, value_dim, dtype, pool_dtype
+):
     rng = np.random.default_rng(1)
     sizes = {"key_heads": key_heads, "heads": heads, "key_dim": key_dim, "value_dim": value_dim}
     tokens, params = operands(rng, gate, sum(requests.lengths), **sizes, dtype=dtype)

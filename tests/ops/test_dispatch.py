@@ -70,6 +70,8 @@ def test_an_unsupported_call_raises_if_named_and_else_warns_once(target, op, cha
 def test_triton_needs_a_gpu():
     with pytest.raises(NotImplementedError, match="needs an NVIDIA GPU"):
         chosen(rj.ssd_state_passing, backend="triton")
+    with pytest.raises(NotImplementedError, match="it has only 'reference', 'xla', 'pallas'"):
+        chosen(rj.attention, backend="triton")
 
 
 def test_the_library_outlives_pallas_triton(monkeypatch):

@@ -107,7 +107,15 @@ def test_options(backend, op, requests, form):
 def test_checkpoints(backend):
     rng = np.random.default_rng(5)
     tokens, params = operands(rng, sum(CHECKPOINTED.lengths))
-    check(rj.ssd_prefill, backend, CHECKPOINTED, tokens, params, normal(rng, 10, 4, 16, 16), dt_softplus=True)
+    check(
+        rj.ssd_prefill,
+        backend,
+        CHECKPOINTED,
+        tokens,
+        params,
+        normal(rng, 10, 4, 16, 16),
+        dt_softplus=True,
+    )
 
 
 def test_float16_inputs_may_have_a_large_product(backend):

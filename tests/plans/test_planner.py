@@ -46,9 +46,10 @@ def test_from_vllm():
         slots=[4, 2, 0, 3],
         capacity=CAPACITY,
     )
-    table = [[8, 0], [3, 5], [1, 0], [-1, -1]]
+    table = [[8, 0], [3, 5], [1, -1], [-1, -1]]
     expected = rj.plan_batch(
         [5, 1, 1, 1],
+        key_lengths=[5, 1, 1, 0],
         computed=[0, 6, 1, 0],
         slots=[4, 2, -1, -1],
         page_table=table,
@@ -64,13 +65,33 @@ def test_advance_resumes_from_the_written_slot():
 
 
 def test_advance_clamps_the_accepted_counts():
-    advance = jax.jit(rj.Plan.advance)
-    assert advance(rj.plan_batch(**BATCH), np.array([2, 9, -1, 9])).computed.tolist() == [
-        2,
-        3,
-        6,
-        0,
-    ]
+    capacity = rj.Capacity(tokens=12, requests=4, **PAGING)
+    plan = rj.plan_batch(**BATCH | {"slots": None, "capacity": capacity})
+    assert jax.jit(rj.Plan.advance)(plan, np.array([2, 9, -1, 9])).computed.tolist() == [2, 3, 6, 0]
+    with pytest.raises(ValueError, match="cannot take tokens back out of a recurrent state"):
+        rj.plan_batch(**BATCH).advance([2, 0, 0, 0])
+
+
+@pytest.mark.parametrize(("lookahead", "expected"), [(0, [0, 0, 0, 0]), (1, [0, 0, 7, 7])])
+def test_vllms_stale_pages_are_not_written(lookahead, expected):
+    capacity = rj.Capacity(tokens=2, requests=2, pages=4, page_size=4, pages_per_request=2)
+    table, cache = [[1, 2], [2, 3]], np.zeros((4, 4, 1, 1), np.float32)
+    plan = rj.plan_from_vllm(
+        [0, 1, 2], [4, 4], block_table=table, lookahead=lookahead, capacity=capacity
+    )
+    new = np.full((2, 1, 1), 7, np.float32)
+    assert (
+        rj.write_kv_cache(new, new, cache, cache, plan.advance())[0][:, 0].ravel().tolist()
+        == expected
+    )
+
+
+def test_vllms_seq_lens_are_the_packed_key_lengths():
+    plan = rj.plan_from_vllm(
+        [0, 2, 3], [5, 0], capacity=rj.Capacity(tokens=3, key_tokens=5, requests=2)
+    )
+    v = np.arange(5, dtype=np.float32).reshape(5, 1, 1)
+    assert rj.packed_attention(0 * v[:3], v, v, plan).ravel().tolist() == [1.5, 2, 0]
 
 
 @pytest.mark.parametrize(
@@ -92,6 +113,12 @@ def test_advance_clamps_the_accepted_counts():
         ({"slots": [2, 0, 2]}, ValueError, "slots: requests 0 and 2 both write slot 2"),
         ({"slots": [5, 0, 2]}, ValueError, r"slots\[0\] is 5, past the pool's 5"),
         ({"slots": [2**32, 0, 2]}, ValueError, r"slots\[0\] is 4294967296"),
+        ({"source_slots": [4, 0, 1], "computed": None}, ValueError, "source_slots needs computed"),
+        (
+            {"capacity": rj.Capacity(tokens=12, requests=4, slots=5, key_tokens=20, **PAGING)},
+            ValueError,
+            "key_lengths must be given",
+        ),
         ({"slots": None}, ValueError, "slots must be given"),
         ({"source_slots": [4, 0, 7]}, ValueError, r"source_slots\[2\] is 7"),
         ({"source_slots": [4, 0, 4]}, ValueError, r"source_slots\[2\] reads slot 4, which another"),
@@ -106,7 +133,7 @@ def test_advance_clamps_the_accepted_counts():
         (
             {"capacity": rj.Capacity(tokens=12, requests=4)},
             ValueError,
-            "capacity.slots must be set",
+            "capacity.pages must be set",
         ),
         (
             {"capacity": rj.Capacity(tokens=12, requests=4, tokens_per_request=1)},
@@ -131,6 +158,7 @@ def test_traced_metadata_is_refused():
         ([1, 2], [5], "cu_seqlens must start with 0"),
         ([0, 3, 2], [5, 5], "cu_seqlens must not decrease"),
         ([0, 3], [2], r"seq_lens\[0\] must include the request's 3 new tokens"),
+        ([0, 9], [9], r"sum\(diff\(cu_seqlens\)\) is 9"),
         ([0, 3], [3, 3], "seq_lens must have one entry per request"),
     ],
 )

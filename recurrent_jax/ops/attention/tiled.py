@@ -13,9 +13,18 @@ from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs, Mask, key_count
 from pallas_kernels.batch import Batch
 from pallas_kernels.tiles import cdiv, iota
 from recurrent_jax.ops.attention.keys import gather, most_keys
-from recurrent_jax.ops.packed import einsum, every_request, keep, put, repeat, split_time, take
+from recurrent_jax.ops.packed import (
+    einsum,
+    every_request,
+    keep,
+    over_requests,
+    put,
+    repeat,
+    split_time,
+    take,
+)
 
-_QUERIES, _KEYS, _DECODES = 64, 128, 16
+_QUERIES, _KEYS = 64, 128
 
 
 class _Softmax(NamedTuple):
@@ -86,10 +95,10 @@ def ragged(
     start, end = batch.rows(requests)
 
     def attend(request: Array, first: Array, size: int, active: Array) -> tuple[Array, ...]:
-        rows = first + iota(size)
-        valid = (rows < end[request]) & active
+        rows, (_, stop) = first + iota(size), batch.rows(request)
+        valid = (rows < stop) & active
         q, count = take(inputs.q, rows, valid), key_count(batch, request)
-        own = count - (end[request] - rows)
+        own = count - (stop - rows)
         low, high = mask.reach(own[0], own[-1], count)
         block = min(_KEYS, mask.span(size, most_keys(inputs, batch)))
 
@@ -105,23 +114,22 @@ def ragged(
         rows, valid, out, lse = tile
         return put(carry[0], rows, valid, out), put(carry[1], rows, valid, lse)
 
-    def decodes(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        some = jnp.minimum(i * together + iota(together), batch.requests - 1)
-        one = jax.vmap(lambda r: attend(r, start[r], 1, end[r] - start[r] == 1))
-        return store(carry, one(some))
+    def decodes(some: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        first, last = batch.rows(some)
+        return store(carry, jax.vmap(attend, (0, 0, None, 0))(some, first, 1, last - first == 1))
 
     def prefills(item: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         request = jnp.searchsorted(passed, item, side="right", method="scan_unrolled")
         first = start[request] + (item - passed[request] + tiles[request]) * size
         return store(carry, attend(request, first, size, jnp.bool_(True)))
 
-    together, size = min(_DECODES, batch.requests), min(_QUERIES, batch.longest)
+    size = min(_QUERIES, batch.longest)
     tiles = jnp.where(end - start > 1, cdiv(end - start, size), 0)
     passed = jnp.cumsum(tiles, dtype=jnp.int32)
     results = (
         jnp.zeros((tokens, heads, inputs.v.shape[-1]), inputs.q.dtype),
         jnp.full((tokens, heads), -jnp.inf, jnp.float32),
     )
-    results = repeat(cdiv(batch.count, together), decodes, results)
+    results = over_requests(batch, decodes, results)
     out, lse = repeat(passed[-1], prefills, results) if size > 1 else results
     return out, lse.T if with_lse else None

@@ -1,7 +1,7 @@
 """RecoverSSM's records, and the commit that replays them."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,13 @@ from pallas_kernels.stepwise import Step, window_obstacle
 from pallas_kernels.tiles import iota
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.dispatch import Backend, Op
-from recurrent_jax.ops.packed import every_request, float32, put, put_histories, read_states
+from recurrent_jax.ops.packed import float32, over_requests, put, put_histories, read_states, repeat
 from recurrent_jax.ops.recurrence.tokenwise import repeat_heads
 from recurrent_jax.plans.metadata import Ints
 from recurrent_jax.plans.plan import Plan, accepted_counts
+
+_Target: TypeAlias = tuple[Array, Any]  # A pool, and what is committed to it, by layer.
+_Places: TypeAlias = list[tuple[Array, Array, Array]]
 
 
 @jax.tree_util.register_dataclass
@@ -111,19 +114,27 @@ def _steps(binding: Binding, records: Any, leading: str) -> Step:
     return Step(*(x.reshape(-1, *x.shape[-4:]) for x in arrays))
 
 
-def _each_layer(body: Any, pool: Array, stack: Any, batch: Batch, accepted: Array) -> Array:
+def _each_layer(body: Any, target: _Target | None, batch: Batch, accepted: Array) -> Array | None:
+    if target is None:
+        return None
+    pool, stack = target
     layers = len(jax.tree.leaves(stack)[0])
 
-    def run(i: Array, pool: Array) -> Array:
+    def layer(i: Array, pool: Array) -> Array:
         view = batch.at_layer(i) if layers > 1 else batch
-        own = jax.tree.map(lambda x: x[i], stack)
-        return jnp.asarray(body(pool, own, view, writes(view, every_request(view), accepted)))
 
-    return jnp.asarray(lax.fori_loop(jnp.int32(0), jnp.int32(layers), run, pool))
+        def serve(requests: Array, pool: Array) -> Array:
+            own = jax.tree.map(lambda x: x.at[i, requests].get(mode="clip"), stack)
+            places = writes(view, requests, accepted.at[requests].get(mode="clip"))
+            return jnp.asarray(body(pool, own, view, requests, places))
+
+        return over_requests(view, serve, pool)
+
+    return repeat(jnp.int32(layers), layer, pool)
 
 
-def _replay(pool: Array, records: Step, batch: Batch, places: list[tuple[Array, ...]]) -> Array:
-    source = float32(read_states(pool, batch.slots(every_request(batch))))
+def _replay(pool: Array, records: Step, batch: Batch, requests: Array, places: _Places) -> Array:
+    source = float32(read_states(pool, batch.slots(requests)))
     source, pool = lax.optimization_barrier((source, pool))  # Or XLA may copy the pool.
     records = records._replace(key=repeat_heads(records.key, pool.shape[1]))
     for slot, count, wanted in places:
@@ -136,26 +147,27 @@ def _replay(pool: Array, records: Step, batch: Batch, places: list[tuple[Array, 
     return pool
 
 
-def _compact(pool: Array, windows: Array, batch: Batch, places: list[tuple[Array, ...]]) -> Array:
+def _compact(pool: Array, windows: Array, batch: Batch, requests: Array, places: _Places) -> Array:
     history = iota(windows.shape[1] - batch.speculative_tokens)
     for slot, count, wanted in places:
-        kept = windows[every_request(batch)[:, None], count[:, None] + history]
+        kept = windows[iota(len(requests))[:, None], count[:, None] + history]
         pool = put_histories(pool, slot, wanted, kept)
     return pool
 
 
-def _formula(states: Any, windows: Any, batch: Batch, accepted: Array) -> tuple[Any, Any]:
-    return (
-        states and _each_layer(_replay, *states, batch, accepted),
-        windows and _each_layer(_compact, *windows, batch, accepted),
+def _formula(
+    states: _Target | None, windows: _Target | None, batch: Batch, accepted: Array
+) -> tuple[Any, Any]:
+    return _each_layer(_replay, states, batch, accepted), _each_layer(
+        _compact, windows, batch, accepted
     )
 
 
 def _kernels(
-    states: Any, windows: Any, batch: Batch, accepted: Array, grid=None
+    states: _Target | None, windows: _Target | None, batch: Batch, accepted: Array
 ) -> tuple[Any, Any]:
     return (
-        states and kernels.commit_states(*states, batch, accepted, grid),
+        states and kernels.commit_states(*states, batch, accepted),
         windows and kernels.commit_windows(*windows, batch, accepted),
     )
 

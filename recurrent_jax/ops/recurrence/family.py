@@ -10,6 +10,7 @@ from jax import Array
 from pallas_kernels import stepwise
 from pallas_kernels.batch import Batch, dense_batch
 from pallas_kernels.stepwise import LoadToken, Operands
+from pallas_kernels.verify import verify as verify_kernels
 from recurrent_jax.ops.binding import Binding
 from recurrent_jax.ops.checks import Shapes
 from recurrent_jax.ops.dispatch import Implementation, Op
@@ -48,9 +49,13 @@ class Family:
             y, state = kernel(rows, state, dense_batch(size, time), rule=rule)
             return y.reshape(inputs.values.shape), state
 
-        def op(suffix: str, *implementations: Implementation, **options: Any) -> Op:
+        def op(
+            suffix: str,
+            *implementations: Implementation,
+            limits: Callable[..., str | None] = lambda inputs, *_: limits(inputs),
+        ) -> Op:
             backends = dict(zip(("reference", "xla", "pallas"), implementations, strict=True))
-            return Op(name + suffix, backends, **{"limits": lambda x, *_: limits(x)} | options)
+            return Op(name + suffix, backends, limits=limits, differentiable=not suffix)
 
         def verify_limits(inputs: Operands, _: Array, batch: Batch) -> str | None:
             return limits(inputs) or stepwise.window_obstacle(batch)
@@ -58,11 +63,11 @@ class Family:
         dense = partial(tokenwise.dense, token), partial(chunkwise.dense, chunk), dense_kernel
         verify = partial(tokenwise.verify, token)
         self._dims = state_dims
-        self._dense = op("", *dense, differentiable=True)
+        self._dense = op("", *dense)
         self._prefill = op("_prefill", reference, partial(chunkwise.prefill, chunk), prefill)
         self._decode = op("_decode", reference, partial(tokenwise.decode, token), decode)
         self._verify = op(
-            "_verify", verify, verify, partial(stepwise.verify, load_token), limits=verify_limits
+            "_verify", verify, verify, partial(verify_kernels, load_token), limits=verify_limits
         )
 
     def dense(

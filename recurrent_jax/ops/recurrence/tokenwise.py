@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -11,9 +10,9 @@ from pallas_kernels.batch import Batch, owners
 from pallas_kernels.stepwise import Operands, Step
 from pallas_kernels.tiles import iota
 from recurrent_jax.ops.packed import (
-    every_request,
     float32,
     keep,
+    over_requests,
     put,
     read_states,
     take,
@@ -58,21 +57,40 @@ def packed(
 def decode(
     formula: TokenFormula, inputs: Operands, pool: Array, batch: Batch, *, rule: Any
 ) -> tuple[Array, Array]:
-    y, states, _ = _side_by_side(formula, inputs, pool, batch, rule, steps=1)
-    return y, write_states(pool, batch.slots(every_request(batch)), states)
+    def serve(requests: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        y, pool = carry
+        y, states, _ = _side_by_side(formula, inputs, y, pool, batch, requests, rule, steps=1)
+        return y, write_states(pool, batch.slots(requests), states)
+
+    return over_requests(batch, serve, (jnp.zeros_like(inputs.values), pool))
 
 
 def verify(
     formula: TokenFormula, inputs: Operands, pool: Array, batch: Batch, *, rule: Any
 ) -> tuple[Array, Step]:
-    y, _, records = _side_by_side(formula, inputs, pool, batch, rule, batch.speculative_tokens)
-    return y, jax.tree.map(lambda x: x.swapaxes(0, 1), records)
+    window = batch.speculative_tokens
+
+    def serve(requests: Array, carry: tuple[Array, Step]) -> tuple[Array, Step]:
+        y, _, steps = _side_by_side(formula, inputs, carry[0], pool, batch, requests, rule, window)
+        pairs = zip(carry[1], steps, strict=True)
+        return y, Step(*(x.at[requests].set(new.swapaxes(0, 1), mode="drop") for x, new in pairs))
+
+    (_, heads, rows, columns), (key_heads, decay_size) = pool.shape, inputs.step_sizes
+    sizes = (heads, rows), (key_heads, columns), (heads, decay_size)
+    blank = Step(*(jnp.zeros((batch.requests, window, *size), jnp.float32) for size in sizes))
+    return over_requests(batch, serve, (jnp.zeros_like(inputs.values), blank))
 
 
 def _side_by_side(
-    formula: TokenFormula, inputs: Operands, pool: Array, batch: Batch, rule: Any, steps: int
+    formula: TokenFormula,
+    inputs: Operands,
+    y: Array,
+    pool: Array,
+    batch: Batch,
+    requests: Array,
+    rule: Any,
+    steps: int,
 ) -> tuple[Array, Array, Step]:
-    requests = every_request(batch)
     (start, end), slots = batch.rows(requests), batch.slots(requests)
 
     def advance(carry: tuple[Array, Array], t: Array) -> tuple[tuple[Array, Array], Step]:
@@ -82,7 +100,7 @@ def _side_by_side(
         output, states, step = formula(token, states, rule)
         return (put(y, rows, real, output), states), Step(*(keep(real, x) for x in step))
 
-    carry = jnp.zeros_like(inputs.values), float32(read_states(pool, slots))
+    carry = y, float32(read_states(pool, slots))
     (y, states), records = lax.scan(advance, carry, iota(steps))
     return y, states, records
 

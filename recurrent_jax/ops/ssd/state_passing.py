@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from pallas_kernels.ssd.state_passing import state_passing
-from recurrent_jax.ops.checks import FLOATS, Shapes
+from recurrent_jax.ops.checks import Shapes, float_dtype
 from recurrent_jax.ops.dispatch import Backend, Op
 from recurrent_jax.ops.packed import float32, keep, take
 from recurrent_jax.plans.metadata import Ints, device_vector, first_where, integer_array, is_traced
@@ -46,9 +46,7 @@ def ssd_state_passing(
         if (i := first_where(known >= sequences)) is not None:
             raise ValueError(f"seq_idx[{i}] is {known[i]}, but there are {sequences} sequences")
     owners = device_vector("seq_idx", seq_idx, len(states), "the chunks of states")
-    dtype = states.dtype if out_dtype is None else jnp.dtype(out_dtype)
-    if dtype not in FLOATS:
-        raise TypeError(f"out_dtype must be {' or '.join(map(str, FLOATS))}, got {dtype}")
+    dtype = states.dtype if out_dtype is None else float_dtype("out_dtype", out_dtype)
     out: Array = _OP(backend, states, sums, owners, initial, out_dtype=dtype)
     return out
 

@@ -1,0 +1,69 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import recurrent_jax as rj
+from tests.support import BACKENDS, BF16, F16, F32, jitted, normal, same_bits
+
+STARTS = np.array([0, 10, 20, 30, 40, 50])
+
+
+@pytest.fixture(params=[*BACKENDS, pytest.param("triton", marks=pytest.mark.gpu)])
+def backend(request):
+    return request.param
+
+
+def arrays(*layers):
+    rng = np.random.default_rng(0)
+    sources = normal(rng, 50, 2100, dtype=F16), normal(rng, 5, 3, 24, 30)
+    return (
+        *sources,
+        normal(rng, *layers, 6, 5, 2100, dtype=BF16),
+        normal(rng, *layers, 6, 3, 24, 30, dtype=BF16),
+    )
+
+
+@pytest.mark.parametrize(("state_len", "null_slot"), [(None, None), (3, 0)])
+def test_each_row_of_the_table(backend, state_len, null_slot):
+    raw, saved, conv_pool, pool = arrays()
+    offsets, slots = np.array([7, 2, 0, 10, 5]), np.array([4, 2, 5, 0, -1])
+    call = jitted(rj.export_checkpoints, state_len=state_len, null_slot=null_slot, backend=backend)
+
+    got = call(raw, saved, conv_pool, pool, STARTS, offsets, slots)
+
+    rows = state_len or 5
+    pool[4], pool[2], conv_pool[4, :rows] = saved[0], saved[1], raw[7 - rows : 7]
+    if null_slot is None:
+        pool[0], conv_pool[0] = saved[3], raw[35:40]
+    assert same_bits(got[0], conv_pool)
+    assert same_bits(got[1], pool)
+
+
+def test_traced_indices_never_leave_their_pool(backend):
+    raw, saved, conv_pool, pool = arrays(3)
+    offsets, slots = np.array([7, -4, 2**31 - 1, 7, 7]), np.array([1, 2, 3, 6, 2**31 - 1])
+    call = jitted(rj.export_checkpoints, backend=backend)
+    for layer in (-1, 3, 1):
+        got = call(raw, saved, conv_pool, pool, STARTS, offsets, slots, layer=jnp.int32(layer))
+        if layer == 1:
+            pool[1, 1], pool[1, 3], conv_pool[1, 1] = saved[0], saved[2], raw[2:7]
+        assert same_bits(got[0], conv_pool)
+        assert same_bits(got[1], pool)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"checkpoint_slots": [1, 2, 3, 4, 6]}, r"checkpoint_slots\[4\] is 6, past"),
+        ({"checkpoint_slots": [1, 2, 3, 4, 4]}, "slot 4 is written twice"),
+        ({"checkpoint_offsets": [8] * 4}, "checkpoint_offsets must have shape"),
+        ({"cu_seqlens": STARTS[1:]}, "cu_seqlens must have shape"),
+        ({"state_len": 6}, "state_len must be at most 5"),
+        ({"checkpoint": np.ones((5, 3, 30, 24), F32)}, "pool must have shape.*from checkpoint"),
+    ],
+)
+def test_bad_input(change, message):
+    valid = dict(zip(("raw_qkv", "checkpoint", "conv_pool", "pool"), arrays(), strict=True))
+    valid |= {"cu_seqlens": STARTS, "checkpoint_offsets": [8] * 5, "checkpoint_slots": range(5)}
+    with pytest.raises(ValueError, match=message):
+        rj.export_checkpoints(**valid | change)
