@@ -1,7 +1,7 @@
 """The table that describes a ragged batch, and how to read it.
 
 The planner writes the table; kernels read it through refs and the XLA backend through arrays, with
-the same code. All of it is one flat int32 array, so that it takes one transfer and no slicing kernel.
+the same code. It is one flat int32 array, so that it takes one transfer and no slicing kernel.
 """
 
 import dataclasses
@@ -15,8 +15,8 @@ from jax import Array
 from pallas_kernels.launch import Ref
 from pallas_kernels.tiles import Index, divide
 
-# The table starts with [FIELDS, requests + 1]. Unused columns, the last included, are empty requests
-# that start at the batch's end. The page table and the slot table follow, by rows.
+# The table starts with [FIELDS, requests + 1]. Unused columns, the last included, are empty
+# requests that start at the batch's end. The page table and the slot table follow, by rows.
 START, END = 0, 1  # The request's packed token rows.
 KEY_START, KEY_END = 2, 3  # Its rows of packed keys, for attention without a cache.
 COMPUTED = 4  # Its tokens before this step.
@@ -142,7 +142,7 @@ def in_stack(index: Array, per_layer: int, layer: Ref, layers: int) -> tuple[Arr
 
 
 def blank_table(requests: int, entries: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """The table of an empty batch with so many null `entries` after it, and a view of its fields."""
+    """An empty batch's table with so many null `entries` after it, and a view of its fields."""
     table = np.full(FIELDS * (requests + 1) + entries, -1, np.int32)
     fields = table[: FIELDS * (requests + 1)].reshape(FIELDS, -1)
     fields[:SOURCE] = 0

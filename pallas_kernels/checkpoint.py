@@ -19,7 +19,7 @@ def scan_and_store(
     pool: Ref,
     tile: tuple[Array, Axis, Axis],
 ) -> None:
-    """Runs `scan(state, (first, end))` over some of a request's rows, and stores a tile of its state.
+    """Runs `scan(state, (first, end))` over some of a request's rows, and stores its tile.
 
     The final state is stored if the rows reach the request's end. If they reach its checkpoint, the
     scan pauses there to store that. It is a loop of one or two turns, so the scan is compiled once.

@@ -206,7 +206,7 @@ def verify(
     activation: str | None,
     config: Config = DECODE,
 ) -> tuple[Float[Array, "tokens channels"], Float[Array, "requests width channels"]]:
-    """Speculative requests: their outputs, and windows of history ‖ x ‖ zeros. No slot is written."""
+    """Speculative requests' outputs, and windows of history ‖ x ‖ zeros. No slot is written."""
     tokens, width = inputs.x.shape
     history, steps = inputs.weight.shape[1] - 1, batch.speculative_tokens
     size = tile_size(width, most=config.rows * config.channels)

@@ -30,7 +30,7 @@ def count_lanes(most_items: int, programs_per_item: int, programs_per_core: int)
 def for_each(
     lane: Index, lanes: int, count: Index, body: Callable[[Array], None], most: int | None = None
 ) -> None:
-    """Calls `body` on this lane's share of the items 0 … count − 1, of which there are at `most`."""
+    """Calls `body` on this lane's share of the items 0 … count − 1; `most` bounds the count."""
     if (
         most is not None and most <= lanes
     ):  # Out of a loop, the compiler hoists into fewer registers.
@@ -56,7 +56,7 @@ def find_request(batch: Batch, first_item: Callable[[Array, Array], Array], item
 
 
 def tile_lanes(whole_tiles: int, partial_tiles: int) -> int:
-    """A lane for each whole tile, and for the partial ones unless the capacity in requests is huge."""
+    """A lane for each whole tile, and for the partial ones unless they are very many."""
     return whole_tiles + min(partial_tiles, max(whole_tiles // 2, 16))
 
 

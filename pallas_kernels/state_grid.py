@@ -14,7 +14,7 @@ from pallas_kernels.tiles import Axis, block, divide, tile_size
 Tile: TypeAlias = tuple[Array, Axis, Axis]  # A head, and some rows and columns of its state.
 
 # (elements in a tile, warps, programs for each core). A small batch is bound by latency, and takes
-# small tiles with a program each. A larger capacity loops, so that its unused part launches nothing.
+# small tiles with a program each. A larger capacity loops, so its unused part launches nothing.
 _DIRECT, _LOOPED = (1024, 4, 64), (2048, 1, 128)
 
 

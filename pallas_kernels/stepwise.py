@@ -21,8 +21,8 @@ _MAX_WINDOW = 8  # Verify and commit are unrolled, and take too long to compile 
 class Step(NamedTuple):
     """What one token does to a state, whatever its family: S ← S·diag(decay) + update·keyᵀ.
 
-    As records, the fields are float32 `[requests, tokens, heads, size]`. `key` may have fewer heads,
-    and `decay` a size of 1.
+    As records, the fields are float32 `[requests, tokens, heads, size]`. `key` may have fewer
+    heads, and `decay` a size of 1.
     """
 
     update: Any

@@ -62,7 +62,7 @@ def part(tokens, first, end):
 
 @functools.partial(jax.jit, static_argnames=("kind", "family", "backend"))
 def run(kind, family, tokens, params, pools, plan, layer=None, *, backend):
-    """`kind` is "prefill" or "verify". Gives the outputs, and the two pools or what commits to them."""
+    """`kind` is "prefill" or "verify". Gives the outputs, and the pools or their records."""
     recurrence = getattr(rj, f"{'ssd' if family == 'ssd' else 'delta_rule'}_{kind}")
     tokens, common = dict(tokens), {"plan": plan, "layer": layer, "backend": backend}
     mixed, conv = getattr(rj, f"conv_{kind}")(tokens.pop("raw"), WEIGHT, pools[1], **common)

@@ -133,7 +133,7 @@ def _recoverssm(inputs, params, backend):
     arrays = _delta_operands(inputs) | {"plan": plan}
     o, records = _run(rj.delta_rule_verify, backend, arrays, **_given(params, "lower_bound"))
 
-    # vLLM's verify leaves the window in the source slot, less its oldest row, which no commit reads.
+    # vLLM's verify leaves the window in the source slot, less its oldest row, which is never kept.
     conv_pool = inputs["conv_pool"].swapaxes(1, 2)
     window = conv_pool[slots.clip(min=0)][:, [0, *range(conv_pool.shape[1])]]
     arrays = {"records": records, "conv_window": window, "pool": inputs["pool"]}

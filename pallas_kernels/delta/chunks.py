@@ -29,7 +29,7 @@ class Prepared(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Chunking:
-    """Chunks of `size` tokens. A request's first is short if that puts its checkpoint on a boundary."""
+    """Chunks of `size` tokens. A request's first is short if its checkpoint needs that."""
 
     size: int
     shifts: bool

@@ -60,7 +60,7 @@ def prepare(inputs: Inputs, batch: Batch, chunking: Chunking, rule: Rule) -> Pre
 
 @dataclasses.dataclass(frozen=True)
 class _Chunk:
-    """One chunk, inside the kernel. Rows that it lacks get g = 0 and β = 0, which change nothing."""
+    """One chunk, inside the kernel. Absent rows get g = 0 and β = 0, which change nothing."""
 
     inputs: Inputs
     out: Prepared

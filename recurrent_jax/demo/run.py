@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -26,22 +27,33 @@ def main() -> int:
     print(f"Shapes: {sizes.name}")
     print(
         f"Batch:  prompts of {list(sizes.prompts)} tokens; {sizes.decode_steps} decode steps; "
-        f"one step with {model.DRAFTS} drafts"
+        f"one step with {model.DRAFTS} drafts",
+        flush=True,
     )
 
     rng = np.random.default_rng(0)
     weights, pools, right = model.make_weights(sizes, rng), model.make_pools(sizes), True
-    for phase, plan, steps in _phases(sizes):
-        inputs = model.make_projections(sizes, rng, steps, plan.capacity.tokens)
+    phases = []
+    with ThreadPoolExecutor() as threads:  # Compiling takes most of the demo's time.
+        for phase, plan, steps in _phases(sizes):
+            inputs = model.make_projections(sizes, rng, steps, plan.capacity.tokens)
+            check = jax.jit(functools.partial(_check, sizes))
+            serve = jax.jit(functools.partial(_serve, sizes), donate_argnums=2)
+            lowered = (fn.lower(weights, inputs, pools, plan) for fn in (check, serve))
+            phases.append(
+                (phase, plan, steps, inputs, [threads.submit(x.compile) for x in lowered])
+            )
+
+    for phase, plan, steps, inputs, (checking, serving) in phases:
         arguments = (weights, inputs, pools, plan)
-        print(f"\n{phase:<22}{'backend':<10}distance from the reference", flush=True)
+        print(f"\n{phase:<22}{'backend':<10}distance from the reference")
         backends = dict(rj.backends_of(functools.partial(_serve, sizes), *arguments))
-        distances = jax.jit(functools.partial(_check, sizes))(*arguments)
+        distances = jax.device_get(checking.result()(*arguments))
         for op, backend in backends.items():
             worst = float(distances[op].max())
             right &= worst <= TOLERANCE
             print(f"  {op:<20}{backend:<10}{worst:.1e}{'' if worst <= TOLERANCE else '  WRONG'}")
-        seconds, pools = _time(sizes, *arguments)
+        seconds, pools = _time(serving.result(), *arguments)
         print(f"  {steps * int(plan.lengths.sum()) / seconds:,.0f} tokens per second")
     print("\nAll results match the reference." if right else "\nSome results are wrong.")
     return int(not right)
@@ -127,10 +139,9 @@ def distance(got: Array, expected: Array) -> Array:
 
 
 def _time(
-    sizes: Sizes, weights: Arrays, inputs: Arrays, pools: Arrays, plan: rj.Plan
+    serve: Callable[..., Any], weights: Arrays, inputs: Arrays, pools: Arrays, plan: rj.Plan
 ) -> tuple[float, Arrays]:
     """The median seconds for a phase, and the pools that it leaves."""
-    serve = jax.jit(functools.partial(_serve, sizes), donate_argnums=2)
     times = []
     for _ in range(1 + _TIMED_RUNS):
         donated = jax.block_until_ready(jax.tree.map(jnp.copy, pools))

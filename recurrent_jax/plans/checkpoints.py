@@ -30,7 +30,7 @@ class CheckpointPolicy:
             integer("granularity", self.granularity, 1, MAX_POSITION)
 
     def choose(self, lengths: Ints, computed: Ints, block_size: int) -> tuple[IntArray, IntArray]:
-        """Each request's offset, and the slot table's column for it; 0 and −1 where it gets none."""
+        """Each request's offset, and its column of the slot table; 0 and −1 for none."""
         new = counts("lengths", lengths)
         start = counts("computed", computed, len(new))
         size = integer("block_size", block_size, 1, MAX_POSITION)

@@ -51,7 +51,7 @@ class PostprocessMetadata:
 
 
 def plan_commit(plan: Plan, accepted: Ints) -> CommitPlan:
-    """The commit plan for these accepted counts, on the device. `recoverssm_commit` makes its own."""
+    """What these accepted counts would commit, on the device. A commit makes its own."""
     batch = batch_of(plan)
     require_speculation(plan)
     final, boundary = destinations(batch, iota(batch.requests), accepted_counts(plan, accepted))

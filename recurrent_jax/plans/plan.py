@@ -72,8 +72,9 @@ class Plan:
     def advance(self, accepted: Ints | None = None) -> "Plan":
         """The plan of the next step with the same lengths. It works under `jit` and `lax.scan`.
 
-        Requests move past their tokens, and resume from the slots that were written. Checkpoints are
-        dropped. The tables stay: tokens that outrun them are not stored, so plan for the whole loop.
+        Requests move past their tokens, and resume from the slots that were written. Checkpoints
+        are dropped. The tables stay, and tokens that outrun them are not stored, so plan for the
+        whole loop.
 
         Args:
             accepted: How many of its tokens each request keeps, clamped to 0 … its length; all by

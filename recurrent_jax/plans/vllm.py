@@ -51,7 +51,7 @@ def plan_from_vllm(
         block_table: The attention layers' block table: each request's cache pages.
         slots: `state_indices`.
         slot_table: The recurrent layers' block table, in align mode.
-        lookahead: Tokens past `seq_lens` for which the tables hold real entries, for `Plan.advance`.
+        lookahead: Tokens past `seq_lens` that the tables really cover, for `Plan.advance`.
             vLLM leaves zeros or stale numbers after those, so they are dropped.
     """
     starts = counts("cu_seqlens", cu_seqlens)

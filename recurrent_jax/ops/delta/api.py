@@ -50,7 +50,7 @@ def delta_rule(
         lower_bound: From −5 up to 0. Selects KDA's bounded gate,
             g = lower_bound·σ(exp(A_log)·(gate + dt_bias)).
         scale: Positive; 1 / √key_dim by default.
-        normalize_qk, activate_gate, activate_beta: Turn one off to pass q̂ and k̂, g ≤ 0, or β itself.
+        normalize_qk, activate_gate, activate_beta: Off, they take q̂ and k̂, g ≤ 0, or β as given.
         negative_eigenvalues: Makes β = 2·σ(beta).
         initial_state: Zeros by default.
 

@@ -52,8 +52,8 @@ def recoverssm_commit(
     token; and if that completes or leaves a block, the block's slot gets the state at its end.
 
     Args:
-        records, conv_window: From the verify ops, with the same plan and pools. They are stacked over
-            layers if the pools are stacks, unless `layer` is given.
+        records, conv_window: From the verify ops, with the same plan and pools. They are stacked
+            over layers if the pools are stacks, unless `layer` is given.
         pool, conv_pool: Donate them to update them in place. Either may be None, with its input.
         accepted: Each request's accepted drafts + 1, with `capacity.requests` entries. They are
             clamped to 0 … the request's length, and 0 changes nothing.

@@ -43,9 +43,9 @@ def export_checkpoints(
 ]:
     """Copies each request's saved state, and the conv inputs before it, into its checkpoint slot.
 
-    This library's prefill ops save checkpoints themselves; this is vLLM's exporter, for other kernels.
-    A null slot or an offset of 0 or less copies nothing. An offset below `state_len` copies the state
-    alone, which leaves the slot inconsistent; so does one that lies past the last row of `raw_qkv`.
+    This is vLLM's exporter, for other kernels; our prefill ops save checkpoints themselves. A null
+    slot or an offset of 0 or less copies nothing. An offset below `state_len`, or past the last
+    row of `raw_qkv`, copies the state alone, which leaves the slot inconsistent.
 
     Args:
         raw_qkv: The convolution's packed inputs.

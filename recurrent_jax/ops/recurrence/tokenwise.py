@@ -1,4 +1,4 @@
-"""Any recurrence a token at a time, in float32: the `reference` backend, and short steps on `xla`."""
+"""Any recurrence a token at a time, in float32: `reference`, and short steps on `xla`."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
