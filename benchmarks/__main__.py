@@ -25,7 +25,8 @@ _SHRINK_OFF_GPU = 16
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("prefixes", nargs="*", help="run only these workloads, and save nothing")
+    parser.add_argument("prefixes", nargs="*", help="run only these workloads, or `planning`")
+    parser.add_argument("--update", action="store_true", help="merge those into the saved results")
     parser.add_argument("--output", type=Path, help="save here, and leave the docs alone")
     arguments = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers share the GPU.
@@ -35,10 +36,11 @@ def main() -> None:
     wanted = tuple(arguments.prefixes) or ""
     calls = {name: call for name, call in workloads(make).items() if name.startswith(wanted)}
     pairs = {name: pair for name, pair in scaling.pairs(make).items() if name.startswith(wanted)}
-    if not calls and not pairs:
+    if not calls and not pairs and not "planning".startswith(wanted):
         parser.error(f"no workload starts with {' or '.join(arguments.prefixes)}")
 
-    peers = _time_peers(list(calls))
+    planning_us = round(scaling.planning_microseconds(), 1)
+    peers = _time_peers(list(calls)) if calls else {}
     jobs = {(name, "reference"): (call, "reference") for name, call in calls.items()}
     jobs |= {(name, "xla"): (call, "xla") for name, call in calls.items() if name not in peers}
     for name, pair in pairs.items():
@@ -58,7 +60,7 @@ def main() -> None:
         "versions": _versions() | (fetch.VERSIONS if peers else {}),
         "timer": "GPU busy" if measure.uses_profiler() else "wall clock",
         "shrink": make.shrink,
-        "planning_us": round(scaling.planning_microseconds(), 1),
+        "planning_us": planning_us,
         "rows": [],
         "scaling": [],
     }
@@ -76,10 +78,11 @@ def main() -> None:
             )
     print(report.markdown(results))
 
-    if arguments.output or not arguments.prefixes:
+    if arguments.output or arguments.update or not arguments.prefixes:
         path = arguments.output or report.RESULTS.with_stem(_short_name(device.device_kind))
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+        saved = _merged(path, results) if arguments.update else results
+        path.write_text(json.dumps(saved, indent=1) + "\n", encoding="utf-8")
         print(f"Wrote {path}")
         if path == report.RESULTS:
             report.main()
@@ -99,6 +102,20 @@ def _time_peers(names: list[str]) -> dict[str, dict[str, Any]]:
     if process.returncode:
         sys.exit("The peers failed; their error is above.")
     return {row["workload"]: row for row in rows}
+
+
+def _merged(path: Path, results: dict[str, Any]) -> dict[str, Any]:
+    """The saved results, with the new ones in place of their namesakes."""
+    if not path.exists():
+        return results
+    saved: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+    for key in ("device", "timer", "shrink", "versions"):
+        new, old = results[key], saved[key]
+        if new != old and not (key == "versions" and new.items() <= old.items()):
+            sys.exit(f"Cannot update {path}: its {key} is {old}, and this run's is {new}")
+    for key, name in (("rows", "workload"), ("scaling", "name")):
+        saved[key] = list({row[name]: row for row in (*saved[key], *results[key])}.values())
+    return saved | {"planning_us": results["planning_us"]}
 
 
 def _versions() -> dict[str, str]:

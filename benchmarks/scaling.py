@@ -78,4 +78,5 @@ def planning_microseconds() -> float:
             lengths, computed=computed, slots=slots, page_table=table, capacity=capacity
         )
 
-    return wall_microseconds(lambda: jax.block_until_ready(jax.device_put(plan())), repeats=300)
+    send = jax.jit(lambda plan: plan)  # As in serving, the plan travels as an argument.
+    return wall_microseconds(lambda: jax.block_until_ready(send(plan())), repeats=1000)

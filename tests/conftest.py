@@ -26,6 +26,7 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason=reason))
 
 
-@pytest.fixture(params=["reference", "xla", "pallas"])
+# `make test` still runs the reference on the recorded cases and the dense suites.
+@pytest.fixture(params=[pytest.param("reference", marks=pytest.mark.slow), "xla", "pallas"])
 def backend(request):
     return request.param

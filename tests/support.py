@@ -47,8 +47,15 @@ def same_bits(a, b):
     return a.dtype == b.dtype and a.shape == b.shape and a.tobytes() == b.tobytes()
 
 
+@functools.cache
+def _jit(op, names):
+    return jax.jit(op, static_argnames=names)
+
+
 def jitted(op, **options):
-    return jax.jit(functools.partial(op, **options))
+    """The op under `jit`. Tests that give it the same options and shapes share a compilation."""
+    static = tuple(name for name, value in options.items() if not hasattr(value, "shape"))
+    return functools.partial(_jit(op, static), **options)
 
 
 def pad_rows(x, rows):

@@ -33,4 +33,7 @@ def test_without_peers_it_compares_with_xla(tmp_path, monkeypatch):
     results = json.loads(path.read_text())
     (row,), (pair,) = results["rows"], results["scaling"]
     assert (row["workload"], row["peer"]) == (names[0], "xla")
+    update = [sys.executable, "-m", "benchmarks", "planning", "--update", "--output", path]
+    subprocess.run(update, check=True)
+    assert json.loads(path.read_text()) | {"planning_us": 0} == results | {"planning_us": 0}
     assert min(row["us"], row["peer_us"], row["compile_s"], pair["zeroing_us"]) > 0

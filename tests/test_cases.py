@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.replay import replay
-from tests.support import distance, same_bits
+from tests.support import BACKENDS, distance, same_bits
 
 CASES = Path(__file__).with_name("cases")
 
@@ -26,6 +26,7 @@ def check(path, backend):
 
 
 @pytest.mark.parametrize("path", sorted(CASES.glob("*.npz")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_case(path, backend):
     check(path, backend)
 

@@ -46,7 +46,9 @@ def delta(backend, width, lengths, initial, *, metadata=None, options=ACTIVATED,
     return flat((o, pool[..., 0]))
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(F32, 1e-5), (BF16, 4e-3)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [pytest.param(F32, 1e-5, marks=pytest.mark.slow), (BF16, 4e-3)]
+)
 def test_strong_decay_does_not_overflow(backend, width, dtype, tolerance):
     for g, later in ((-5, 0.50169), (-100, 0.5), (-math.inf, 0.5)):
         o, state = delta(backend, width, [128], [0], g=g, beta=0.5, dtype=dtype)

@@ -44,6 +44,7 @@ def test_reordering_requests(backend, seed):
 
 
 @SEEDS
+@pytest.mark.slow
 def test_adding_padding(backend, seed):
     _, lengths, requests = draw(seed)
     roomy = model.serve(requests, [lengths], model.capacity(tokens=1500, requests=300), backend)
@@ -66,6 +67,7 @@ def test_a_decode_loop_in_scan_equals_a_prefill(backend):
 
 
 @pytest.mark.parametrize("capacity", [CAPACITY, model.capacity(2, 2, 1)], ids=["prefill", "decode"])
+@pytest.mark.slow
 def test_a_traced_layer_reaches_its_own_pool_and_no_other(backend, capacity):
     tokens = model.tokens(np.random.default_rng(0), capacity.tokens)
     plan = model.plan([4, 0], [1, capacity.tokens_per_request or 30], [0, 0], capacity)
@@ -103,6 +105,7 @@ def test_100_batches_of_one_capacity_compile_once(backend):
 
 
 @pytest.mark.parametrize("decode", [False, True])
+@pytest.mark.slow
 def test_64_bit_mode_changes_nothing(backend, decode):
     _, lengths, requests = draw(0)
     capacity = model.capacity(4, 4, 1) if decode else CAPACITY

@@ -9,7 +9,7 @@ import recurrent_jax as rj
 from tests.recurrences import FAMILIES, blank_pools, commit, draw, pack, part, plain, run
 from tests.support import assert_close, row_slices, same_bits
 
-pytestmark = pytest.mark.parametrize("family", FAMILIES)
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("family", FAMILIES)]
 
 
 def assert_holds(pools, slot, family, tokens, params):

@@ -71,7 +71,8 @@ def vector(name: str, values: Ints, size: int | None = None) -> IntArray:
 def counts(name: str, values: Ints, size: int | None = None) -> IntArray:
     """One number of tokens for each request."""
     array = vector(name, values, size)
-    if (i := first_where((array < 0) | (array > MAX_POSITION))) is not None:
+    # Seen as unsigned, a negative count is huge. Planning time goes by the number of NumPy calls.
+    if (i := first_where(array.view(np.uint64) > MAX_POSITION)) is not None:
         raise ValueError(f"{name}[{i}] must be from 0 to {MAX_POSITION}, got {array[i]}")
     return array
 
@@ -96,11 +97,12 @@ def as_int32(values: jax.Array | IntArray) -> jax.Array:
 
 
 def first_where(condition: NDArray[np.bool_]) -> int | None:
-    return int(condition.argmax()) if condition.any() else None
+    return int(condition.argmax()) if np.count_nonzero(condition) else None
 
 
 def first_repeat(values: NDArray[np.integer]) -> int | None:
     """The smallest value that occurs twice."""
-    ordered = np.sort(values)
+    ordered = values.copy()
+    ordered.sort()
     i = first_where(ordered[1:] == ordered[:-1])
     return None if i is None else int(ordered[i])

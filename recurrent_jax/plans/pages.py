@@ -47,7 +47,7 @@ def plan_pages(
     """Fills `out`, which has the capacity's shape and starts as holes."""
     assert capacity.pages
     assert capacity.page_size
-    ends, size = np.where(lengths > 0, computed + lengths, 0), capacity.page_size
+    ends, size = (computed + lengths) * (lengths > 0), capacity.page_size
     pages = read_covering_table("page_table", table, ends, size, "pages_per_request", out.shape[1])
     if pages.max(initial=0) >= capacity.pages:
         i, j = np.argwhere(pages >= capacity.pages)[0]
@@ -55,7 +55,7 @@ def plan_pages(
             f"page_table[{i}][{j}] is {pages[i, j]}, past the cache's {capacity.pages} pages "
             "(capacity.pages)"
         )
-    if pages.dtype == np.int64:
+    if pages.dtype == np.int64 and pages.min(initial=0) < -1:
         pages = np.maximum(pages, -1)  # A hole must not wrap to a real page in 32 bits.
     out[: len(pages), : pages.shape[1]] = pages
     _check_writes(out, computed // size, -(-ends // size))
@@ -64,8 +64,8 @@ def plan_pages(
 def _check_writes(pages: NDArray[np.int32], first: IntArray, end: IntArray) -> None:
     """Request i's new tokens go to its columns from first[i] up to end[i]."""
     spans = np.maximum(end - first, 0)
-    request = np.repeat(np.arange(len(spans)), spans)
-    written = pages[request, np.arange(len(request)) + (end - np.cumsum(spans))[request]]
+    request = np.arange(len(spans)).repeat(spans)
+    written = pages[request, np.arange(len(request)) + (end - spans.cumsum())[request]]
     if (page := first_repeat(written[written >= 0])) is not None:
         a, b = request[written == page][:2]
         who = f"request {a} writes" if a == b else f"requests {a} and {b} write"

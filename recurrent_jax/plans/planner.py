@@ -85,10 +85,12 @@ def plan_batch(
 
     pages, blocks = capacity.pages_per_request or 0, capacity.blocks_per_request or 0
     table, fields = batch.blank_table(requests, requests * (pages + blocks))
-    page_rows, slot_rows = np.split(table[fields.size :], [requests * pages])
+    slots_start = fields.size + requests * pages
+    page_rows, slot_rows = table[fields.size : slots_start], table[slots_start:]
     _pack(fields[batch.START], fields[batch.END], new)
     _pack(fields[batch.KEY_START], fields[batch.KEY_END], keys)
-    fields[batch.COUNT] = np.flatnonzero(new).max(initial=-1) + 1
+    (busy,) = new.nonzero()
+    fields[batch.COUNT] = busy[-1] + 1 if len(busy) else 0
     used = fields[:, :size]
     used[batch.COMPUTED] = before
     if page_table is not None:
@@ -107,11 +109,12 @@ def plan_batch(
     if source_slots is not None:
         source = numbering.vector("source_slots", source_slots, size)
     live, verified = (target >= 0) & (new > 0), np.zeros(size, np.bool_)
+    used[batch.SOURCE], used[batch.TARGET] = source, target
     if speculative is not None:
         verified = plan_speculative(speculative, new, capacity.speculative_tokens or 0)
-    used[batch.SOURCE], used[batch.SPECULATIVE] = source, verified
-    used[batch.TARGET] = np.where(verified, -1, target)
-    used[batch.SPECULATIVE_TARGET] = np.where(verified, target, -1)
+        used[batch.SPECULATIVE] = verified
+        used[batch.TARGET] = np.where(verified, -1, target)
+        used[batch.SPECULATIVE_TARGET] = np.where(verified, target, -1)
 
     writes = {"slot_table" if slots is None else "slots": np.where(live, target, -1)}
     if by_block is not None and speculative is not None:
@@ -155,5 +158,5 @@ def _check_paired(capacity: Capacity, field: str, **arguments: object) -> None:
 
 def _pack(starts: np.ndarray, ends: np.ndarray, lengths: IntArray) -> None:
     ends[: len(lengths)] = lengths
-    np.cumsum(ends, out=ends)
+    np.add.accumulate(ends, out=ends)
     starts[1:] = ends[:-1]

@@ -29,7 +29,7 @@ class Numbering:
         return self.clean(name, vector(name, values, size))
 
     def clean(self, name: str, values: np.ndarray) -> IntArray:
-        slots: IntArray = np.maximum(values.astype(np.int64), -1)
+        slots: IntArray = np.maximum(values.astype(np.int64, copy=False), -1)
         if self.null_slot is not None:
             slots[slots == integer("null_slot", self.null_slot, -(2**63))] = -1
         if slots.max(initial=-1) >= self.slots:
@@ -69,16 +69,18 @@ def check_conflicts(writes: dict[str, IntArray], source: IntArray, reads: np.nda
         writes: The slot, or −1, that each request writes, by the argument that chose it.
         reads: Which requests read their `source`.
     """
-    names, written = list(writes), np.stack(list(writes.values()))
+    names, written = list(writes), np.array(list(writes.values()))
     if (slot := first_repeat(written[written >= 0])) is not None:
         (m, a), (n, b) = np.argwhere(written == slot)[:2]
         what = names[m] if m == n else f"{names[m]} and {names[n]}"
         who = f"requests {a} and {b} both write" if a != b else f"request {a} twice writes"
         raise ValueError(f"{what}: {who} slot {slot}")
-    if (i := first_where(reads & (source < 0))) is not None:
+    foreign = reads & ((written != source).all(axis=0) | (source < 0))
+    if not np.count_nonzero(foreign):
+        return
+    if (i := first_where(foreign & (source < 0))) is not None:
         raise ValueError(f"source_slots[{i}] is null, but the request resumes: computed[{i}] > 0")
-    foreign = reads & (written != source).all(axis=0)
-    if foreign.any() and (i := first_where(foreign & np.isin(source, written))) is not None:
+    if (i := first_where(foreign & np.isin(source, written))) is not None:
         raise ValueError(
             f"source_slots[{i}] reads slot {source[i]}, which another request writes "
             f"({names[np.argwhere(written == source[i])[0, 0]]})"

@@ -104,6 +104,7 @@ def test_pool_ops(
     ("op", "requests"), [(rj.delta_rule_prefill, MIXED), (rj.delta_rule_decode, DECODES)]
 )
 @pytest.mark.parametrize("form", ["activated", "negative eigenvalues"])
+@pytest.mark.slow
 def test_options(backend, op, requests, form):
     rng = np.random.default_rng(2)
     tokens, _ = operands(rng, "kda" if form == "activated" else "gdn", sum(requests.lengths))
@@ -117,6 +118,7 @@ def test_options(backend, op, requests, form):
 
 @pytest.mark.parametrize("gate", GATES)
 @pytest.mark.parametrize("raw_gate", [-30, 30])
+@pytest.mark.slow
 def test_large_values_and_extreme_gates(backend, gate, raw_gate):
     tokens, _ = operands(np.random.default_rng(3), gate, 1, 70, dtype=BF16)
     tokens["gate"][:] = raw_gate

@@ -70,6 +70,7 @@ def verified(backend, pools, layer=None):
     )[1]
 
 
+@pytest.mark.slow
 def test_one_layer_of_a_stack(backend):
     stacks = jax.tree.map(jnp.ones_like, blank_pools(3, 7))
     lone = tuple(stack[0] for stack in stacks)

@@ -140,7 +140,7 @@ def test_long_requests_are_cut_into_segments(lengths, checkpoints):
     tokens, params = operands(rng, sum(lengths), heads=2, groups=1)
     pool = normal(rng, 5, 2, 16, 16)
     arguments = {n: np.resize(x, (2600, *x.shape[1:])) for n, x in tokens.items()} | params
-    traced = jitted(rj.ssd_prefill, backend="pallas").trace(
+    traced = jax.jit(jitted(rj.ssd_prefill, backend="pallas")).trace(
         **arguments, pool=pool, plan=requests.plan()
     )
     assert "ssd_summarise" in str(traced.jaxpr)
