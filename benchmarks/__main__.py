@@ -39,7 +39,7 @@ def main() -> None:
     if not calls and not pairs and not "planning".startswith(wanted):
         parser.error(f"no workload starts with {' or '.join(arguments.prefixes)}")
 
-    planning_us = round(scaling.planning_microseconds(), 1)
+    planning = scaling.planning_microseconds()
     peers = _time_peers(list(calls)) if calls else {}
     jobs = {(name, "reference"): (call, "reference") for name, call in calls.items()}
     jobs |= {(name, "xla"): (call, "xla") for name, call in calls.items() if name not in peers}
@@ -60,7 +60,7 @@ def main() -> None:
         "versions": _versions() | (fetch.VERSIONS if peers else {}),
         "timer": "GPU busy" if measure.uses_profiler() else "wall clock",
         "shrink": make.shrink,
-        "planning_us": planning_us,
+        **planning,
         "rows": [],
         "scaling": [],
     }
@@ -115,7 +115,7 @@ def _merged(path: Path, results: dict[str, Any]) -> dict[str, Any]:
             sys.exit(f"Cannot update {path}: its {key} is {old}, and this run's is {new}")
     for key, name in (("rows", "workload"), ("scaling", "name")):
         saved[key] = list({row[name]: row for row in (*saved[key], *results[key])}.values())
-    return saved | {"planning_us": results["planning_us"]}
+    return saved | {key: value for key, value in results.items() if key.startswith("planning")}
 
 
 def _versions() -> dict[str, str]:

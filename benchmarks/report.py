@@ -65,7 +65,9 @@ def markdown(results: dict[str, Any]) -> str:
     return (
         f"{results['device']}; {versions}. Times are {results['timer']}.{shrunk}\n\n"
         f"{speeds}\n{growth}\n"
-        f"Planning 256 requests and sending the plan takes {results['planning_us']:.0f} µs.\n"
+        f"Planning 256 requests takes {results['planning_host_us']:.0f} µs on the host. Planning, "
+        f"sending and waiting for one plan takes {results['planning_us']:.0f} µs, and "
+        f"{results['planning_run_us']:.0f} µs each in a run of 100 that is waited for at its end.\n"
     )
 
 

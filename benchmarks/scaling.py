@@ -65,13 +65,13 @@ def pairs(make: Builder) -> dict[str, Pair]:
     }
 
 
-def planning_microseconds() -> float:
+def planning_microseconds() -> dict[str, float]:
     """The wall-clock time to plan 256 requests of 64 pages each, and get the plan to the device."""
     rng = np.random.default_rng(0)
     paging: dict[str, Any] = {"pages": 16384, "page_size": 128, "pages_per_request": 64}
     capacity = rj.Capacity(tokens=16384, requests=256, slots=256, **paging)
     lengths, computed = rng.integers(1, 64, 256), rng.integers(0, 8000, 256)
-    slots, table = rng.permutation(256), rng.permutation(16384).reshape(256, 64)
+    slots, table = rng.permutation(256), rng.permutation(16384).reshape(256, 64).astype(np.int32)
 
     def plan() -> rj.Plan:
         return rj.plan_batch(
@@ -79,4 +79,12 @@ def planning_microseconds() -> float:
         )
 
     send = jax.jit(lambda plan: plan)  # As in serving, the plan travels as an argument.
-    return wall_microseconds(lambda: jax.block_until_ready(send(plan())), repeats=1000)
+    times = {
+        "planning_us": wall_microseconds(lambda: jax.block_until_ready(send(plan())), 2000),
+        "planning_host_us": wall_microseconds(plan, 2000),
+        "planning_run_us": wall_microseconds(
+            lambda: jax.block_until_ready([send(plan()) for _ in range(100)])
+        )
+        / 100,
+    }
+    return {name: round(time, 1) for name, time in times.items()}

@@ -35,5 +35,6 @@ def test_without_peers_it_compares_with_xla(tmp_path, monkeypatch):
     assert (row["workload"], row["peer"]) == (names[0], "xla")
     update = [sys.executable, "-m", "benchmarks", "planning", "--update", "--output", path]
     subprocess.run(update, check=True)
-    assert json.loads(path.read_text()) | {"planning_us": 0} == results | {"planning_us": 0}
+    updated = json.loads(path.read_text())
+    assert (updated["rows"], updated["scaling"]) == (results["rows"], results["scaling"])
     assert min(row["us"], row["peer_us"], row["compile_s"], pair["zeroing_us"]) > 0

@@ -53,16 +53,18 @@ def integer_array(name: str, values: Ints | Table, ndim: int) -> NDArray[np.inte
     array = host_array(name, values, ndim)
     if array.size == 0:
         array = array.astype(np.int64)
-    if array.dtype.kind not in "iu":
+    if array.dtype.kind == "i":
+        return array
+    if array.dtype.kind != "u":
         raise TypeError(f"{name} must hold integers, got {array.dtype}")
-    if array.dtype == np.uint64 and array.max(initial=0) >= 2**63:
+    if array.max(initial=0) >= 2**63:
         raise ValueError(f"{name} holds {array.max()}, which is past any limit")
     return array
 
 
 def vector(name: str, values: Ints, size: int | None = None) -> IntArray:
     """One integer for each request."""
-    array = integer_array(name, values, 1).astype(np.int64)
+    array = integer_array(name, values, 1).astype(np.int64, copy=False)
     if size is not None and len(array) != size:
         raise ValueError(f"{name} must have one entry per request ({size}), got {len(array)}")
     return array

@@ -32,8 +32,8 @@ def read_covering_table(
     """A table whose entries stand for `size` tokens each, and cover each request up to its end."""
     entries, widths = read_page_table(name, table, len(ends))
     check_bound(f"{name}'s width", entries.shape[1], field, limit)
-    needed = -(-ends // size)
-    if (i := first_where(needed > widths)) is not None:
+    if (i := first_where(ends > widths * size)) is not None:
+        needed = -(-ends // size)
         raise ValueError(
             f"{name}[{i}] is short: {ends[i]} tokens need {needed[i]} {field.split('_')[0]} "
             f"of {size}, got {widths[i]}"
@@ -58,7 +58,7 @@ def plan_pages(
     if pages.dtype == np.int64 and pages.min(initial=0) < -1:
         pages = np.maximum(pages, -1)  # A hole must not wrap to a real page in 32 bits.
     out[: len(pages), : pages.shape[1]] = pages
-    _check_writes(out, computed // size, -(-ends // size))
+    _check_writes(out, computed // size, (ends + (size - 1)) // size)
 
 
 def _check_writes(pages: NDArray[np.int32], first: IntArray, end: IntArray) -> None:

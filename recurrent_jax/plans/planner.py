@@ -62,10 +62,6 @@ def plan_batch(
     check_fits(new, capacity)
     size, requests = len(new), capacity.requests
     before = np.zeros_like(new) if computed is None else counts("computed", computed, size)
-    keys = new if key_lengths is None else counts("key_lengths", key_lengths, size)
-    check_bound(
-        "sum(key_lengths)", keys.sum(), "key_tokens", capacity.key_tokens or capacity.tokens
-    )
     _check_paired(capacity, "pages", page_table=page_table)
     _check_paired(capacity, "slots", slots=slots, slot_table=slot_table)
     _check_paired(capacity, "block_size", slot_table=slot_table)
@@ -88,7 +84,14 @@ def plan_batch(
     slots_start = fields.size + requests * pages
     page_rows, slot_rows = table[fields.size : slots_start], table[slots_start:]
     _pack(fields[batch.START], fields[batch.END], new)
-    _pack(fields[batch.KEY_START], fields[batch.KEY_END], keys)
+    if key_lengths is None:
+        fields[batch.KEY_START], fields[batch.KEY_END] = fields[batch.START], fields[batch.END]
+    else:
+        keys = counts("key_lengths", key_lengths, size)
+        check_bound(
+            "sum(key_lengths)", keys.sum(), "key_tokens", capacity.key_tokens or capacity.tokens
+        )
+        _pack(fields[batch.KEY_START], fields[batch.KEY_END], keys)
     (busy,) = new.nonzero()
     fields[batch.COUNT] = busy[-1] + 1 if len(busy) else 0
     used = fields[:, :size]
@@ -151,8 +154,9 @@ def _check_optional(capacity: Capacity, field: str, **arguments: object) -> None
 
 
 def _check_paired(capacity: Capacity, field: str, **arguments: object) -> None:
-    _check_optional(capacity, field, **arguments)
-    if getattr(capacity, field) and all(value is None for value in arguments.values()):
+    if not getattr(capacity, field):
+        _check_optional(capacity, field, **arguments)
+    elif all(value is None for value in arguments.values()):
         raise ValueError(f"capacity.{field} is set, so {next(iter(arguments))} must be given")
 
 

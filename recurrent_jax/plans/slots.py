@@ -32,7 +32,7 @@ class Numbering:
         slots: IntArray = np.maximum(values.astype(np.int64, copy=False), -1)
         if self.null_slot is not None:
             slots[slots == integer("null_slot", self.null_slot, -(2**63))] = -1
-        if slots.max(initial=-1) >= self.slots:
+        if np.count_nonzero(slots >= self.slots):
             place = np.argwhere(slots >= self.slots)[0]
             raise ValueError(
                 f"{name}{''.join(f'[{i}]' for i in place)} is {slots[tuple(place)]}, past the "
@@ -66,7 +66,8 @@ def check_conflicts(writes: dict[str, IntArray], source: IntArray, reads: np.nda
     """No slot is written twice, or written by one request while another reads it.
 
     Args:
-        writes: The slot, or −1, that each request writes, by the argument that chose it.
+        writes: The slot, or −1, that each request writes, by the argument that chose it. The
+            first entry is the running state's.
         reads: Which requests read their `source`.
     """
     names, written = list(writes), np.array(list(writes.values()))
@@ -75,9 +76,9 @@ def check_conflicts(writes: dict[str, IntArray], source: IntArray, reads: np.nda
         what = names[m] if m == n else f"{names[m]} and {names[n]}"
         who = f"requests {a} and {b} both write" if a != b else f"request {a} twice writes"
         raise ValueError(f"{what}: {who} slot {slot}")
-    foreign = reads & ((written != source).all(axis=0) | (source < 0))
-    if not np.count_nonzero(foreign):
+    if not np.count_nonzero(reads & ((source != written[0]) | (source < 0))):
         return
+    foreign = reads & ((written != source).all(axis=0) | (source < 0))
     if (i := first_where(foreign & (source < 0))) is not None:
         raise ValueError(f"source_slots[{i}] is null, but the request resumes: computed[{i}] > 0")
     if (i := first_where(foreign & np.isin(source, written))) is not None:
