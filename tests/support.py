@@ -54,7 +54,7 @@ def _jit(op, names):
 
 def jitted(op, **options):
     """The op under `jit`. Tests that give it the same options and shapes share a compilation."""
-    static = tuple(name for name, value in options.items() if not hasattr(value, "shape"))
+    static = tuple(name for name, value in options.items() if not isinstance(value, np.generic))
     return functools.partial(_jit(op, static), **options)
 
 
