@@ -15,7 +15,7 @@ from pallas_kernels.schedule import fill_rows
 from pallas_kernels.state_grid import StateGrid, Tile
 from pallas_kernels.tiles import Axis, block, finish_reads, load_f32, store
 
-_MAX_WINDOW = 8  # Verify and commit are unrolled, and take too long to compile past this.
+_MAX_WINDOW = 16  # Verify and commit are unrolled, and their compile time grows steeply.
 
 
 class Step(NamedTuple):

@@ -112,6 +112,11 @@ def _recoverssm(inputs, params, backend):
         return spread
 
     table = inputs.get("block_table") if params.get("block_size") else None
+    slots, lengths = by_batch_row(inputs["slots"]), by_batch_row(inputs["lengths"])
+    computed = _given(inputs, "computed").get("computed", np.ones(size, int))
+    if table is not None:
+        table = np.where(slots[:, None] > 0, table, 0)
+        computed = np.where(slots > 0, computed, 0)  # A null row's numbers may be anything.
     capacity = rj.Capacity(
         tokens=max(1, len(inputs["q"])),
         requests=size,
@@ -120,11 +125,11 @@ def _recoverssm(inputs, params, backend):
         block_size=None if table is None else params["block_size"],
         blocks_per_request=None if table is None else table.shape[1],
     )
-    slots = by_batch_row(inputs["slots"])
     plan = rj.plan_batch(
-        by_batch_row(inputs["lengths"]),
-        computed=_given(inputs, "computed").get("computed", np.ones(size, int)),
-        slots=slots,
+        lengths,
+        computed=computed,
+        slots=slots if table is None else None,
+        source_slots=slots,
         slot_table=table,
         speculative=by_batch_row(np.ones(len(rows), bool)),
         null_slot=0,

@@ -73,8 +73,8 @@ class Plan:
         """The plan of the next step with the same lengths. It works under `jit` and `lax.scan`.
 
         Requests move past their tokens, and resume from the slots that were written. Checkpoints
-        are dropped. The tables stay, and tokens that outrun them are not stored, so plan for the
-        whole loop.
+        are dropped. The tables stay, so plan them for the whole loop: tokens past the page table
+        are not cached, and a step that reaches past the slot table is null.
 
         Args:
             accepted: How many of its tokens each request keeps, clamped to 0 … its length; all by

@@ -13,7 +13,13 @@ from recurrent_jax.plans.checkpoints import (
 from recurrent_jax.plans.metadata import IntArray, Ints, Table, counts
 from recurrent_jax.plans.pages import plan_pages
 from recurrent_jax.plans.plan import Plan
-from recurrent_jax.plans.slots import Numbering, check_conflicts, plan_slot_table, slots_at
+from recurrent_jax.plans.slots import (
+    Numbering,
+    check_against_table,
+    check_conflicts,
+    plan_slot_table,
+    slots_at,
+)
 from recurrent_jax.plans.speculation import Flags, plan_speculative
 
 
@@ -46,8 +52,8 @@ def plan_batch(
             page is a hole, which is neither written nor attended.
         key_lengths: Each request's rows of `k` and `v` in `packed_attention`, if not `lengths`.
         slot_table: Each request's slot for each block of `capacity.block_size` tokens, which
-            selects align mode. Without `slots`, a request then reads the slot of its last computed
-            token, and writes that of its last new one.
+            selects align mode. A request writes the slot of its last new token, so `slots` must
+            be that or null. Without `slots` it reads that of its last computed token.
         checkpoint_policy: Chooses the checkpoints, and takes their slots from `slot_table`.
         checkpoint_offsets, checkpoint_slots: Or your own choice: the state after so many new tokens
             is also saved to that slot. An offset of 0 or a null slot saves none.
@@ -108,7 +114,10 @@ def plan_batch(
         slot_rows[: by_block.size] = by_block.ravel()
         source, target = (slots_at(by_block, (n - 1) // block_size) for n in (before, before + new))
     if slots is not None:
-        source = target = numbering.vector("slots", slots, size)
+        given = numbering.vector("slots", slots, size)
+        if by_block is not None:
+            check_against_table(given, target, new)
+        source = target = given
     if source_slots is not None:
         source = numbering.vector("source_slots", source_slots, size)
     live, verified = (target >= 0) & (new > 0), np.zeros(size, np.bool_)
@@ -121,10 +130,9 @@ def plan_batch(
 
     writes = {"slot_table" if slots is None else "slots": np.where(live, target, -1)}
     if by_block is not None and speculative is not None:
-        # A commit may write the block of the first new token, and that of the last.
-        first, last = (slots_at(by_block, n // block_size) for n in (before, before + new - 1))
+        # A commit may also write the block of the first new token.
+        first = slots_at(by_block, before // block_size)
         crosses = before // block_size < (before + new - 1) // block_size
-        writes = {name: np.where(verified & live, last, own) for name, own in writes.items()}
         writes["slot_table's boundary slots"] = np.where(verified & live & crosses, first, -1)
     if capacity.checkpoints:
         if checkpoint_policy is None:
@@ -138,11 +146,12 @@ def plan_batch(
             )
         else:
             raise ValueError("checkpoint_policy excludes checkpoint_offsets and checkpoint_slots")
+        check_offsets(np.where(saved >= 0, offsets, 0), new, verified)
         offsets = np.where(live & (saved >= 0), offsets, 0)
-        check_offsets(offsets, new, verified)
         writes["checkpoint_slots"] = np.where(offsets > 0, saved, -1)
         used[batch.CHECKPOINT], used[batch.CHECKPOINT_SLOT] = offsets, writes["checkpoint_slots"]
-    check_conflicts(writes, source, reads=live & (before > 0))
+    origin = next(iter(writes)) if source_slots is None else "source_slots"
+    check_conflicts(writes, source, origin, reads=live & (before > 0))
     return Plan(table, capacity)
 
 

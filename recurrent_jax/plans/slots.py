@@ -62,12 +62,24 @@ def slots_at(table: IntArray, columns: IntArray) -> IntArray:
     return np.where(inside, table[np.arange(len(table)), np.where(inside, columns, 0)], -1)
 
 
-def check_conflicts(writes: dict[str, IntArray], source: IntArray, reads: np.ndarray) -> None:
+def check_against_table(slots: IntArray, last: IntArray, lengths: IntArray) -> None:
+    """Commits and `Plan.advance` follow the slot table, so another slot would be left stale."""
+    if (i := first_where((slots >= 0) & (lengths > 0) & (slots != last))) is not None:
+        raise ValueError(
+            f"slots[{i}] is {slots[i]}, but slot_table[{i}] has {last[i]} for the request's last "
+            "token; to read from another slot, use source_slots"
+        )
+
+
+def check_conflicts(
+    writes: dict[str, IntArray], source: IntArray, origin: str, reads: np.ndarray
+) -> None:
     """No slot is written twice, or written by one request while another reads it.
 
     Args:
         writes: The slot, or −1, that each request writes, by the argument that chose it. The
             first entry is the running state's.
+        origin: The argument that chose `source`.
         reads: Which requests read their `source`.
     """
     names, written = list(writes), np.array(list(writes.values()))
@@ -80,9 +92,9 @@ def check_conflicts(writes: dict[str, IntArray], source: IntArray, reads: np.nda
         return
     foreign = reads & ((written != source).all(axis=0) | (source < 0))
     if (i := first_where(foreign & (source < 0))) is not None:
-        raise ValueError(f"source_slots[{i}] is null, but the request resumes: computed[{i}] > 0")
+        raise ValueError(f"{origin}[{i}] is null where the request resumes: computed[{i}] > 0")
     if (i := first_where(foreign & np.isin(source, written))) is not None:
         raise ValueError(
-            f"source_slots[{i}] reads slot {source[i]}, which another request writes "
+            f"{origin}[{i}] reads slot {source[i]}, which another request writes "
             f"({names[np.argwhere(written == source[i])[0, 0]]})"
         )

@@ -16,6 +16,7 @@ from tests.support import (
     MIXED,
     assert_close,
     check_pool_op,
+    distance,
     jitted,
     normal,
 )
@@ -129,6 +130,16 @@ def test_large_values_and_extreme_gates(backend, gate, raw_gate):
     expected = oracles.delta_rule(**own, state=np.zeros((4, 16, 32)), **GATES[gate])
     assert_close(o[0], expected[0], BF16)
     assert_close(state[0], expected[1], BF16)
+
+
+def test_near_reflections_of_one_key_stay_accurate_in_float32(backend):
+    """The manual's way round the 16-bit kernel's limit."""
+    rng = np.random.default_rng(5)
+    k, v = np.tile(normal(rng, 1, 1, 32), (256, 1, 1)), normal(rng, 256, 1, 16)
+    arrays = [x.astype(F32) for x in (k, k, v, np.full((256, 1), -12), np.full((256, 1), 6))]
+    o, _ = rj.delta_rule(*(x[None] for x in arrays), negative_eigenvalues=True, backend=backend)
+    expected, _ = oracles.delta_rule(*arrays, np.zeros((1, 16, 32)), negative_eigenvalues=True)
+    assert distance(o[0], expected) < 1e-3  # float32 rounding adds up too.
 
 
 @slow

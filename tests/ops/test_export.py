@@ -58,6 +58,8 @@ def test_traced_indices_never_leave_their_pool(backend):
         ({"checkpoint_slots": [1, 2, 3, 4, 4]}, "slot 4 is written twice"),
         ({"checkpoint_offsets": [8] * 4}, "checkpoint_offsets must have shape"),
         ({"cu_seqlens": STARTS[1:]}, "cu_seqlens must have shape"),
+        ({"cu_seqlens": STARTS[::-1]}, "cu_seqlens must ascend"),
+        ({"cu_seqlens": 2 * STARTS}, "within the 50 rows"),
         ({"state_len": 6}, "state_len must be at most 5"),
         ({"checkpoint": np.ones((5, 3, 30, 24), F32)}, "pool must have shape.*from checkpoint"),
     ],

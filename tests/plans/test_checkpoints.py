@@ -56,6 +56,12 @@ def test_the_plan_takes_the_policys_slots_from_its_table():
             r"reads slot 9, which another request writes \(checkpoint",
         ),
         ({"checkpoint_slots": [20, 0, 0]}, r"checkpoint_slots\[0\] is 20, past"),
+        ({"lengths": [0, 40, 40]}, "past the request's 0 tokens"),
+        ({"slots": [1, 5, 15]}, r"slots\[2\] is 15, but slot_table\[2\] has 10"),
+        (
+            {"slot_table": [[1], [5], [-1, 10]]},
+            r"slot_table\[2\] is null where the request resumes",
+        ),
         ({"checkpoint_slots": None}, "must be given together"),
         (
             {"checkpoint_policy": rj.CheckpointPolicy(hash_block_size=16)},
@@ -74,8 +80,8 @@ def test_the_plan_takes_the_policys_slots_from_its_table():
     ],
 )
 def test_bad_checkpoints(change, message):
-    valid = {"computed": [0, 0, 64], "slot_table": TABLE, "capacity": CAPACITY}
+    valid = {"lengths": [40] * 3, "computed": [0, 0, 64], "slot_table": TABLE, "capacity": CAPACITY}
     valid |= {"checkpoint_offsets": [32, 0, 0], "checkpoint_slots": [19, 0, 0]}
-    assert rj.plan_batch([40] * 3, **valid).checkpoint_slots[0] == 19
+    assert rj.plan_batch(**valid).checkpoint_slots[0] == 19
     with pytest.raises(ValueError, match=message):
-        rj.plan_batch([40] * 3, **valid | change)
+        rj.plan_batch(**valid | change)

@@ -82,7 +82,11 @@ def export_checkpoints(
         per_layer=shapes["slots"],
     )
     if not is_traced(cu_seqlens):
-        counts("cu_seqlens", cu_seqlens)
+        starts = counts("cu_seqlens", cu_seqlens)
+        if (starts[1:] < starts[:-1]).any() or starts[-1] > len(raw):
+            raise ValueError(
+                f"cu_seqlens must ascend within the {len(raw)} rows of raw_qkv, got {starts}"
+            )
     if not is_traced((checkpoint_offsets, checkpoint_slots)):
         slots = Numbering(layout.per_layer, null_slot, "pool").vector(
             "checkpoint_slots", checkpoint_slots, size
