@@ -54,7 +54,9 @@ def _jit(op, names):
 
 def jitted(op, **options):
     """The op under `jit`. Tests that give it the same options and shapes share a compilation."""
-    static = tuple(name for name, value in options.items() if not isinstance(value, np.generic))
+    static = tuple(
+        name for name, value in options.items() if not isinstance(value, np.generic | np.ndarray)
+    )
     return functools.partial(_jit(op, static), **options)
 
 

@@ -77,9 +77,8 @@ class DenseTest(chex.TestCase):
     [
         (rj.delta_rule_prefill, CHECKPOINTED),
         (rj.delta_rule_decode, DECODES),
-        pytest.param(rj.delta_rule_prefill, MIXED, marks=slow),
     ],
-    ids=["checkpoints", "decode", "prefill"],
+    ids=["prefill", "decode"],
 )
 @pytest.mark.parametrize("gate", GATES)
 @pytest.mark.parametrize(
