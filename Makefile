@@ -5,7 +5,7 @@ CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 # Each test process holds a copy of JAX, and on a GPU some of its memory.
 PYTEST := $(VENV)/bin/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
-.PHONY: demo test test-all bench peers lint notebooks
+.PHONY: demo test test-all bench peers lint notebooks docs
 
 demo: $(VENV)/installed
 	$(VENV)/bin/python -m recurrent_jax
@@ -13,8 +13,8 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-all: $(VENV)/installed
-	$(PYTEST) $(ARGS)
+test-all: $(VENV)/installed-all
+	$(PYTEST) --require-extras $(ARGS)
 
 bench: $(VENV)/installed-dev
 	$(VENV)/bin/python -m benchmarks $(ARGS)
@@ -30,6 +30,9 @@ lint: $(VENV)/installed-dev
 notebooks: $(VENV)/installed-dev
 	PATH="$(abspath $(VENV))/bin:$$PATH" jupyter execute $(ARGS) notebooks/*.ipynb
 
+docs: $(VENV)/installed-dev
+	$(VENV)/bin/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/site
+
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -39,4 +42,8 @@ $(VENV)/installed: pyproject.toml | $(VENV)/bin/python
 
 $(VENV)/installed-dev: $(VENV)/installed
 	$(VENV)/bin/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+$(VENV)/installed-all: $(VENV)/installed
+	$(VENV)/bin/python -m pip install --quiet --editable ".[test-all]"
 	touch $@

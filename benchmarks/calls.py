@@ -20,6 +20,7 @@ class Random:
     dtype: DTypeLike = jnp.bfloat16
     mean: float = 0
     low: float | None = None
+    spread: float = 1
 
     def __call__(self, seed: int) -> Array:
         return jnp.asarray(_generator(self)(np.int32(seed)))
@@ -30,7 +31,8 @@ def _generator(array: Random) -> jax.stages.Compiled:
     def draw(seed: Array) -> Array:
         key = jax.random.key(seed, impl="rbg")
         if array.low is None:
-            return (jax.random.normal(key, array.shape) + array.mean).astype(array.dtype)
+            normal = jax.random.normal(key, array.shape)
+            return (normal * array.spread + array.mean).astype(array.dtype)
         return jax.random.uniform(key, array.shape, minval=array.low, maxval=0).astype(array.dtype)
 
     return jax.jit(draw).lower(np.int32(0)).compile()

@@ -15,6 +15,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
@@ -44,6 +45,7 @@ class Kernel:
     registers: int
     spill_bytes: int  # Stored by one thread.
     shared_bytes: int | None
+    serialised: bool  # Whether ptxas had to wait for each tensor-core product before the next.
     ptx: str = dataclasses.field(repr=False)
 
 
@@ -63,13 +65,19 @@ def obstacle() -> str | None:
 def compile_for(
     target: Target, fn: Callable[..., Any], *args: Any, donate: tuple[int, ...] = ()
 ) -> tuple[jax.stages.Compiled, list[Kernel]]:
-    """Compiles `fn` on arguments of these shapes and dtypes. Too much shared memory raises."""
+    """Compiles `fn` on arguments of these shapes and dtypes. Too much shared memory raises.
+
+    Mosaic reports a kernel only the first time that a process compiles it.
+    """
     sharding = jax.sharding.SingleDeviceSharding(_device(target))
     specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     with tracing_for(target):
         # The arguments carry the device, so none may be dropped.
         lowered = jax.jit(fn, donate_argnums=donate, keep_unused=True).lower(*specs)
-    with tempfile.TemporaryDirectory() as dump:
+    with (
+        tempfile.TemporaryDirectory() as dump,
+        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=dump),
+    ):
         compiled = lowered.compile({"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"})
         return compiled, list(_kernels(target, Path(dump)))
 
@@ -89,7 +97,7 @@ def assemble(target: Target, name: str, ptx: str, shared_bytes: int | None) -> K
         log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     (registers,) = re.findall(r"Used (\d+) registers", log)
     spills = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
-    return Kernel(name, int(registers), spills, shared_bytes, ptx)
+    return Kernel(name, int(registers), spills, shared_bytes, "are serialized" in log, ptx)
 
 
 @functools.cache
@@ -132,7 +140,7 @@ def main(prefixes: tuple[str, ...]) -> None:
         sys.exit(reason)
     for name, call in workloads(Builder()).items():
         if name.startswith(prefixes or ""):
-            _, kernels = compile_for(H100, call.function("pallas"), *call.shapes(), donate=(0,))
+            _, kernels = compile_for(H100, call.function(), *call.shapes(), donate=(0,))
             print(name, *kernels, sep="\n    ")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results" / "h100.json"
+LAYER_RESULTS = RESULTS.with_name("h100-layers.json")
 PAGE = ROOT / "docs" / "performance.md"
 BEGIN, END = "<!-- begin: python -m benchmarks.report -->\n", "<!-- end -->\n"
 
@@ -15,6 +16,9 @@ _PEERS = {
     "fa3": "FlashAttention-3",
     "flashkda": "FlashKDA",
     "fla": "flash-linear-attention",
+    "flashmla": "FlashMLA",
+    "vllm-steps": "vLLM's steps",
+    "vllm-triton": "vLLM's Triton kernel",
     "xla": "our `xla`",
 }
 
@@ -73,7 +77,8 @@ def markdown(results: dict[str, Any]) -> str:
 
 def page(results: dict[str, Any]) -> str:
     before, rest = PAGE.read_text(encoding="utf-8").split(BEGIN)
-    return before + BEGIN + markdown(results) + END + rest.split(END)[1]
+    layers = _layers(json.loads(LAYER_RESULTS.read_text(encoding="utf-8")))
+    return before + BEGIN + markdown(results) + layers + END + rest.split(END)[1]
 
 
 def plot(results: dict[str, Any], path: Path) -> None:
@@ -94,6 +99,33 @@ def plot(results: dict[str, Any], path: Path) -> None:
     axes.margins(x=0.1, y=0.01)
     axes.legend(title="Peer", loc="lower right")
     figure.savefig(path, dpi=110)
+
+
+def _layers(results: dict[str, Any]) -> str:
+    def rows(prefix: str) -> list[tuple[str, Any]]:
+        return [(n.removeprefix(prefix), row) for n, row in results.items() if n.startswith(prefix)]
+
+    def stack(name: str, row: dict[str, Any]) -> tuple[str, ...]:
+        graph = "yes" if row["launches"]["one_cuda_graph"] else "no"
+        return name, f"{row['ms']:.1f}", f"{row['tokens_per_s']:,}", graph
+
+    stacks = _table(
+        ("Step of 24 layers", "ms", "New tokens a second", "One CUDA graph"),
+        (stack(*row) for row in rows("stack/")),
+    )
+    layers = _table(
+        ("Layer", "µs", "Its kernels and projections, µs", "Ratio"),
+        ((n, str(r["us"]), str(r["parts_us"]), f"{r['ratio']:.2f}") for n, r in rows("layer/")),
+    )
+    gains = "; ".join(f"{name}, {gain}" for name, gain in results["speed-ups"].items())
+    planning = results["planning"]
+    extra = planning["step_with_new_plan_us"] / planning["step_us"] - 1
+    return (
+        f"\n## Layers\n\n{stacks.strip()}\n\nSpeed-ups: {gains}.\n\n"
+        f"Planning takes {planning['plan_us']:.0f} µs, or {planning['share']:.1%} of the unrolled "
+        f"decode step. Planning, sending the plan and then stepping, with no overlap, takes "
+        f"{extra:.1%} longer than the step alone.\n\n{layers.strip()}\n"
+    )
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

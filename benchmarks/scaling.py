@@ -33,6 +33,9 @@ def pairs(make: Builder) -> dict[str, Pair]:
         "paged_attention, prefill": lambda **more: make.paged(prefills, 2048, **more),
         "paged_attention, decode": lambda **more: make.paged(decodes, 2048, **more),
         "write_kv_cache": lambda **more: make.cache_write(prefills, 2048, **more),
+        "mla_prefill": lambda **more: make.mla_prefill(prefills, 1024, **more),
+        "latent_attention": lambda **more: make.mla_decode(32, **more),
+        "qkvr_prep": lambda **more: make.qkvr(prefills, 2048, logits=False, **more),
     }
     by_length = {
         "ssd_prefill": lambda tokens: make.ssd([tokens]),
@@ -45,7 +48,24 @@ def pairs(make: Builder) -> dict[str, Pair]:
         "delta_rule_prefill, KDA": make.delta,
         "delta_rule_prefill, GDN": functools.partial(make.delta, gate="scalar"),
     }
+    inkling = {"prefill-4x2k": ([2048] * 4, 2048), "decode-b32": (decodes, 8192)}
     return {
+        **{
+            f"features for logits/Inkling {kind} layer, {name}": Pair(
+                make.inkling(*batch, kind, logits=True), make.inkling(*batch, kind, logits=False)
+            )
+            for kind in ("global", "local")
+            for name, batch in inkling.items()
+        },
+        "64× context/latent_attention": Pair(
+            make.mla_decode(16), make.mla_decode(16, context=131072)
+        ),
+        **{
+            f"fp8 cache/latent_attention, b{size}": Pair(
+                make.mla_decode(size), make.mla_decode(size, fp8=True)
+            )
+            for size in (8, 128)
+        },
         **{
             f"checkpoints/{name}": Pair(
                 build(LENGTHS["8x2k"]), build(LENGTHS["8x2k"], checkpoints=True)

@@ -5,18 +5,20 @@ the same code. It is one flat int32 array, so that it takes one transfer and no 
 """
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels.launch import Ref
 from pallas_kernels.tiles import Index, divide
 
 # The table starts with [FIELDS, requests + 1]. Unused columns, the last included, are empty
-# requests that start at the batch's end. The page table and the slot table follow, by rows.
+# requests that start at the batch's end. The page table and the slot table follow, by rows;
+# and then, in a plan with a conv cache, the arrays of `qkvr.problem.Tokens`.
 START, END = 0, 1  # The request's packed token rows.
 KEY_START, KEY_END = 2, 3  # Its rows of packed keys, for attention without a cache.
 COMPUTED = 4  # Its tokens before this step.
@@ -67,6 +69,7 @@ class Batch:
     layers: int = _static(1)
     per_layer: int = _static(0)  # Slots or pages.
     page_size: int = _static(0)  # 0 unless this call reads or writes a cache.
+    page_stride: int = _static(0)  # Rows from one page to the next, if not `page_size`.
     target_field: int = _static(TARGET)
 
     @property
@@ -94,6 +97,14 @@ class Batch:
         first = field * (self.requests + 1)
         return jnp.asarray(self.table[first : first + self.requests])
 
+    def with_fields(self, fields: Mapping[int, Array]) -> "Batch":
+        """The batch with the first columns of some fields replaced, outside a kernel."""
+        table = self.table
+        for field, values in fields.items():
+            first = (field * (self.requests + 1),)
+            table = lax.dynamic_update_slice(table, values.astype(jnp.int32), first)
+        return dataclasses.replace(self, table=table)
+
     def rows(self, request: Index) -> tuple[Array, Array]:
         return self.field(START, request), self.field(END, request)
 
@@ -114,7 +125,7 @@ class Batch:
         """Where positions ≥ 0 lie in a cache seen as rows, and whether their pages exist."""
         column, offset = divide(position, self.page_size)
         page, present = self.in_stack(self._entry(0, self.pages_per_request, request, column))
-        return page * self.page_size + offset, present
+        return page * (self.page_stride or self.page_size) + offset, present
 
     def block_slot(self, request: Index, column: Array) -> Array:
         """An entry of the slot table; −1 past its end."""

@@ -9,10 +9,12 @@ from typing import Any
 import jax
 from jax.extend import core
 
+PALLAS_TRITON = "jax.experimental.pallas.triton"
+
 
 def pallas_triton() -> ModuleType:
     """Pallas's Triton backend. JAX has deprecated it, so nothing imports it until it is used."""
-    return importlib.import_module("jax.experimental.pallas.triton")
+    return importlib.import_module(PALLAS_TRITON)
 
 
 @functools.cache
@@ -23,6 +25,17 @@ def import_failure(module: str) -> str | None:
     except ImportError as error:
         return f"{module} cannot be imported ({error})"
     return None
+
+
+def has_pallas_triton() -> bool:
+    return import_failure(PALLAS_TRITON) is None
+
+
+def mosaic_failure() -> str | None:
+    """Why the Hopper kernels cannot be used with this installation, or None if they can."""
+    if jax.__version_info__ < (0, 11, 2):
+        return f"it needs JAX 0.11.2 or newer, and this is {jax.__version__}"
+    return import_failure("jax.experimental.pallas.mosaic_gpu")
 
 
 def abstract_gpu() -> tuple[str, int] | None:

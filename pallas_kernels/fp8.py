@@ -8,10 +8,11 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from pallas_kernels.device import current_device
 from pallas_kernels.launch import Ref
-from pallas_kernels.tiles import Axis, Index, load, span
+from pallas_kernels.tiles import Axis, Index, div, load, span
 
 E4M3 = jnp.dtype(jnp.float8_e4m3fn)
 _LARGEST = 448.0
@@ -24,15 +25,26 @@ def quantise(x: Array, scale: Array) -> Array:
     return jnp.clip(x.astype(jnp.float32) / scale, -_LARGEST, _LARGEST).astype(E4M3)
 
 
-def obstacle(caches: Sequence[Array]) -> str | None:
-    """Why kernels cannot use these caches on this device, if they cannot."""
+def widen(x: Array, dtype: DTypeLike) -> Array:
+    """A tile as `dtype`. From fp8 to bfloat16, the way through float32 is the faster."""
+    if x.dtype != dtype and dtype == jnp.bfloat16:
+        x = (x.astype(jnp.float16) if x.dtype == E4M3 else x).astype(jnp.float32)
+    return x.astype(dtype)
+
+
+def obstacle(caches: Sequence[Array], cuts: Sequence[int] = ()) -> str | None:
+    """Why kernels cannot use these caches, their rows cut at these columns, if they cannot."""
     device = current_device()
     for cache in caches:
         if cache.dtype == E4M3 and (device.capability or _LEAST_CAPABILITY) < _LEAST_CAPABILITY:
             return f"fp8 needs an Ada GPU or newer, and the device is {device.kind}"
-        if needs_pairs(cache) and cache.shape[-1] % 2:
-            return f"an fp8 cache of 2 to 4 GiB needs an even head size, got {cache.shape[-1]}"
+        if needs_pairs(cache) and (odd := [n for n in (cache.shape[-1], *cuts) if n % 2]):
+            return f"an fp8 cache of 2 to 4 GiB needs even widths, got {odd[0]}"
     return None
+
+
+def query_obstacle(q: Array) -> str | None:
+    return "fp8 queries must not take 2 to 4 GiB" if needs_pairs(q) else obstacle([q])
 
 
 def needs_pairs(cache: Array) -> bool:
@@ -47,10 +59,11 @@ def from_pairs(x: Array) -> Array:
     return lax.bitcast_convert_type(x, E4M3).reshape(*x.shape[:-1], 2 * x.shape[-1])
 
 
-def load_columns(ref: Ref, rows: Axis, head: Index, first: int, size: int) -> Array:
-    """`ref[rows, head, first : first + size]`, zero past the row's end, for pairs or elements."""
+def load_columns(ref: Ref, rows: Axis, head: Index, first: Index, size: int, end: int) -> Array:
+    """`ref[rows, head, first : first + size]`, zero from column `end`, for pairs or elements."""
     if ref.dtype != jnp.uint16:
-        return load(ref, rows, head, span(first, size, ref.shape[-1]))
-    pairs = load(ref, rows, head, span(first // 2, size // 2, ref.shape[-1]))
+        return load(ref, rows, head, span(first, size, end))
+    start = first // 2 if isinstance(first, int) else div(first, 2)
+    pairs = load(ref, rows, head, span(start, size // 2, end // 2))
     halves = [lax.bitcast_convert_type(x.astype(jnp.uint8), E4M3) for x in (pairs, pairs >> 8)]
     return jnp.stack([x.astype(jnp.float16) for x in halves], axis=-1).reshape(-1, size)

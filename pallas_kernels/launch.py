@@ -1,7 +1,8 @@
 """Launch a Pallas kernel on the Triton backend, or in the interpreter where there is no GPU."""
 
+import contextlib
 import contextvars
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import jax
@@ -18,6 +19,15 @@ _INTERPRETING = contextvars.ContextVar("interpreting", default=True)
 def compiling_kernel() -> bool:
     """Whether the code being traced is the body of a kernel for a GPU."""
     return not _INTERPRETING.get()
+
+
+@contextlib.contextmanager
+def tracing_kernel(interpret: bool) -> Iterator[None]:
+    token = _INTERPRETING.set(interpret)
+    try:
+        yield
+    finally:
+        _INTERPRETING.reset(token)
 
 
 def launch(
@@ -48,15 +58,12 @@ def launch(
     updated = [i for i, r in enumerate(results) if not isinstance(r, jax.ShapeDtypeStruct)]
 
     def body(*refs: Ref) -> None:
-        token = _INTERPRETING.set(interpret)
-        try:
+        with tracing_kernel(interpret):
             kernel(
                 pl.program_id(0),
                 **jax.tree.unflatten(input_tree, refs[: len(operands)]),
                 **jax.tree.unflatten(output_tree, refs[-len(results) :]),
             )
-        finally:
-            _INTERPRETING.reset(token)
 
     params = None
     if not interpret:

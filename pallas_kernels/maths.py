@@ -5,6 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from pallas_kernels import compat
 from pallas_kernels.launch import compiling_kernel
@@ -29,6 +30,12 @@ def fma(a: Array, b: Array, c: Array) -> Array:
         if compiling_kernel()
         else a * b + c
     )
+
+
+def rounded(x: Array, dtype: DTypeLike) -> Array:
+    """x rounded to a dtype, as float32. Without the barrier XLA may drop such a pair of casts."""
+    narrow = x.astype(dtype)
+    return (narrow if compiling_kernel() else lax.optimization_barrier(narrow)).astype(jnp.float32)
 
 
 def exp2(x: Array) -> Array:

@@ -5,6 +5,7 @@ and lane l takes items l, l + lanes, … until the real work ends. Unused capaci
 programs, and programs find their request from the batch's table with no table of tiles.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 
@@ -15,7 +16,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.batch import START, Batch
 from pallas_kernels.device import current_device
 from pallas_kernels.launch import Ref
-from pallas_kernels.tiles import Axis, Index, cdiv, div, iota, span, store, tile_size
+from pallas_kernels.tiles import Axis, Index, cdiv, div, divide, iota, span, store, tile_size
 
 _SEARCH_WIDTH = 256
 _FILL_ELEMENTS = 4096
@@ -55,6 +56,15 @@ def find_request(batch: Batch, first_item: Callable[[Array, Array], Array], item
     return found
 
 
+def bisect_request(batch: Batch, first_item: Callable[[Array, Array], Array], item: Array) -> Array:
+    """`find_request` on scalars alone."""
+    found = jnp.int32(0)
+    for bit in reversed(range((batch.requests - 1).bit_length())):
+        probe = jnp.minimum(found + (1 << bit), batch.requests - 1)
+        found = jnp.where(first_item(probe, batch.field(START, probe)) <= item, probe, found)
+    return found
+
+
 def tile_lanes(whole_tiles: int, partial_tiles: int) -> int:
     """A lane for each whole tile, and for the partial ones unless they are very many."""
     return whole_tiles + min(partial_tiles, max(whole_tiles // 2, 16))
@@ -83,6 +93,53 @@ def find_tile(
 
     request = find_request(batch, first_item, item)
     return request, item - first_item(request, batch.field(START, request))
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """Each request's rows, cut into tiles. A batch need not begin at its first token row."""
+
+    size: int
+    rows_per_token: int
+    lanes: int
+    each: int  # Tiles for every request, if requests are short enough to need no search; or 0.
+
+    @classmethod
+    def of(cls, batch: Batch, tokens: int, size: int, rows_per_token: int) -> "Tiles":
+        lanes = tile_lanes(pl.cdiv(tokens * rows_per_token, size), batch.requests)
+        each = pl.cdiv(batch.longest * rows_per_token, size)
+        if each * batch.requests <= lanes:
+            return cls(size, rows_per_token, each * batch.requests, each)
+        return cls(size, rows_per_token, lanes, 0)
+
+    def visit(
+        self,
+        batch: Batch,
+        lane: Array,
+        body: Callable[[Array, Array], None],
+        *,
+        shortest: int = 1,
+        backwards: bool = False,
+    ) -> None:
+        """Calls `body(request, first row)` on this lane's tiles, of requests long enough."""
+        if self.each:
+            skipped, items = jnp.int32(0), batch.count * self.each
+        else:
+            skipped = first_tile(0, batch.field(START, 0) * self.rows_per_token, self.size)
+            items = count_tiles(batch, self.size, self.rows_per_token) - skipped
+
+        def run(item: Array) -> None:
+            item = items - 1 - item if backwards else item
+            if self.each:
+                request, tile = divide(item, self.each)
+            else:
+                request, tile = find_tile(batch, skipped + item, self.size, self.rows_per_token)
+            start, end = batch.rows(request)
+            first = tile * self.size
+            wanted = (end - start >= shortest) & (first < (end - start) * self.rows_per_token)
+            pl.when(wanted)(lambda: body(request, first))
+
+        for_each(lane, self.lanes, items, run, most=self.lanes if self.each else None)
 
 
 def fill_rows(

@@ -79,7 +79,16 @@ def all_of(*masks: Array | None) -> Array | None:
 
 def load(ref: Ref, *index: Index | Axis, where: Array | None = None, other: float = 0) -> Array:
     """The tile with one dimension per `Axis`. Absent elements are not read, and give `other`."""
-    indices, mask = _address(index, where)
+    return _load(ref, *_address(index, where), other)
+
+
+def load_each(ref: Ref, *index: Array, where: Array) -> Array:
+    """The elements at index arrays that broadcast together; 0 where they are absent."""
+    *indices, mask = jnp.broadcast_arrays(*index, where)
+    return _load(ref, tuple(indices), mask, 0)
+
+
+def _load(ref: Ref, indices: tuple[Index, ...], mask: Array | None, other: float) -> Array:
     if mask is None:
         return jnp.asarray(ref[indices])
     fill = jnp.full(mask.shape, other, ref.dtype)

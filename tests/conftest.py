@@ -1,12 +1,17 @@
 import os
+from importlib.util import find_spec
+from pathlib import Path
 
 # Test processes share one GPU, so each gives memory back as soon as it is free.
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+import jax
 import pytest
 
 from benchmarks import offline
+from pallas_kernels import compat
+from pallas_kernels.device import current_device
 from tests.support import ON_GPU
 
 
@@ -14,16 +19,39 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require-compiler", action="store_true", help="fail, not skip, without the CUDA compiler"
     )
+    parser.addoption(
+        "--require-extras", action="store_true", help="fail, not skip, without transformers or Flax"
+    )
+
+
+def no_mosaic():
+    other_gpu = current_device().capability not in (None, 90)
+    return "needs a Hopper GPU" if other_gpu else compat.mosaic_failure()
 
 
 def pytest_collection_modifyitems(config, items):
+    extras = {"transformers": ("transformers", "torch"), "flax": ("flax",)}
     for item in items:
+        for marker, modules in extras.items():
+            absent = item.get_closest_marker(marker) and not all(map(find_spec, modules))
+            if absent and not config.getoption("--require-extras"):
+                item.add_marker(pytest.mark.skip(reason="needs the `test-all` extra"))
         if not ON_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        if item.get_closest_marker("mosaic") and (reason := no_mosaic()):
+            item.add_marker(pytest.mark.skip(reason=reason))
         if item.get_closest_marker("compiles") and (reason := offline.obstacle()):
             if config.getoption("--require-compiler"):
                 raise pytest.UsageError(reason)
             item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(autouse=True)
+def _room_for_compiled_programs():
+    """A cached CPU program keeps hundreds of memory maps. XLA crashes at Linux's 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
 
 
 # `make test` still runs the reference on the recorded cases and the dense suites.

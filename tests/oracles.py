@@ -59,7 +59,7 @@ def delta_rule(q, k, v, gate, beta, state, *, A_log=None, dt_bias=None, **option
     return o, state
 
 
-def attention(q, k, v, *, causal=True, window=None, scale=None, present=None):
+def attention(q, k, v, *, causal=True, window=None, scale=None, present=None, rel=None):
     """The output and the LSE `[heads, queries]`. Keys that a query does not see may hold NaN."""
     q, k, v = f64(q, k, v)
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
@@ -71,6 +71,44 @@ def attention(q, k, v, *, causal=True, window=None, scale=None, present=None):
             seen &= present
         if seen.any():
             scores = np.einsum("hd,khd->kh", q[i], k[seen]) * (scale or q.shape[-1] ** -0.5)
+            if rel is not None:
+                scores += np.pad(*f64(rel[i]), [(0, 0), (0, len(k))])[:, d[seen]].T
             lse[i] = np.logaddexp.reduce(scores, axis=0)
             out[i] = np.einsum("kh,khd->hd", np.exp(scores - lse[i]), v[seen])
     return out, lse.T
+
+
+def mla(q, up, rows, rope_dim, **options):
+    """The expanded form, from a request's rows of `[latent | rotary key]`."""
+    up, rows = f64(up, rows)
+    latent, rope = np.split(rows, [len(up)], axis=1)
+    k, v = np.split(np.einsum("kl,lhc->khc", latent, up), [q.shape[-1] - rope_dim], axis=2)
+    k = np.concatenate([k, np.repeat(rope[:, None], q.shape[1], axis=1)], axis=2)
+    return attention(q, k, v, **options)[0]
+
+
+def latent_attention(q, rows, rank, **options):
+    return attention(q, rows[:, None], rows[:, None, :rank], **options)[0]
+
+
+def qkvr(x, k_weight, v_weight, q_norm, k_norm, rel_proj, *, heads, tau=None, eps=1e-6):
+    """q, rel, the raw keys and values, k and v, of a request from its first token on."""
+    dtype, dim, channels = x.dtype, len(q_norm), len(k_weight)
+    groups = np.split(*f64(x), np.cumsum([heads * dim, channels, channels]), axis=1)
+
+    def rounded(y):
+        return y.astype(dtype).astype(np.float64)
+
+    def norm(u, gain):
+        u = u.reshape(len(u), -1, dim)
+        return rounded(u / np.sqrt((u**2).mean(-1, keepdims=True) + eps) * f64(gain)[0])
+
+    q, rel = norm(groups[0], q_norm), groups[3].reshape(len(x), heads, -1) @ f64(rel_proj)[0]
+    if tau is not None:
+        q, rel = (rounded(rounded(y) * f64(tau)[0][:, None, None]) for y in (q, rel))
+    k, v = (
+        rounded(conv(u, weight, np.zeros((weight.shape[1] - 1, channels)))[0] + u)
+        for u, weight in zip(groups[1:3], (k_weight, v_weight), strict=True)
+    )
+    raw = [u.reshape(len(x), -1, dim) for u in groups[1:3]]
+    return q, rel, raw, norm(k, k_norm), v.reshape(len(x), -1, dim)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import recurrent_jax as rj
-from tests.support import F32, jitted
+from tests.support import F16, F32, jitted
 
 
 def pool_plan(lengths, pool, tokens=None, **metadata):
@@ -56,10 +56,12 @@ def digits(backend, op, requests, pool, **metadata):
 
 def mean(backend, form, queries, keys, *, window=None, nan_before=0, heads=(1, 1), dim=16):
     """Each query's output, `[queries, heads · dim]`. Memory past the keys is NaN."""
-    rows = -(-keys // 16) * 16
-    v = np.broadcast_to(np.arange(rows, dtype=F32)[:, None, None], (rows, heads[1], dim)).copy()
+    rows, dtype = -(-keys // 16) * 16, F32
+    if backend == "mosaic":  # It takes neither float32 nor narrow heads.
+        dim, dtype = -(-dim // 64) * 64, F16
+    v = np.broadcast_to(np.arange(rows, dtype=dtype)[:, None, None], (rows, heads[1], dim)).copy()
     v[:nan_before] = v[keys:] = np.nan
-    q, options = np.zeros((queries, heads[0], dim), F32), {"window": window, "backend": backend}
+    q, options = np.zeros((queries, heads[0], dim), dtype), {"window": window, "backend": backend}
     if form == "dense":
         out = rj.attention(q[None], v[None, :keys], v[None, :keys], **options)
     elif form == "packed":
@@ -68,8 +70,43 @@ def mean(backend, form, queries, keys, *, window=None, nan_before=0, heads=(1, 1
         out = rj.packed_attention(q, v, v, plan, **options)
     else:
         cache = v.reshape(-1, 16, *v.shape[1:])
-        out = rj.paged_attention(q, cache, cache, paged_plan(queries, keys, cache), **options)
-    return np.asarray(out).reshape(queries, -1)
+        out = _PAGED[form](q, cache, paged_plan(queries, keys, cache), **options)
+    return np.asarray(out, F32).reshape(queries, -1)
+
+
+def _relative(q, cache, plan, **options):
+    return rj.relative_attention(q, q[..., :8], cache, cache, plan, **options)
+
+
+def _latent(q, cache, plan, **options):
+    """In float16, which holds the positions exactly, and takes the two-pass kernels."""
+    q, cache = q.astype(F16), cache[:, :, 0].astype(F16)
+    return rj.latent_attention(q, cache, plan, rank=q.shape[-1], scale=1, **options)
+
+
+def _expanded(q, cache, plan, **options):
+    """Each head's value is the latent's first column."""
+    up = np.zeros((q.shape[-1] - 2, q.shape[1], q.shape[-1] + 1), F32)
+    up[0] = 1
+    batch = {"computed": plan.computed, "capacity": plan.capacity, "window": options["window"]}
+    chunks = rj.plan_mla_chunks(plan.lengths, decode_tokens=0, **batch)
+    return rj.mla_prefill(q, up, cache[:, :, 0], plan, chunks, rope_dim=2, **options)
+
+
+def _sparse(q, cache, plan, *, window, backend):
+    indices = np.asarray(plan.positions)[:, None] - np.arange(window or 200)
+    rows = rj.sparse_mla_rows(indices, plan.owners, plan.page_table, page_size=16, backend=backend)
+    options = {"rank": q.shape[-1] - 2, "scale": 1, "backend": backend}
+    return rj.sparse_latent_attention(q, cache[:, :, 0], *rows, **options)
+
+
+_PAGED = {
+    "paged": lambda q, cache, plan, **options: rj.paged_attention(q, cache, cache, plan, **options),
+    "relative": _relative,
+    "latent": _latent,
+    "expanded": _expanded,
+    "sparse": _sparse,
+}
 
 
 def paged_plan(queries, keys, cache, pages=None):

@@ -147,7 +147,111 @@ def _recoverssm(inputs, params, backend):
     return {"o": o[: len(inputs["q"])], "pool": pool, "conv_pool": conv_pool.swapaxes(1, 2)}
 
 
+def _paging(inputs, rows, cache, **more):
+    """The arguments that a plan of a paged batch shares with its chunks."""
+    lengths, table = np.asarray(inputs["lengths"]), np.asarray(inputs["page_table"])
+    capacity = rj.Capacity(
+        tokens=max(1, len(inputs[rows])),
+        requests=max(1, len(lengths)),
+        tokens_per_request=max(1, lengths.max(initial=0)),
+        pages=len(inputs[cache]),
+        page_size=inputs[cache].shape[1],
+        pages_per_request=max(1, table.shape[1]),
+        **more,
+    )
+    return {"lengths": lengths, "computed": inputs["computed"], "capacity": capacity}
+
+
+def _reading_plan(inputs, cache):
+    """A plan for a step whose writes are done.
+
+    A request with fewer keys than queries has a negative `computed`. Its first queries see nothing,
+    so they become a request of their own, on holes.
+    """
+    lengths, computed, table = (
+        np.asarray(inputs[n]) for n in ("lengths", "computed", "page_table")
+    )
+    used = np.arange(table.shape[1]) * inputs[cache].shape[1] < (computed + lengths)[:, None]
+    table = np.where(used, table, -1)  # The rest may be stale.
+    if (computed < 0).any():
+        blind = np.clip(-computed, 0, lengths)
+        lengths = np.stack([blind, lengths - blind], axis=1).ravel()
+        computed = np.stack([0 * blind, computed.clip(min=0)], axis=1).ravel()
+        table = np.stack([np.full_like(table, -1), table], axis=1).reshape(len(lengths), -1)
+    batch = _paging(
+        inputs | {"lengths": lengths, "computed": computed, "page_table": table}, "q", cache
+    )
+    return rj.plan_batch(**batch, page_table=table), batch
+
+
+def _latent_options(inputs, params, *names):
+    scaled = inputs["cache"].dtype.itemsize == 1
+    return _given(params, "window", "scale", *names, *["cache_scale"] * scaled)
+
+
+def _mla_decode(inputs, params, backend):
+    arrays = _rows(inputs, "q") | _given(inputs, "cache")
+    arrays["plan"], _ = _reading_plan(inputs, "cache")
+    out = _run(rj.latent_attention, backend, arrays, **_latent_options(inputs, params, "rank"))
+    return {"out": out[: len(inputs["q"])]}
+
+
+def _mla(inputs, params, backend):
+    arrays = _rows(inputs, "q") | _given(inputs, "up_projection", "cache")
+    arrays["plan"], batch = _reading_plan(inputs, "cache")
+    decode = batch["capacity"].tokens_per_request == 1
+    if not decode:
+        arrays["chunks"] = rj.plan_mla_chunks(**batch, **_given(params, "window"))
+    op = rj.mla_decode if decode else rj.mla_prefill
+    out = _run(op, backend, arrays, **_latent_options(inputs, params, "rope_dim"))
+    return {"out": out[: len(inputs["q"])]}
+
+
+def _sparse_mla(inputs, params, backend):
+    arrays = _rows(inputs, "q", "indices", "request")
+    selection = {"indices": arrays["indices"], "owners": arrays["request"]}
+    selection |= _rows(inputs, "page_table")
+    rows, counts = _run(rj.sparse_mla_rows, backend, selection, page_size=inputs["cache"].shape[1])
+    arrays = {"q": arrays["q"], "cache": inputs["cache"], "rows": rows, "counts": counts}
+    out = _run(rj.sparse_latent_attention, backend, arrays, **_given(params, "rank", "scale"))
+    return {"out": out[: len(inputs["q"])]}
+
+
+def _qkvr_prep(inputs, params, backend):
+    tokens, conv_cache = len(inputs["qkvr"]), inputs["conv_cache"]
+    batch = _paging(
+        inputs,
+        "qkvr",
+        "key_cache",
+        conv_pages=len(conv_cache),
+        conv_page_size=conv_cache.shape[2],
+        conv_pages_per_request=max(1, inputs["conv_table"].shape[1]),
+        conv_width=inputs["k_weight"].shape[1],
+    )
+    arrays = _rows(inputs, "qkvr", "log_scaling")
+    arrays |= _given(inputs, "k_weight", "v_weight", "q_norm", "k_norm", "rel_proj", "conv_cache")
+    arrays |= {"k_cache": inputs["key_cache"], "v_cache": inputs["value_cache"]}
+    arrays["plan"] = rj.plan_batch(**batch, **_given(inputs, "page_table", "conv_table"))
+    options = {"heads": params["num_q_heads"]} | _given(params, "eps")
+    q, rel, *caches = _run(rj.qkvr_prep, backend, arrays, **options)
+    written = dict(zip(("conv_cache", "key_cache", "value_cache"), caches, strict=True))
+    return {"q": q.reshape(len(q), -1)[:tokens], "rel": rel[:tokens], **written}
+
+
+def _rel_attention(inputs, params, backend):
+    arrays = _rows(inputs, "q", "rel")
+    arrays |= {"k_cache": inputs["key_cache"], "v_cache": inputs["value_cache"]}
+    arrays["plan"], _ = _reading_plan(inputs, "key_cache")
+    out = _run(rj.relative_attention, backend, arrays, **_given(params, "window", "scale"))
+    return {"out": out[: len(inputs["q"])]}
+
+
 _OPS = {
+    "mla_decode": _mla_decode,
+    "mla": _mla,
+    "sparse_mla": _sparse_mla,
+    "qkvr_prep": _qkvr_prep,
+    "rel_attention": _rel_attention,
     "conv": _conv,
     "ssd": _ssd,
     "state_passing": _state_passing,

@@ -8,6 +8,14 @@ from tests.replay import replay
 from tests.support import BACKENDS, distance, same_bits
 
 CASES = Path(__file__).with_name("cases")
+MOSAIC_CASES = [
+    "attention-gqa",
+    "attention-window",
+    "mla-mixed",
+    "mla-mixed-fp8",
+    "rel-attention-global",
+    "rel-attention-local",
+]
 
 
 def check(path, backend):
@@ -31,7 +39,14 @@ def test_case(path, backend):
     check(path, backend)
 
 
+@pytest.mark.mosaic
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["state-passing", "checkpoint-export"])
+@pytest.mark.parametrize("name", MOSAIC_CASES)
+def test_case_on_mosaic(name):
+    check(CASES / f"{name}.npz", "mosaic")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["state-passing", "checkpoint-export", "qkvr-small", "qkvr-large"])
 def test_case_on_triton(name):
     check(CASES / f"{name}.npz", "triton")

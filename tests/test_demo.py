@@ -13,6 +13,7 @@ def test_reports_every_op_and_succeeds():
     command = [sys.executable, "-m", "recurrent_jax"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     rows = [line.split() for line in output.splitlines()]
+    backends = {row[0]: row[1] for row in rows if len(row) > 1}
     for op in (
         "conv_prefill",
         "ssd_prefill",
@@ -22,8 +23,13 @@ def test_reports_every_op_and_succeeds():
         "delta_rule_prefill",
         "delta_rule_verify",
         "recoverssm_commit",
+        "mla_prefill",
+        "mla_decode",
+        "sparse_mla",
+        "qkvr_prep",
+        "relative_attention",
     ):
-        assert [op, "pallas" if ON_GPU else "xla"] in [row[:2] for row in rows]
+        assert backends[op] in (("pallas", "mosaic") if ON_GPU else ("xla",))
     assert "Device:" in output
     assert "tokens per second" in output
 
@@ -40,7 +46,7 @@ def test_fails_on_a_wrong_result(monkeypatch, capsys, factor):
         )
 
     monkeypatch.setattr(rj, "gated_rms_norm", wrong)
-    monkeypatch.setattr(run.model, "FULL", run.model.SMALL)
+    monkeypatch.setattr(run.arrays, "FULL", run.arrays.SMALL)
     assert run.main() == 1
     flagged = {line.split()[0] for line in capsys.readouterr().out.splitlines() if "WRONG" in line}
     assert "gated_rms_norm" in flagged

@@ -14,7 +14,19 @@ from tests.support import BF16, jitted
 
 NAN = math.nan
 CONV_OPS = pytest.mark.parametrize("op", [rj.conv_prefill, rj.conv_decode])
-FORMS = pytest.mark.parametrize("form", ["dense", "packed", "paged"])
+FORMS = pytest.mark.parametrize(
+    "form",
+    [
+        "dense",
+        "packed",
+        "paged",
+        "latent",
+        *(
+            pytest.param(form, marks=pytest.mark.slow)
+            for form in ("relative", "expanded", "sparse")
+        ),
+    ],
+)
 
 
 def test_a_huge_decay_does_not_spoil_later_ones(backend):

@@ -1,4 +1,4 @@
-"""Imports run one way: demo → public names; ops → plans → kernels."""
+"""Imports run one way: demo and examples → public names; layers → ops → plans → kernels."""
 
 import ast
 from pathlib import Path
@@ -8,11 +8,17 @@ import pytest
 import recurrent_jax as rj
 
 ROOT = Path(__file__).parents[1]
-OURS = ("recurrent_jax", "pallas_kernels", "benchmarks", "tests")
+OURS = ("recurrent_jax", "pallas_kernels", "benchmarks", "examples", "tests")
 ALLOWED = {
     "pallas_kernels": ("pallas_kernels",),
     "recurrent_jax/plans": ("pallas_kernels", "recurrent_jax.plans"),
     "recurrent_jax/ops": ("pallas_kernels", "recurrent_jax.plans", "recurrent_jax.ops"),
+    "recurrent_jax/layers": (
+        "pallas_kernels",
+        "recurrent_jax.plans",
+        "recurrent_jax.ops",
+        "recurrent_jax.layers",
+    ),
 }
 
 
@@ -34,12 +40,14 @@ def test_imports_run_one_way(folder):
     assert {name for name in ours if not name.startswith(ALLOWED[folder])} == set()
 
 
-def test_the_demo_uses_public_names_only():
-    ours = {name for name in imports("recurrent_jax/demo") if name.startswith(OURS)}
-    assert {name for name in ours if not name.startswith("recurrent_jax.demo")} == {"recurrent_jax"}
+@pytest.mark.parametrize("folder", ["recurrent_jax/demo", "examples"])
+def test_demos_use_public_names_only(folder):
+    ours = {name for name in imports(folder) if name.startswith(OURS)}
+    own = folder.replace("/", ".")
+    assert {name for name in ours if not name.startswith(own)} == {"recurrent_jax"}
 
 
-@pytest.mark.parametrize("name", rj.__all__)
+@pytest.mark.parametrize("name", [*rj.__all__, *rj.layers.__all__])
 def test_the_manual_covers_every_public_name(name):
     pages = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "docs").glob("*.md"))
     assert f"`{name}" in pages or f"rj.{name}" in pages

@@ -16,6 +16,12 @@ VERSIONS = {"vllm": "0.35.0", "fla-core": "0.6.2"}
 _PARTS = (
     "fla/",
     "vllm/_flashkda_C",
+    "vllm/_flashmla_C",
+    "vllm/models/dots3_note/nvidia/attention.py",
+    "vllm/models/inkling/amd/ops/fa4_rel_attention.py",
+    "vllm/models/inkling/amd/ops/rel_attention_decode.py",
+    "vllm/models/inkling/nvidia/ops/qkvr_prep.py",
+    "vllm/third_party/flashmla/",
     "vllm/models/kimi_k3/nvidia/ops/",
     "vllm/third_party/flash_linear_attention/",
     "vllm/model_executor/layers/mamba/",

@@ -54,6 +54,7 @@ _FACTS: dict[str, Any] = {
     "gpu_sync_allowed": lambda *_, **__: contextlib.nullcontext(),
     "is_conv_state_dim_first": lambda: False,
     "is_workspace_manager_initialized": lambda: False,
+    "on_gfx950": lambda: False,
     "tensor_descriptor_compatible": lambda *_: False,
     "tl": triton.language,
     "tldevice": libdevice,

@@ -1,114 +1,23 @@
-"""The online softmax that every attention kernel shares.
+"""The online softmax that the attention kernels share."""
 
-A tile's rows are (token, head) pairs of one request and one KV head, heads fastest. Grouped heads
-thus share each block of keys, and a tile spans few positions, so few of its blocks are edges.
-"""
-
-import dataclasses
 import functools
 import operator
-from typing import NamedTuple
+from typing import TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs, Mask, key_count, key_rows
+from pallas_kernels.attention.bias import Bias, relative_bias
+from pallas_kernels.attention.call import Attention, Keys, Outputs, Part, Queries, Tiling
+from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs
 from pallas_kernels.batch import Batch
-from pallas_kernels.fp8 import load_columns
-from pallas_kernels.launch import Ref
+from pallas_kernels.fp8 import load_columns, widen
 from pallas_kernels.maths import LOG2_E, dot, exp2
 from pallas_kernels.schedule import fill_rows, for_each
-from pallas_kernels.tiles import (
-    Axis,
-    block,
-    cdiv,
-    div,
-    divide,
-    iota,
-    load,
-    span,
-    store,
-    tile_size,
-)
+from pallas_kernels.tiles import Axis, block, cdiv, div, load, span, store
 
-
-@dataclasses.dataclass(frozen=True)
-class Tiling:
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-
-
-@dataclasses.dataclass(frozen=True)
-class Attention:
-    """The static description of one call."""
-
-    mask: Mask
-    scale: float
-    tokens: int
-    heads: int
-    kv_heads: int
-    qk_dim: int
-    v_dim: int
-
-    @property
-    def group(self) -> int:
-        return self.heads // self.kv_heads
-
-    @property
-    def v_width(self) -> int:
-        return tile_size(self.v_dim, 16)
-
-    @property
-    def qk_parts(self) -> list[tuple[int, int]]:
-        """(first column, width) of at most two tiles: 192 is 128 + 64, not a padded 256."""
-        whole = tile_size(self.qk_dim, 16)
-        rest = tile_size(self.qk_dim - whole // 2, 16)
-        return [(0, whole // 2), (whole // 2, rest)] if rest < whole // 2 else [(0, whole)]
-
-
-class Outputs(NamedTuple):
-    out: Ref  # [tokens · heads, v_dim]
-    lse: Ref  # [heads · tokens], or None.
-
-
-class Queries(NamedTuple):
-    """A tile of queries."""
-
-    request: Array
-    kv_head: Array
-    token: Array  # Per row, like `head`, `position` and `valid`.
-    head: Array
-    position: Array
-    valid: Array
-    oldest: Array  # The positions of the first and last valid rows.
-    newest: Array
-    keys: Array  # The request's number of keys.
-
-    @classmethod
-    def locate(
-        cls, call: Attention, batch: Batch, request: Array, kv_head: Array, first: Array, size: int
-    ) -> "Queries":
-        """The tile of `size` rows that begins at the request's row `first`."""
-        start, end = batch.rows(request)
-        keys = key_count(batch, request)
-        origin = keys - (end - start)
-        step, member = divide(first + iota(size), call.group)
-        return cls(
-            request=request,
-            kv_head=kv_head,
-            token=start + step,
-            head=kv_head * call.group + member,
-            position=origin + step,
-            valid=start + step < end,
-            oldest=origin + div(first, call.group),
-            newest=jnp.minimum(origin + div(first + size - 1, call.group), keys - 1),
-            keys=keys,
-        )
-
-    def rows(self, call: Attention) -> Axis:
-        return Axis(self.token * call.heads + self.head, self.valid)
+# The weighted values, the maximum score and the sum of the weights.
+Softmax: TypeAlias = tuple[Array, Array, Array]
 
 
 def attend(
@@ -124,47 +33,37 @@ def attend(
 
     Keys outside the range are never read, so NaN there is harmless.
     """
-    dtype, size = inputs.q.dtype, tiling.keys
-    rows = queries.rows(call)
-    q = [load(inputs.q, rows, span(first, width, call.qk_dim)) for first, width in call.qk_parts]
-    scale = call.scale * LOG2_E * (1.0 if inputs.k_scale is None else inputs.k_scale[0])
+    dtype, size, parts = call.dtype, tiling.keys, call.qk_parts
+    q = [widen(load(inputs.q, queries.rows(call), span(*part)), dtype) for part in parts]
+    gain = call.scale * (1.0 if inputs.k_scale is None else inputs.k_scale[0])
+    scale = gain * LOG2_E
     inner_low, inner_high = call.mask.reach(queries.newest, queries.oldest, queries.keys)
     inner_low, inner_high = jnp.maximum(inner_low, low), jnp.minimum(inner_high, high)
 
-    # Packed blocks start at the first visible key. Paged ones start on a multiple of their size, so
-    # that a block lies in one page when it can, and needs only one look-up.
-    origin = low if batch.page_size == 0 else div(low, size) * size
-    contiguous = batch.page_size % size == 0
+    origin = Keys.origin(batch, low, size)
 
-    def fold(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def fold(i: Array, carry: Softmax, bias: Bias | None = None) -> Softmax:
         output, maximum, total = carry
         first = origin + i * size
-        position = first + iota(size)
-        if contiguous:
-            row, present = key_rows(batch, queries.request, first)
-            row += iota(size)
-        else:
-            row, present = key_rows(batch, queries.request, position)
-        in_range = position < high
-        if batch.page_size > 0:
-            in_range &= position >= low
-        wanted = in_range if present is None else in_range & present
-        keys = Axis(row, wanted)
+        located = Keys.locate(batch, queries.request, first, size, low, high)
+        keys, present = located.rows, located.present
 
-        def tile(ref: Ref, first: int, width: int) -> Array:
-            return load_columns(ref, keys, queries.kv_head, first, width).astype(dtype)
+        def key_tile(part: Part) -> Array:
+            if part.first < call.own_dim:
+                return widen(load_columns(inputs.k, keys, queries.kv_head, *part), dtype)
+            return load_columns(inputs.shared_k, keys, 0, 0, part.width, part.end - part.first)
 
-        products = (
-            dot(x, tile(inputs.k, *part).T) for x, part in zip(q, call.qk_parts, strict=True)
-        )
-        scores = functools.reduce(operator.add, products)
+        k = [key_tile(part) for part in parts]
+        scores = functools.reduce(operator.add, (dot(x, y.T) for x, y in zip(q, k, strict=True)))
+        if bias is not None:
+            # Added unscaled, it becomes the product's accumulator, which keeps the scores' layout.
+            scores += bias(located.position).astype(jnp.float32) * (1 / gain)
 
         def hide(scores: Array) -> Array:
-            visible = call.mask.sees(queries.position[:, None], position[None, :])
-            return jnp.where(visible & wanted[None, :], scores, -jnp.inf)
+            return jnp.where(located.seen_by(call, queries), scores, -jnp.inf)
 
         is_edge = (first < inner_low) | (first + size > inner_high)
-        if present is not None and contiguous:
+        if present is not None and present.ndim == 0:
             is_edge |= ~present
         elif present is not None:
             scores = jnp.where(present[None, :], scores, -jnp.inf)
@@ -173,24 +72,35 @@ def attend(
         peak = jnp.maximum(maximum, jnp.max(scores, axis=1) * scale)
         weights = exp2(scores * scale - peak[:, None])
         shrink = exp2(maximum - peak)
-        values = tile(inputs.v, 0, call.v_width)
+        values = k[0] if call.latent else value_tile(keys)
         output = output * shrink[:, None] + dot(weights.astype(dtype), values)
         return output, peak, total * shrink + jnp.sum(weights, axis=1)
 
+    def value_tile(keys: Axis) -> Array:
+        ref, end = inputs.k if inputs.v is None else inputs.v, call.v_first + call.v_dim
+        return widen(
+            load_columns(ref, keys, queries.kv_head, call.v_first, call.v_width, end), dtype
+        )
+
     blocks = jnp.where(high > low, cdiv(high - origin, size), jnp.int32(0))
-    carry = lax.fori_loop(jnp.int32(0), blocks, fold, empty_softmax(tiling.rows, call.v_width))
+    carry, plain = empty_softmax(tiling.rows, call.v_width), blocks
+    if call.extent:  # Only the last blocks lie within the extent of a query.
+        near = jnp.maximum(queries.oldest - (call.extent - 1) - origin, 0)
+        plain = jnp.minimum(div(near, size), blocks)
+    if call.mask.behind is None or call.mask.behind >= call.extent:
+        carry = lax.fori_loop(jnp.int32(0), plain, fold, carry)
+    if call.extent:
+        bias = relative_bias(call, inputs, queries, batch.longest)
+        carry = lax.fori_loop(plain, blocks, functools.partial(fold, bias=bias), carry)
     return normalise(carry, gain=1.0 if inputs.v_scale is None else inputs.v_scale[0])
 
 
-def empty_softmax(rows: int, width: int) -> tuple[Array, Array, Array]:
-    """The weighted values, the maximum and the sum of weights, before any key."""
+def empty_softmax(rows: int, width: int) -> Softmax:
     zeros = jnp.zeros(rows, jnp.float32)
     return jnp.zeros((rows, width), jnp.float32), zeros + NO_MAXIMUM, zeros
 
 
-def normalise(
-    softmax: tuple[Array, Array, Array], gain: Array | float = 1.0
-) -> tuple[Array, Array]:
+def normalise(softmax: Softmax, gain: Array | float = 1.0) -> tuple[Array, Array]:
     """The output and log₂ sum. A row with no visible key gives 0 and −∞."""
     output, maximum, total = softmax
     return output * (gain / jnp.where(total == 0, 1, total))[:, None], maximum + jnp.log2(total)

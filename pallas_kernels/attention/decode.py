@@ -5,6 +5,7 @@ and a second kernel merges its pieces. Lengths are read on the device, so one lo
 short ones, or alone in a large capacity, still fills the GPU.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -12,11 +13,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.attention.call import Attention, Outputs, Queries, Tiling
 from pallas_kernels.attention.core import (
-    Attention,
-    Outputs,
-    Queries,
-    Tiling,
+    Softmax,
     attend,
     empty_softmax,
     normalise,
@@ -57,6 +56,7 @@ def decode(
 ) -> Outputs:
     """Writes the rows of one-query requests; and the padding, unless prefill ran before."""
     alone = isinstance(outputs.out, jax.ShapeDtypeStruct)
+    batch = dataclasses.replace(batch, longest=1)
     tiles = pl.cdiv(call.group, tiling.rows)
     width = call.kv_heads * tiles
     budget = _WORKSPACE_BYTES
@@ -157,7 +157,7 @@ def _merge(call: Attention, batch: Batch, pieces: Pieces, outputs: Outputs) -> O
         def run(request: Array) -> None:
             first, count = pieces.first[request], pieces.parts[request]
 
-            def fold(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            def fold(i: Array, carry: Softmax) -> Softmax:
                 output, maximum, total = carry
                 some = span(first + i * _MERGE_PIECES, _MERGE_PIECES, first + count)
                 log2_sum = load(pieces.log2_sum, some, heads, other=-jnp.inf)

@@ -1,80 +1,148 @@
-"""Picks the kernels and the tiles for an attention call."""
+"""Picks the kernels for an attention call."""
 
 import dataclasses
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from pallas_kernels import fp8
-from pallas_kernels.attention.core import Attention, Outputs, Tiling
+from pallas_kernels import compat, fp8
+from pallas_kernels.attention.bias import with_bias_operands
+from pallas_kernels.attention.call import Attention, Outputs, Tiling
+from pallas_kernels.attention.core import write_padding
 from pallas_kernels.attention.decode import MAX_REQUESTS, decode
 from pallas_kernels.attention.prefill import prefill
 from pallas_kernels.attention.problem import Inputs, Mask
+from pallas_kernels.attention.tuning import choose_passes, choose_tiling
+from pallas_kernels.attention.two_pass import two_pass
 from pallas_kernels.batch import Batch
 from pallas_kernels.device import current_device
-from pallas_kernels.tiles import tile_size
+from pallas_kernels.launch import launch
+from pallas_kernels.mla.selection import Selection
 
-MAX_DIM = 512
+MAX_DIM, MAX_RANK = 512, 1024
+_PADDING_PROGRAMS_PER_CORE = 8
 
 
 def obstacle(inputs: Inputs, batch: Batch | None = None) -> str | None:
     """Why the kernels cannot take these operands, if they cannot."""
-    widest = max(inputs.q.shape[-1], inputs.v.shape[-1])
+    flat = dataclasses.replace(inputs, **_as_rows(inputs))
+    call = Attention.of(flat, Mask(None, None), 1.0)
+    if call.latent and call.v_dim > MAX_RANK:
+        return f"the latent rank is {call.v_dim}, and the kernel takes {MAX_RANK}"
+    widest = call.qk_dim - call.v_dim if call.latent else max(call.qk_dim, call.v_dim)
     if widest > MAX_DIM:
         return f"the head size is {widest}, and the kernel takes {MAX_DIM}"
-    if (rows := inputs.q.size // inputs.q.shape[-1]) >= 2**31:
+    if (rows := call.tokens * call.heads) >= 2**31:
         return f"q has {rows} tokens × heads, and the kernel takes fewer than 2³¹"
-    return fp8.obstacle([inputs.k, inputs.v])
+    if choose_tiling(call, call.tokens if batch is None else batch.longest) is None:
+        return f"no tile of these sizes fits in the shared memory of {current_device().kind}"
+    operands = [x for x in (inputs.k, inputs.v) if x is not None]
+    return fp8.obstacle(operands, (call.qk_dim, call.v_dim))
 
 
-def choose_tiling(call: Attention, rows: int, itemsize: int) -> Tiling:
-    """The fastest tiles that fit in shared memory, for requests of at most so many rows."""
-    qk_width = sum(width for _, width in call.qk_parts)
-    if itemsize == 4:  # No tensor cores: every product is unrolled, so tiles stay small.
-        return Tiling(32 if rows > 16 and qk_width + call.v_width <= 256 else 16, 16, 4, 1)
-    if call.v_width > 256:  # The accumulator must stay in registers.
-        best = Tiling(32, 32, 8, 2)
-    elif rows <= 64:
-        best = Tiling(64, 64, 4, 3)
-    elif max(qk_width, call.v_width) <= 128:
-        best = Tiling(128, 64, 4, 2)
-    else:
-        best = Tiling(128, 64, 8, 3)
+def hopper_obstacle(inputs: Inputs, batch: Batch | None = None) -> str | None:
+    """The same for the Mosaic kernel."""
+    from pallas_kernels.hopper.attention import kernel
 
-    def fits(t: Tiling) -> bool:
-        elements = t.rows * (qk_width + t.keys) + t.stages * t.keys * (qk_width + call.v_width)
-        return elements * itemsize <= current_device().shared_bytes
+    call = Attention.of(dataclasses.replace(inputs, **_as_rows(inputs)), Mask(None, None), 1.0)
+    page_size = 0 if batch is None else batch.page_size
+    return kernel.obstacle(call, inputs, page_size) or obstacle(inputs, batch)
 
-    smaller = (Tiling(64, 32, 4, 3), Tiling(32, 32, 4, 2), Tiling(16, 16, 4, 2))
-    options = (best, dataclasses.replace(best, stages=2), *smaller)
-    return next(
-        filter(fits, (dataclasses.replace(t, rows=tile_size(rows, 16, t.rows)) for t in options))
-    )
+
+def hopper_is_faster(inputs: Inputs, batch: Batch | None = None) -> bool:
+    """Its tiles have 128 rows, and it never splits a request's keys."""
+    longest = inputs.q.shape[-3] if batch is None else batch.longest
+    return longest > 1 and longest * inputs.q.shape[-2] // inputs.k.shape[-2] > 64
 
 
 def attention(
-    inputs: Inputs, batch: Batch, *, mask: Mask, scale: float, with_lse: bool
+    inputs: Inputs, batch: Batch, *, mask: Mask, scale: float, with_lse: bool, hopper: bool = False
 ) -> tuple[Float[Array, "tokens heads v_dim"], Float[Array, "heads tokens"] | None]:
-    tokens, heads, qk_dim = inputs.q.shape
-    key_rows, kv_heads, v_dim = inputs.v.shape
-    call = Attention(mask, scale, tokens, heads, kv_heads, qk_dim, v_dim)
-    k, v = (fp8.to_pairs(x) if fp8.needs_pairs(x) else x for x in (inputs.k, inputs.v))
-    operands = inputs._replace(q=inputs.q.reshape(-1, qk_dim), k=k, v=v)
-    outputs = Outputs(
-        jax.ShapeDtypeStruct((tokens * heads, v_dim), inputs.q.dtype),
-        jax.ShapeDtypeStruct((heads * tokens,), jnp.float32) if with_lse else None,
-    )
-    itemsize = max(inputs.q.dtype.itemsize, inputs.k.dtype.itemsize)
+    """With `hopper`, the Mosaic kernel takes all requests but those whose keys are split."""
+    call = Attention.of(inputs, mask, scale)
+    outputs = call.outputs(with_lse)
+    if not with_lse and (passes := choose_passes(call, batch)):
+        outputs = two_pass(call, passes, _operands(call, inputs), batch)
+    else:
+        decodes = _splits_keys(call, inputs, batch)
+        if hopper:
+            decodes &= batch.longest > 1 and compat.has_pallas_triton()
+        if batch.longest > 1 or not decodes:
+            outputs = _prefill(call, inputs, batch, outputs, 1 + decodes, hopper)
+        if decodes:
+            outputs = decode(call, _tiling(call, 1), _operands(call, inputs), batch, outputs)
+    lse = outputs.lse.reshape(call.heads, call.tokens) if with_lse else None
+    return outputs.out.reshape(call.tokens, call.heads, call.v_dim), lse
 
-    # Where keys can far outnumber queries, one-query requests get the kernel that splits keys.
-    has_context = batch.page_size > 0 or key_rows > tokens
-    decodes = has_context and batch.requests <= MAX_REQUESTS
-    if batch.longest > 1 or not decodes:
-        tiling = choose_tiling(call, batch.longest * call.group, itemsize)
-        outputs = prefill(call, tiling, operands, batch, outputs, shortest=1 + decodes)
-    if decodes:
-        outputs = decode(call, choose_tiling(call, call.group, itemsize), operands, batch, outputs)
-    lse = outputs.lse.reshape(heads, tokens) if with_lse else None
-    return outputs.out.reshape(tokens, heads, v_dim), lse
+
+def attention_into(
+    out: Array, inputs: Inputs, batch: Batch, *, mask: Mask, scale: float, hopper: bool = False
+) -> Array:
+    """Writes the rows of a batch of packed keys into `out`, in place, and leaves the others."""
+    call = Attention.of(inputs, mask, scale)
+    outputs = _prefill(call, inputs, batch, Outputs(out.reshape(-1, call.v_dim), None), 1, hopper)
+    return jnp.reshape(outputs.out, out.shape)
+
+
+def blank_output(inputs: Inputs, batch: Batch) -> Float[Array, "tokens heads v_dim"]:
+    """An output for `attention_into`. Its padding rows are zero, and the others are not written."""
+    call = Attention.of(inputs, Mask(None, None), 1.0)
+    programs = _PADDING_PROGRAMS_PER_CORE * current_device().cores
+
+    def kernel(program: Array, batch: Batch, outputs: Outputs) -> None:
+        write_padding(call, outputs, batch, program, programs)
+
+    results = launch(
+        kernel,
+        name="attention_padding",
+        inputs={"batch": batch},
+        outputs={"outputs": call.outputs()},
+        programs=programs,
+        warps=4,
+    )
+    return jnp.reshape(results["outputs"].out, (call.tokens, call.heads, call.v_dim))
+
+
+def _splits_keys(call: Attention, inputs: Inputs, batch: Batch) -> bool:
+    """Where keys can far outnumber queries, one-query requests get the kernel that splits keys."""
+    if isinstance(batch, Selection):  # Its requests are alike, so enough of them fill the GPU.
+        tiles = call.tokens * -(-call.group // _tiling(call, 1).rows)
+        return 2 * tiles <= current_device().cores
+    return (batch.page_size > 0 or len(inputs.k) > call.tokens) and batch.requests <= MAX_REQUESTS
+
+
+def _prefill(
+    call: Attention, inputs: Inputs, batch: Batch, outputs: Outputs, shortest: int, hopper: bool
+) -> Outputs:
+    if hopper:
+        from pallas_kernels.hopper.attention import kernel
+
+        return kernel.prefill(call, inputs, batch, outputs, shortest)
+    tiling = _tiling(call, batch.longest)
+    return prefill(call, tiling, _operands(call, inputs), batch, outputs, shortest)
+
+
+def _tiling(call: Attention, longest: int) -> Tiling:
+    tiling = choose_tiling(call, longest)
+    assert tiling is not None, "`obstacle` refuses such a call"
+    return tiling
+
+
+def _as_rows(inputs: Inputs) -> dict[str, Any]:
+    """The shapes of q and k, with a dense call's batch and time axes merged."""
+    return {
+        name: jax.ShapeDtypeStruct((math.prod(x.shape[:-2]), *x.shape[-2:]), x.dtype)
+        for name, x in (("q", inputs.q), ("k", inputs.k))
+    }
+
+
+def _operands(call: Attention, inputs: Inputs) -> Inputs:
+    k, v = inputs.k, inputs.v
+    k = fp8.to_pairs(k) if fp8.needs_pairs(k) else k
+    v = fp8.to_pairs(v) if v is not None and fp8.needs_pairs(v) else v
+    rows = dataclasses.replace(inputs, q=inputs.q.reshape(-1, call.qk_dim), k=k, v=v)
+    return with_bias_operands(call, rows)

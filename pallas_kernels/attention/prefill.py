@@ -1,57 +1,49 @@
 """Attention for requests of many queries: a program takes a tile of queries through its keys."""
 
+import jax
 from jax import Array
-from jax.experimental import pallas as pl
 
-from pallas_kernels.attention.core import (
-    Attention,
-    Outputs,
-    Queries,
-    Tiling,
-    attend,
-    write,
-    write_padding,
-)
+from pallas_kernels.attention.call import Attention, Outputs, Queries, Tiling
+from pallas_kernels.attention.core import attend, write, write_padding
 from pallas_kernels.attention.problem import Inputs
 from pallas_kernels.batch import Batch
 from pallas_kernels.launch import launch
-from pallas_kernels.schedule import count_tiles, find_tile, for_each, tile_lanes
+from pallas_kernels.schedule import Tiles
 from pallas_kernels.tiles import divide
 
 
 def prefill(
     call: Attention, tiling: Tiling, inputs: Inputs, batch: Batch, outputs: Outputs, shortest: int
 ) -> Outputs:
-    """Writes the rows of requests with at least `shortest` queries, and the padding rows."""
-    lanes = tile_lanes(pl.cdiv(call.tokens * call.group, tiling.rows), batch.requests)
+    """Writes the rows of requests with at least `shortest` queries; and in new outputs, padding."""
+    fresh = isinstance(outputs.out, jax.ShapeDtypeStruct)
+    tokens = min(call.tokens, batch.requests * batch.longest)
+    if not fresh:  # One chunk of a larger batch, with a row of keys for each of its queries.
+        tokens = min(tokens, len(inputs.k))
+    tiles = Tiles.of(batch, tokens, tiling.rows, call.group)
+    programs = tiles.lanes * call.kv_heads
 
     def kernel(program: Array, inputs: Inputs, batch: Batch, outputs: Outputs) -> None:
         # Neighbouring programs take neighbouring tiles of one head, and share its keys in L2.
-        kv_head, lane = divide(program, lanes)
-        items = count_tiles(batch, tiling.rows, call.group)
+        kv_head, lane = divide(program, tiles.lanes)
 
-        def run(item: Array) -> None:
-            # Later tiles see more keys, so they start first.
-            request, tile = find_tile(batch, items - 1 - item, tiling.rows, call.group)
-            start, end = batch.rows(request)
-            first = tile * tiling.rows
+        def run(request: Array, first: Array) -> None:
+            queries = Queries.locate(call, batch, request, kv_head, first, tiling.rows)
+            low, high = call.mask.reach(queries.oldest, queries.newest, queries.keys)
+            result = attend(call, tiling, inputs, batch, queries, low, high)
+            write(call, outputs, queries.token, queries.head, queries.valid, result)
 
-            @pl.when((end - start >= shortest) & (first < (end - start) * call.group))
-            def _() -> None:
-                queries = Queries.locate(call, batch, request, kv_head, first, tiling.rows)
-                low, high = call.mask.reach(queries.oldest, queries.newest, queries.keys)
-                result = attend(call, tiling, inputs, batch, queries, low, high)
-                write(call, outputs, queries.token, queries.head, queries.valid, result)
-
-        for_each(lane, lanes, items, run)
-        write_padding(call, outputs, batch, program, lanes * call.kv_heads)
+        # Later tiles see more keys, so they start first.
+        tiles.visit(batch, lane, run, shortest=shortest, backwards=True)
+        if fresh:
+            write_padding(call, outputs, batch, program, programs)
 
     results = launch(
         kernel,
         name="attention_prefill",
         inputs={"inputs": inputs, "batch": batch},
         outputs={"outputs": outputs},
-        programs=lanes * call.kv_heads,
+        programs=programs,
         warps=tiling.warps,
         stages=tiling.stages,
     )

@@ -1,9 +1,10 @@
 """What an attention call computes: its operands, and which keys each query sees."""
 
 import dataclasses
-from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
@@ -14,14 +15,51 @@ from pallas_kernels.tiles import Index
 NO_MAXIMUM = -3e38
 
 
-class Inputs(NamedTuple):
-    """Keys and values are rows: packed by request, or a cache's pages laid end to end."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """Keys and values are rows: packed by request, or a cache's pages laid end to end.
+
+    Attributes:
+        k: Columns that hold neither a key nor a value are padding, and are never read.
+        v: None if the values are the columns of `k` that `values` gives, as (first, end).
+        k_scale, v_scale: Those of an fp8 cache.
+        shared_k: The last columns of the key, where they are the same for all heads.
+        rel: A bias for each distance below the extent; or features, which `rel_proj` turns into it.
+    """
 
     q: Float[Array, "tokens heads qk_dim"]
-    k: Float[Array, "rows kv_heads qk_dim"]
-    v: Float[Array, "rows kv_heads v_dim"]
-    k_scale: Float[Array, " 1"] | None = None  # Of an fp8 cache.
+    k: Float[Array, "rows kv_heads _columns"]
+    v: Float[Array, "rows kv_heads v_dim"] | None = None
+    k_scale: Float[Array, " 1"] | None = None
     v_scale: Float[Array, " 1"] | None = None
+    shared_k: Float[Array, "rows 1 shared_dim"] | None = None
+    rel: Float[Array, "tokens heads _extent_or_features"] | None = None
+    rel_proj: Float[Array, "features extent"] | None = None
+    values: tuple[int, int] = dataclasses.field(default=(0, 0), metadata={"static": True})
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the products and the output. fp8 queries are widened to the keys' dtype."""
+        return self.k.dtype if self.q.dtype.itemsize == 1 else self.q.dtype
+
+    @property
+    def own_dim(self) -> int:
+        """How many of the key's columns are in `k`."""
+        return self.q.shape[-1] - (0 if self.shared_k is None else self.shared_k.shape[-1])
+
+    @property
+    def v_columns(self) -> tuple[int, int]:
+        return self.values if self.v is None else (0, self.v.shape[-1])
+
+    @property
+    def v_dim(self) -> int:
+        return self.v_columns[1] - self.v_columns[0]
+
+    @property
+    def extent(self) -> int:
+        source = self.rel if self.rel_proj is None else self.rel_proj
+        return 0 if source is None else source.shape[-1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +109,13 @@ def key_count(batch: Batch, request: Index) -> Array:
         return batch.field(KEY_END, request) - batch.field(KEY_START, request)
     start, end = batch.rows(request)
     return batch.field(COMPUTED, request) + end - start
+
+
+def most_keys(inputs: Inputs, batch: Batch) -> int:
+    """A static bound on the keys of one request."""
+    if batch.page_size == 0:
+        return len(inputs.k)
+    return batch.pages_per_request * batch.page_size
 
 
 def key_rows(batch: Batch, request: Index, position: Array) -> tuple[Array, Array | None]:

@@ -12,8 +12,9 @@ import numpy as np
 from jax import Array
 
 import recurrent_jax as rj
-from recurrent_jax.demo import model
-from recurrent_jax.demo.model import Arrays, Sizes
+from recurrent_jax.demo import arrays
+from recurrent_jax.demo.arrays import Arrays, Sizes
+from recurrent_jax.demo.model import Step
 
 TOLERANCE = 2e-2  # Relative, on the worst token, slot or page. bfloat16 itself rounds to 4e-3.
 _TIMED_RUNS = 5
@@ -22,60 +23,66 @@ _TIMED_RUNS = 5
 def main() -> int:
     """The exit status: 1 if any op is further than `TOLERANCE` from the reference."""
     device = jax.devices()[0]
-    sizes = model.FULL if device.platform == "gpu" else model.SMALL
+    sizes = arrays.FULL if device.platform == "gpu" else arrays.SMALL
     print(f"Device: {device.device_kind}, with JAX {jax.__version__}")
     print(f"Shapes: {sizes.name}")
     print(
         f"Batch:  prompts of {list(sizes.prompts)} tokens; {sizes.decode_steps} decode steps; "
-        f"one step with {model.DRAFTS} drafts",
+        f"one step with {arrays.DRAFTS} drafts",
         flush=True,
     )
 
     rng = np.random.default_rng(0)
-    weights, pools, right = model.make_weights(sizes, rng), model.make_pools(sizes), True
+    weights, pools, right = arrays.make_weights(sizes, rng), arrays.make_pools(sizes), True
     phases = []
     with ThreadPoolExecutor() as threads:  # Compiling takes most of the demo's time.
-        for phase, plan, steps in _phases(sizes):
-            inputs = model.make_projections(sizes, rng, steps, plan.capacity.tokens)
-            check = jax.jit(functools.partial(_check, sizes))
-            serve = jax.jit(functools.partial(_serve, sizes), donate_argnums=2)
-            lowered = (fn.lower(weights, inputs, pools, plan) for fn in (check, serve))
-            phases.append(
-                (phase, plan, steps, inputs, [threads.submit(x.compile) for x in lowered])
-            )
+        for phase, plans, steps in _phases(sizes):
+            inputs = arrays.make_projections(sizes, rng, steps, plans[0].capacity.tokens)
+            arguments, writes = (weights, inputs, pools, *plans), dict[str, list[str]]()
+            serve = functools.partial(_serve, sizes, "auto", writes)
+            check = functools.partial(_check, functools.partial(_serve, sizes, "reference", {}))
+            served = jax.jit(serve, donate_argnums=2).lower(*arguments)
+            checked = jax.jit(check).lower(served.out_info, *arguments)
+            programs = [threads.submit(_compile, *job) for job in ((served, 1), (checked, 0))]
+            backends = dict(rj.backends_of(serve, *arguments))
+            phases.append((phase, plans, steps, inputs, programs, backends, writes))
 
-    for phase, plan, steps, inputs, (checking, serving) in phases:
-        arguments = (weights, inputs, pools, plan)
+    for phase, plans, steps, inputs, (serving, checking), backends, writes in phases:
+        arguments = (weights, inputs, pools, *plans)
+        seconds, results = _time(serving.result(), *arguments)
+        of_outputs, of_pools = jax.device_get(checking.result()(results, *arguments))
         print(f"\n{phase:<22}{'backend':<10}distance from the reference")
-        backends = dict(rj.backends_of(functools.partial(_serve, sizes), *arguments))
-        distances = jax.device_get(checking.result()(*arguments))
         for op, backend in backends.items():
-            worst = float(distances[op].max())
+            own = [of_outputs.get(op), *(of_pools[pool] for pool in writes.get(op, ()))]
+            worst = float(max(jax.tree.leaves(own)))
             right &= worst <= TOLERANCE
             print(f"  {op:<20}{backend:<10}{worst:.1e}{'' if worst <= TOLERANCE else '  WRONG'}")
-        seconds, pools = _time(serving.result(), *arguments)
-        print(f"  {steps * int(plan.lengths.sum()) / seconds:,.0f} tokens per second")
+        print(f"  {steps * int(plans[0].lengths.sum()) / seconds:,.0f} tokens per second")
+        pools = results[1]
     print("\nAll results match the reference." if right else "\nSome results are wrong.")
     return int(not right)
 
 
-def _phases(sizes: Sizes) -> list[tuple[str, rj.Plan, int]]:
-    """Each phase's name, first plan and number of steps."""
+def _phases(sizes: Sizes) -> list[tuple[str, tuple[rj.Plan, rj.MLAChunkPlan | None], int]]:
+    """Each phase's name, first plans and number of steps."""
     count, width = len(sizes.prompts), sizes.pages_per_request
     table = np.random.default_rng(1).permutation(count * width).reshape(count, width)
 
     def plan(lengths: list[int], computed: list[int], **bounds: Any) -> rj.Plan:
         paging: dict[str, Any] = {
             "pages": table.size,
-            "page_size": model.PAGE_SIZE,
+            "page_size": arrays.PAGE_SIZE,
             "pages_per_request": width,
         }
+        paging |= {f"conv_{name}": size for name, size in paging.items()}
+        paging["conv_width"] = arrays.TAPS
         capacity = rj.Capacity(requests=count + 1, slots=count, **paging, **bounds)
         return rj.plan_batch(
             lengths,
             computed=computed,
             slots=range(count),
             page_table=table,
+            conv_table=table,
             speculative=True if capacity.speculative_tokens else None,
             capacity=capacity,
         )
@@ -83,51 +90,49 @@ def _phases(sizes: Sizes) -> list[tuple[str, rj.Plan, int]]:
     prompts = list(sizes.prompts)
     prefill = plan(prompts, [0] * count, tokens=-(-sum(prompts) // 128) * 128)
     decode = plan([1] * count, prompts, tokens=count + 1, tokens_per_request=1)
-    window, decoded = 1 + model.DRAFTS, [n + sizes.decode_steps for n in prompts]
+    window, decoded = 1 + arrays.DRAFTS, [n + sizes.decode_steps for n in prompts]
     verify = plan([window] * count, decoded, tokens=window * (count + 1), speculative_tokens=window)
+    chunks = rj.plan_mla_chunks(prompts, window=sizes.window, capacity=prefill.capacity)
     return [
-        ("Prefill", prefill, 1),
-        ("Decode", decode, sizes.decode_steps),
-        ("Speculate", verify, 1),
+        ("Prefill", (prefill, chunks), 1),
+        ("Decode", (decode, None), sizes.decode_steps),
+        ("Speculate", (verify, None), 1),
     ]
 
 
-def _loop(
-    step: Callable[..., Any], inputs: Arrays, pools: Arrays, plan: rj.Plan
-) -> tuple[Any, Arrays]:
-    """Runs every step on the device; the plan advances there."""
+def _serve(
+    sizes: Sizes,
+    backend: rj.Backend,
+    writes: dict[str, list[str]],
+    weights: Arrays,
+    inputs: Arrays,
+    pools: Arrays,
+    plan: rj.Plan,
+    chunks: rj.MLAChunkPlan | None,
+) -> tuple[Arrays, Arrays]:
+    """Runs every step on the device, where the plan advances: each op's outputs, and the pools.
+
+    Tracing it fills `writes`.
+    """
 
     def advance(carry: tuple[Arrays, rj.Plan], inputs: Arrays) -> tuple[Any, Any]:
-        pools, plan = carry
-        outputs, pools = step(inputs, pools, plan)
-        return (pools, plan.advance()), outputs
+        step = Step(sizes, backend, weights, inputs, carry[0], carry[1])
+        step.run(chunks)
+        writes.update(step.writes)
+        return (step.pools, step.plan.advance()), step.outputs
 
     (pools, _), outputs = jax.lax.scan(advance, (pools, plan), inputs)
-    return outputs, pools
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), outputs), pools
 
 
-def _serve(sizes: Sizes, weights: Arrays, *arguments: Any) -> tuple[Arrays, Arrays]:
-    def call(op: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
-        return op(*arrays, **options)
+def _compile(program: jax.stages.Lowered, cpu_level: int) -> jax.stages.Compiled:
+    """On a CPU, LLVM's higher optimisation levels take seconds and gain nothing at these sizes."""
+    on_cpu = jax.default_backend() == "cpu"
+    return program.compile({"xla_backend_optimization_level": cpu_level} if on_cpu else None)
 
-    return _loop(functools.partial(model.step, sizes, weights, call=call), *arguments)
 
-
-def _check(sizes: Sizes, weights: Arrays, *arguments: Any) -> Arrays:
-    """Each op's distance, at each step, from the reference on the same operands."""
-
-    def step(inputs: Arrays, pools: Arrays, plan: rj.Plan) -> tuple[Arrays, Arrays]:
-        distances: Arrays = {}
-
-        def call(op: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
-            got, expected = op(*arrays, **options), op(*arrays, **options, backend="reference")
-            each = jax.tree.leaves(jax.tree.map(distance, got, expected))
-            distances[op.__name__] = jnp.max(jnp.stack([distances.get(op.__name__, 0.0), *each]))
-            return got
-
-        return distances, model.step(sizes, weights, inputs, pools, plan, call)[1]
-
-    return dict(_loop(step, *arguments)[0])
+def _check(reference: Callable[..., Any], results: Any, *arguments: Any) -> Any:
+    return jax.tree.map(distance, results, reference(*arguments))
 
 
 def distance(got: Array, expected: Array) -> Array:
@@ -139,13 +144,13 @@ def distance(got: Array, expected: Array) -> Array:
 
 
 def _time(
-    serve: Callable[..., Any], weights: Arrays, inputs: Arrays, pools: Arrays, plan: rj.Plan
-) -> tuple[float, Arrays]:
-    """The median seconds for a phase, and the pools that it leaves."""
+    serve: Callable[..., Any], weights: Arrays, inputs: Arrays, pools: Arrays, *plans: Any
+) -> tuple[float, Any]:
+    """The median seconds for a phase, and its results."""
     times = []
     for _ in range(1 + _TIMED_RUNS):
-        donated = jax.block_until_ready(jax.tree.map(jnp.copy, pools))
+        donated = jax.block_until_ready(jax.device_put(pools, may_alias=False))
         began = time.perf_counter()
-        _, after = jax.block_until_ready(serve(weights, inputs, donated, plan))
+        results = jax.block_until_ready(serve(weights, inputs, donated, *plans))
         times.append(time.perf_counter() - began)
-    return float(np.median(times[1:])), after
+    return float(np.median(times[1:])), results

@@ -81,16 +81,21 @@ class Binding:
         self._place(name, "slots", self.capacity.slots)
         return array
 
-    def cache(self, name: str, cache: Any, dims: str, dtypes: Sequence[Any]) -> Array:
-        """A cache of `[pages, page_size, *dims]`, or a stack of them, as one run of rows."""
+    def cache(
+        self, name: str, cache: Any, dims: str, dtypes: Sequence[Any], stride: int | None = None
+    ) -> Array:
+        """A cache of `[pages, stride or page_size, *dims]`, or a stack, as one run of rows."""
         pages, page_size = self.capacity.pages, self.capacity.page_size
         if pages is None or page_size is None:
             raise ValueError(f"plan has no pages, which {name} needs: give plan_batch `page_table`")
         self.shapes.fix("page_size", page_size, "plan.capacity.page_size")
+        if stride is not None:
+            stride = integer("page_stride", stride, page_size)
+            self.shapes.fix("page_size", stride, "page_stride")
         array = self._stacks.merge(name, cache, f"pages page_size {dims}", dtypes)
         self._place(name, "pages", pages)
         rows = integer(f"the number of tokens in {name}", math.prod(array.shape[:2]), 1, 2**31 - 1)
-        self.batch = dataclasses.replace(self.batch, page_size=page_size)
+        self.batch = dataclasses.replace(self.batch, page_size=page_size, page_stride=stride or 0)
         return array.reshape(rows, *array.shape[2:])
 
     def _place(self, name: str, unit: str, needed: int) -> None:

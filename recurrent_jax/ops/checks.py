@@ -32,8 +32,10 @@ class Shapes:
     def fix(self, dim: str, size: int, origin: str) -> None:
         self._known[dim] = (size, origin)
 
-    def array(self, name: str, value: Any, dims: str, dtypes: Sequence[Any] = FLOATS) -> Array:
-        """`value` as a JAX array, whose dimensions `dims` names, separated by spaces."""
+    def array(
+        self, name: str, value: Any, dims: str, dtypes: Sequence[Any] = FLOATS, empty: str = ""
+    ) -> Array:
+        """`value` as a JAX array. `dims` names its dimensions, and only `empty` may be 0."""
         array = as_array(name, value, dtypes)
         names = dims.split()
         if array.ndim != len(names):
@@ -45,12 +47,12 @@ class Shapes:
                     f"{name} must have shape {self._describe(names)}, got {array.shape}; "
                     f"{dim} comes from {origin}"
                 )
-        if array.size == 0:
+        if any(size == 0 and dim != empty for dim, size in zip(names, array.shape, strict=True)):
             raise ValueError(f"{name} must not be empty, got shape {array.shape}")
         return array
 
-    def optional(self, name: str, value: Any, dims: str) -> Array | None:
-        return None if value is None else self.array(name, value, dims)
+    def optional(self, name: str, value: Any, dims: str, empty: str = "") -> Array | None:
+        return None if value is None else self.array(name, value, dims, empty=empty)
 
     def divides(self, part: str, whole: str) -> None:
         (a, from_a), (b, from_b) = self._known[part], self._known[whole]

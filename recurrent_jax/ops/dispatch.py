@@ -7,7 +7,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import jax
 
@@ -16,12 +16,13 @@ from pallas_kernels.device import current_device
 from recurrent_jax.ops.checks import one_of
 from recurrent_jax.plans.metadata import is_traced
 
-Backend: TypeAlias = Literal["auto", "reference", "xla", "pallas", "triton"]
+Backend: TypeAlias = Literal["auto", "reference", "xla", "pallas", "triton", "mosaic"]
 Implementation: TypeAlias = Callable[..., Any]
 
+BACKENDS = get_args(Backend)
 _PORTABLE = ("reference", "xla")
-_MODULES = {"pallas": "jax.experimental.pallas.triton", "triton": "jax_triton"}
-_LEAST_CAPABILITY = 80
+_MODULES = {"pallas": compat.PALLAS_TRITON, "triton": "jax_triton"}
+_LEAST_CAPABILITY, _HOPPER = 80, 90
 _PREFIX = "recurrent_jax."
 
 _warned: set[str] = set()
@@ -29,6 +30,14 @@ _warned: set[str] = set()
 
 class FallbackWarning(UserWarning):
     """On an NVIDIA GPU, `backend="auto"` found no kernel for a call and took `"xla"`."""
+
+
+class Hopper(NamedTuple):
+    """An op's `mosaic` backend. The two tests take the call's arrays."""
+
+    run: Implementation
+    limits: Callable[..., str | None]
+    is_faster: Callable[..., bool]  # Than the op's other kernels, as measured.
 
 
 class Op:
@@ -47,14 +56,16 @@ class Op:
         implementations: Mapping[str, Implementation],
         *,
         limits: Callable[..., str | None] = lambda *_: None,
+        hopper: Hopper | None = None,
         differentiable: bool = False,
     ) -> None:
-        self._name, self._implementations = name, implementations
+        self._name, self._hopper = name, hopper
+        self._implementations = {**implementations, **({"mosaic": hopper.run} if hopper else {})}
         self._limits, self._differentiable = limits, differentiable
         self._jitted = functools.lru_cache(maxsize=256)(self._jit)
 
     def __call__(self, backend: str, *arrays: Any, **options: Any) -> Any:
-        one_of("backend", backend, get_args(Backend))
+        one_of("backend", backend, BACKENDS)
         with _on_device_of(arrays):
             if backend == "auto":
                 backend = self._choose(arrays)
@@ -65,12 +76,13 @@ class Op:
     def _choose(self, arrays: tuple[Any, ...]) -> str:
         if not current_device().is_nvidia:
             return "xla"
-        reasons = []
-        for backend in self._implementations:
-            if backend not in _PORTABLE:
-                if (reason := self._obstacle(backend, arrays)) is None:
-                    return backend
-                reasons.append(f"{backend}: {reason}")
+        kernels, reasons = [name for name in self._implementations if name not in _PORTABLE], []
+        if self._hopper and self._hopper.is_faster(*arrays):
+            kernels.insert(0, kernels.pop())
+        for backend in kernels:
+            if (reason := self._obstacle(backend, arrays)) is None:
+                return backend
+            reasons.append(f"{backend}: {reason}")
         message = f"{self._name} runs on 'xla', which is slower ({'; '.join(reasons)})"
         if message not in _warned:
             _warned.add(message)
@@ -83,6 +95,10 @@ class Op:
         if backend not in self._implementations:
             return f"it has only {', '.join(map(repr, self._implementations))}"
         device = current_device()
+        if self._hopper and backend == "mosaic":
+            if device.capability not in (None, _HOPPER):
+                return f"it needs a Hopper GPU, and the device is {device.kind}"
+            return compat.mosaic_failure() or self._hopper.limits(*arrays)
         if device.capability is None:
             if backend != "pallas":
                 return f"it needs an NVIDIA GPU, and the device is {device.kind}"

@@ -29,8 +29,8 @@ def put(x: Array, rows: Array, valid: Array, values: Array) -> Array:
     return x.at[jnp.where(valid, rows, len(x))].set(values.astype(x.dtype), mode="drop")
 
 
-def put_histories(pool: Array, slots: Array, valid: Array, values: Array) -> Array:
-    """`put` for a conv pool, whose slots may have more rows than `values`."""
+def put_first(pool: Array, slots: Array, valid: Array, values: Array) -> Array:
+    """`put` for a pool whose second axis may be longer than that of `values`."""
     place = jnp.where(valid, slots, len(pool)), slice(values.shape[1])
     return pool.at[place].set(values.astype(pool.dtype), mode="drop")
 
@@ -72,10 +72,29 @@ def split_time(x: Array, size: int) -> Array:
     return padded.reshape(-1, size, *x.shape[1:])
 
 
+def _precision(like: Array) -> lax.Precision:
+    return lax.Precision.HIGHEST if like.dtype == jnp.float32 else lax.Precision.DEFAULT
+
+
 def einsum(formula: str, *operands: Array, like: Array) -> Array:
     """A float32 product. It is exact for float32 data; 16-bit data can afford a GPU's TF32."""
-    precision = lax.Precision.HIGHEST if like.dtype == jnp.float32 else lax.Precision.DEFAULT
-    return jnp.einsum(formula, *float32(operands), precision=precision)
+    return jnp.einsum(formula, *float32(operands), precision=_precision(like))
+
+
+def narrow_einsum(formula: str, a: Array, b: Array) -> Array:
+    """A float32 product that multiplies in its operands' dtype.
+
+    A CPU widens them first, which changes no product. Without AVX-512, JAX 0.12.1 aborts the
+    process when it compiles some transposes of bfloat16, such as one of 5 or 6 rows.
+    """
+    precision = _precision(a)
+
+    def multiply(a: Array, b: Array) -> Array:
+        return jnp.einsum(formula, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+    return lax.platform_dependent(
+        a, b, cpu=lambda *both: multiply(*float32(both)), default=multiply
+    )
 
 
 def float32(tree: Any) -> Any:

@@ -21,11 +21,17 @@ _RANGES = {
     "pages": (1, _MAX_INDEX),
     "page_size": (1, MAX_POSITION),
     "pages_per_request": (1, MAX_POSITION),
+    "conv_pages": (1, _MAX_INDEX),
+    "conv_page_size": (1, MAX_POSITION),
+    "conv_pages_per_request": (1, MAX_POSITION),
+    "conv_width": (1, 4096),
     "block_size": (1, MAX_POSITION),
     "blocks_per_request": (1, MAX_POSITION),
     "speculative_tokens": (1, MAX_SPECULATIVE_TOKENS),
 }
+_CONV = ("conv_pages", "conv_page_size", "conv_pages_per_request", "conv_width")
 _NEEDS = {
+    **dict.fromkeys(_CONV, (*_CONV, "pages")),
     "pages": ("page_size", "pages_per_request"),
     "page_size": ("pages", "pages_per_request"),
     "pages_per_request": ("pages", "page_size"),
@@ -38,6 +44,9 @@ _PRODUCTS = {
     ("pages", "page_size"): _MAX_INDEX,
     ("pages_per_request", "page_size"): MAX_POSITION,
     ("pages_per_request", "requests"): _MAX_TABLE,
+    ("conv_pages", "conv_page_size"): _MAX_INDEX,
+    ("conv_pages_per_request", "conv_page_size"): MAX_POSITION,
+    ("conv_pages_per_request", "requests"): _MAX_TABLE,
     ("blocks_per_request", "requests"): _MAX_TABLE,
 }
 
@@ -56,6 +65,9 @@ class Capacity:
         pages: Pages in each cache. Needed, with the next two, to plan a page table.
         page_size: Tokens in a page.
         pages_per_request: The page table's width. It may span at most 2³⁰ tokens.
+        conv_pages, conv_page_size, conv_pages_per_request: The same for the conv cache of
+            `qkvr_prep`. Needed, with the next, to plan its table.
+        conv_width: The most taps of its convolutions, which says how far back they read.
         block_size: Tokens for each slot of a slot table. Needed, with the next, to plan one.
         blocks_per_request: The slot table's width.
         checkpoints: Whether prefills may save checkpoints.
@@ -71,6 +83,10 @@ class Capacity:
     pages: int | None = None
     page_size: int | None = None
     pages_per_request: int | None = None
+    conv_pages: int | None = None
+    conv_page_size: int | None = None
+    conv_pages_per_request: int | None = None
+    conv_width: int | None = None
     block_size: int | None = None
     blocks_per_request: int | None = None
     checkpoints: bool = False

@@ -28,6 +28,13 @@ def integer(name: str, value: object, least: int, most: int | None = None) -> in
     return number
 
 
+def window_size(window: object) -> int | None:
+    """An attention window. One that no position can leave is no bound."""
+    if window is None or (size := integer("window", window, 1)) >= MAX_POSITION:
+        return None
+    return size
+
+
 def is_traced(value: object) -> bool:
     """Whether `value` holds anything that is known only on the device."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
@@ -91,7 +98,18 @@ def device_vector(name: str, values: Ints, size: int | None = None, origin: str 
     return as_int32(array)
 
 
-def as_int32(values: jax.Array | IntArray) -> jax.Array:
+def device_table(name: str, values: Table, empty: bool = False) -> jax.Array:
+    """`device_vector` for a matrix, which must have entries unless it may be `empty`."""
+    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values))
+    array = jnp.asarray(values) if on_device else integer_array(name, values, 2)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, got {array.dtype}")
+    if array.ndim != 2 or (array.size == 0 and not empty):
+        raise ValueError(f"{name} must have 2 dimensions and not be empty, got shape {array.shape}")
+    return as_int32(array)
+
+
+def as_int32(values: jax.Array | NDArray[np.integer]) -> jax.Array:
     limits = np.iinfo(values.dtype)
     if limits.max >= 2**31:
         values = values.clip(max(limits.min, -(2**31)), 2**31 - 1)

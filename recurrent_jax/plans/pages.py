@@ -35,29 +35,40 @@ def read_covering_table(
     if (i := first_where(ends > widths * size)) is not None:
         needed = -(-ends // size)
         raise ValueError(
-            f"{name}[{i}] is short: {ends[i]} tokens need {needed[i]} {field.split('_')[0]} "
+            f"{name}[{i}] is short: {ends[i]} tokens need {needed[i]} {field.split('_')[-3]} "
             f"of {size}, got {widths[i]}"
         )
     return entries
 
 
-def plan_pages(
-    out: NDArray[np.int32], table: Table, lengths: IntArray, computed: IntArray, capacity: Capacity
+def fill_page_table(
+    out: NDArray[np.int32],
+    name: str,
+    table: Table,
+    ends: IntArray,
+    capacity: Capacity,
+    prefix: str = "",
 ) -> None:
-    """Fills `out`, which has the capacity's shape and starts as holes."""
-    assert capacity.pages
-    assert capacity.page_size
-    ends, size = (computed + lengths) * (lengths > 0), capacity.page_size
-    pages = read_covering_table("page_table", table, ends, size, "pages_per_request", out.shape[1])
-    if pages.max(initial=0) >= capacity.pages:
-        i, j = np.argwhere(pages >= capacity.pages)[0]
+    """Fills `out`, which starts as holes. `prefix` begins the names of the capacity's fields."""
+    count, size = getattr(capacity, f"{prefix}pages"), getattr(capacity, f"{prefix}page_size")
+    pages = read_covering_table(name, table, ends, size, f"{prefix}pages_per_request", out.shape[1])
+    if pages.max(initial=0) >= count:
+        i, j = np.argwhere(pages >= count)[0]
         raise ValueError(
-            f"page_table[{i}][{j}] is {pages[i, j]}, past the cache's {capacity.pages} pages "
-            "(capacity.pages)"
+            f"{name}[{i}][{j}] is {pages[i, j]}, past the cache's {count} pages "
+            f"(capacity.{prefix}pages)"
         )
     if pages.dtype == np.int64 and pages.min(initial=0) < -1:
         pages = np.maximum(pages, -1)  # A hole must not wrap to a real page in 32 bits.
     out[: len(pages), : pages.shape[1]] = pages
+
+
+def plan_pages(
+    out: NDArray[np.int32], table: Table, lengths: IntArray, computed: IntArray, capacity: Capacity
+) -> None:
+    assert capacity.page_size
+    ends, size = (computed + lengths) * (lengths > 0), capacity.page_size
+    fill_page_table(out, "page_table", table, ends, capacity)
     _check_writes(out, computed // size, (ends + (size - 1)) // size)
 
 

@@ -11,9 +11,11 @@ from jaxtyping import Int
 from pallas_kernels import batch as fields
 from pallas_kernels.batch import Batch, owners
 from pallas_kernels.commit_plan import destinations
+from pallas_kernels.qkvr.problem import Tokens
 from pallas_kernels.tiles import div, iota
 from recurrent_jax.plans.capacity import Capacity
 from recurrent_jax.plans.metadata import MAX_POSITION, Ints, device_vector
+from recurrent_jax.plans.tokens import TokenMetadata, offsets, recomputed
 
 
 @jax.tree_util.register_dataclass
@@ -52,6 +54,29 @@ class Plan:
         request = owners(batch, row)
         position = batch.field(fields.COMPUTED, request) + row - batch.field(fields.START, request)
         return jnp.where(row < batch.tokens, position, 0)
+
+    @property
+    def owners(self) -> Int[Array, " tokens"]:
+        """Each packed row's request; −1 for padding."""
+        batch, row = batch_of(self), iota(self.capacity.tokens)
+        return jnp.where(row < batch.tokens, owners(batch, row), -1).astype(jnp.int32)
+
+    @property
+    def page_table(self) -> Int[Array, "requests pages_per_request"]:
+        """Each request's cache pages; negative for holes."""
+        batch = batch_of(self)
+        if not batch.pages_per_request:
+            raise ValueError("plan has no pages: give plan_batch `page_table`")
+        first = fields.FIELDS * (batch.requests + 1)
+        entries = jnp.asarray(batch.table[first : first + batch.requests * batch.pages_per_request])
+        return entries.reshape(batch.requests, -1)
+
+    @property
+    def token_metadata(self) -> TokenMetadata:
+        """What `qkvr_prep` reads from a plan with a `conv_table`, as vLLM's arrays."""
+        starts = tokens_of(self).offsets
+        _, *columns, table = jnp.split(jnp.asarray(self._table), starts)
+        return TokenMetadata._make([*columns, table.reshape(self.capacity.requests, -1)])
 
     @property
     def checkpoint_offsets(self) -> Int[Array, " requests"]:
@@ -107,10 +132,11 @@ class Plan:
             slot = batch.block_slot(requests, column)
             for field in (fields.TARGET, fields.SPECULATIVE_TARGET):
                 changes[field] = jnp.where(batch.column(field) >= 0, slot, -1)
-        table = batch.table
-        for field, values in changes.items():
-            table = jax.lax.dynamic_update_slice(table, values, (field * (batch.requests + 1),))
-        return Plan(table, self.capacity)
+        batch = batch.with_fields(changes)
+        if self.capacity.conv_pages is None:
+            return Plan(batch.table, self.capacity)
+        tokens, first = recomputed(batch, self.capacity), offsets(self.capacity)[:1]
+        return Plan(jax.lax.dynamic_update_slice(batch.table, tokens, first), self.capacity)
 
 
 def batch_of(plan: Plan) -> Batch:
@@ -128,6 +154,16 @@ def batch_of(plan: Plan) -> Batch:
         speculative_tokens=capacity.speculative_tokens or 0,
         checkpoints=capacity.checkpoints,
     )
+
+
+def tokens_of(plan: Plan) -> Tokens:
+    """A plan as QKVR preparation reads it."""
+    capacity = plan.capacity
+    if capacity.conv_pages_per_request is None:
+        raise ValueError("plan has no conv pages: give plan_batch `conv_table`")
+    starts = offsets(capacity)
+    arrays = (jnp.asarray(plan._table),) * len(starts)
+    return Tokens(arrays, starts, capacity.requests, capacity.conv_pages_per_request)
 
 
 def accepted_counts(plan: Plan, accepted: Ints) -> Array:

@@ -21,6 +21,7 @@ from recurrent_jax.plans.slots import (
     slots_at,
 )
 from recurrent_jax.plans.speculation import Flags, plan_speculative
+from recurrent_jax.plans.tokens import count_entries, plan_tokens
 
 
 def plan_batch(
@@ -31,6 +32,7 @@ def plan_batch(
     slots: Ints | None = None,
     source_slots: Ints | None = None,
     page_table: Table | None = None,
+    conv_table: Table | None = None,
     key_lengths: Ints | None = None,
     slot_table: Table | None = None,
     checkpoint_policy: CheckpointPolicy | None = None,
@@ -50,6 +52,8 @@ def plan_batch(
         source_slots: The slots to read, if not `slots`. Many may read a slot that none writes.
         page_table: Each request's cache pages, in order; rows may differ in length. A negative
             page is a hole, which is neither written nor attended.
+        conv_table: Likewise for the conv cache of `qkvr_prep`. Pages may be recycled, as long as
+            no slot is written twice in the step, or both read and written.
         key_lengths: Each request's rows of `k` and `v` in `packed_attention`, if not `lengths`.
         slot_table: Each request's slot for each block of `capacity.block_size` tokens, which
             selects align mode. A request writes the slot of its last new token, so `slots` must
@@ -69,6 +73,7 @@ def plan_batch(
     size, requests = len(new), capacity.requests
     before = np.zeros_like(new) if computed is None else counts("computed", computed, size)
     _check_paired(capacity, "pages", page_table=page_table)
+    _check_paired(capacity, "conv_pages", conv_table=conv_table)
     _check_paired(capacity, "slots", slots=slots, slot_table=slot_table)
     _check_paired(capacity, "block_size", slot_table=slot_table)
     _check_paired(capacity, "speculative_tokens", speculative=speculative)
@@ -86,7 +91,9 @@ def plan_batch(
     )
 
     pages, blocks = capacity.pages_per_request or 0, capacity.blocks_per_request or 0
-    table, fields = batch.blank_table(requests, requests * (pages + blocks))
+    table, fields = batch.blank_table(
+        requests, requests * (pages + blocks) + count_entries(capacity)
+    )
     slots_start = fields.size + requests * pages
     page_rows, slot_rows = table[fields.size : slots_start], table[slots_start:]
     _pack(fields[batch.START], fields[batch.END], new)
@@ -103,7 +110,10 @@ def plan_batch(
     used = fields[:, :size]
     used[batch.COMPUTED] = before
     if page_table is not None:
-        plan_pages(page_rows.reshape(requests, pages), page_table, new, before, capacity)
+        page_rows = page_rows.reshape(requests, pages)
+        plan_pages(page_rows, page_table, new, before, capacity)
+        if conv_table is not None:
+            plan_tokens(table, conv_table, page_rows, new, before, capacity)
     if capacity.slots is None:
         return Plan(table, capacity)
 

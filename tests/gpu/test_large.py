@@ -1,11 +1,16 @@
 """Faults that need a GPU's memory or its arithmetic."""
 
+import dataclasses
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import recurrent_jax as rj
+from tests import oracles
+from tests.inkling import Layer
 from tests.probes import paged_plan, pool_plan
 from tests.support import BF16, F32, FP8, assert_close, jitted, normal
 from tests.test_delta_faults import ACTIVATED
@@ -44,8 +49,13 @@ def test_the_last_slot_of_a_5_gib_pool(backend, length):
         pool.delete()
 
 
-@pytest.mark.parametrize("backend", ["xla", "pallas"])
-@pytest.mark.parametrize(("gib", "dtype"), [(3, FP8), (5, FP8), (3, BF16)])
+@pytest.mark.parametrize(
+    ("backend", "gib", "dtype"),
+    [
+        *[(b, *size) for b in ("xla", "pallas") for size in [(3, FP8), (5, FP8), (3, BF16)]],
+        ("auto", 5, BF16),
+    ],
+)
 @pytest.mark.parametrize("queries", [1, 100])
 def test_the_last_page_of_a_large_cache(backend, gib, dtype, queries):
     rng = np.random.default_rng(0)
@@ -127,3 +137,68 @@ def test_the_delta_rule_and_its_companions_on_the_last_slots_of_5_gib_pools(back
         pools = jax.jit(serve, donate_argnums=(0, 1))(*pools)
         assert [touched(pool) for pool in pools] == [list(range(40955, 40960)), [40955, 40959]]
         assert all((pool[40955] == 1).all() for pool in pools)
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas", "auto"])
+@pytest.mark.parametrize(("gib", "dtype"), [(3, FP8), (5, BF16)])
+def test_the_last_page_of_a_large_latent_cache(backend, gib, dtype):
+    rng, last = np.random.default_rng(0), gib * GIB // 2**17 // dtype.itemsize - 1
+    rows, q = normal(rng, 100, 576, dtype=FP8).astype(BF16), normal(rng, 100, 4, 192, dtype=BF16)
+    up, cache = (
+        (normal(rng, 512, 4, 256) / 23).astype(BF16),
+        jnp.zeros((last + 1, 128, 1024), dtype),
+    )
+    options = {"backend": backend, "cache_scale": 1 if dtype == FP8 else None}
+    plan = paged_plan(100, 100, cache, [last])
+    write = jax.jit(functools.partial(rj.write_latent_cache, **options), donate_argnums=2)
+
+    cache = write(rows[:, :512], rows[:, 512:], cache, plan)
+
+    assert touched(cache) == [last]
+    expected = oracles.mla(q, up, rows, 64)
+    chunks = rj.plan_mla_chunks([100], capacity=plan.capacity)
+    picks = np.where(np.tri(100, dtype=bool), last * 128 + np.arange(100), -1)
+    for op, rest in (
+        (rj.mla_prefill, (plan, chunks)),
+        (rj.mla_decode, (plan,)),
+        (rj.sparse_mla, (np.pad(picks, [(0, 0), (0, 5000)], constant_values=-1),)),
+    ):
+        assert_close(jitted(op, rope_dim=64, **options)(q, up, cache, *rest), expected, BF16)
+
+
+@pytest.mark.parametrize("queries", [1, 2])
+def test_a_long_sum_of_fp8_latents_is_not_lost(backend, queries):
+    cache = np.random.default_rng(0).uniform(1, 1.9, (1024, 128, 64)).astype(FP8)
+    q, plan = np.zeros((queries, 1, 64), BF16), paged_plan(queries, 131072, cache)
+    options = {"rank": 48, "scale": 1, "cache_scale": 1, "backend": backend}
+    expected = cache[..., :48].astype(np.float64).mean(axis=(0, 1))
+    for out in (
+        rj.latent_attention(q, cache, plan, **options),
+        rj.sparse_latent_attention(q, cache, np.tile(np.arange(131072), (queries, 1)), **options),
+    ):
+        np.testing.assert_allclose(out[-1, 0].astype(F32), expected, rtol=0.01)
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas", "triton"])
+def test_inkling_on_the_last_pages_of_5_gib_caches(backend):
+    layer = Layer(2, 1, 128, 16, 64, 4, 128, 128, (0, 128))
+    x, last = layer.inputs()[0, :9], 5 * GIB // 2**15 - 1
+    caches = [jnp.zeros(((last + 1) // 2, 1, 128, 256), BF16)]
+    caches += [jnp.zeros((last + 1, 128, 1, 128), BF16) for _ in "kv"]
+    sizes = {"pages": last + 1, "conv_pages": len(caches[0])}
+    tables = {"page_table": [[last]], "conv_table": [[last // 2]]}
+    capacity = dataclasses.replace(layer.capacity(3), **sizes)
+
+    @jax.jit(donate_argnums=0)
+    def step(caches, x, plan):
+        q, rel, *caches = rj.qkvr_prep(x, *layer.weights, *caches, plan, heads=2, backend=backend)
+        attend = "xla" if backend == "xla" else "pallas"
+        return caches, rj.relative_attention(q, rel, *caches[1:], plan, backend=attend)
+
+    for first in (0, 3, 6):
+        plan = rj.plan_batch([3], computed=[first], capacity=capacity, **tables)
+        caches, out = step(caches, x[first : first + 3], plan)
+
+    assert [touched(cache) for cache in caches] == [[last // 2], [last], [last]]
+    q, rel, _, k, v = oracles.qkvr(x, *layer.weights, heads=2)
+    assert_close(out, oracles.attention(q[6:], k, v, rel=rel[6:], scale=1 / 128)[0], BF16)

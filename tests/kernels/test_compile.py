@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import recurrent_jax as rj
+from benchmarks.builders.mla import DEEPSEEK, DOTS3, Model
 from benchmarks.calls import Call, Random
 from benchmarks.offline import A100, H100, L4, compile_for
 from benchmarks.workloads import Builder, workloads
@@ -43,8 +44,18 @@ SPILL_LIMITS = {
     "attention_prefill": 320,
     "attention_decode": 0,
     "attention_merge": 0,
+    "attention_weights": 0,
+    "attention_values": 0,
+    "attention_padding": 0,
     "cache_write": 0,
+    "mla_absorb": 0,
+    "mla_project": 16,
+    "mla_expand": 0,
+    "sparse_rows": 0,
+    "qkvr_prep": 0,
+    "hopper_attention_mosaic_gpu_kernel": 0,
 }
+XLA_KERNELS = ("loop_", "input_", "wrapped_", "fusion", "copy")
 
 
 def size(tree):
@@ -57,24 +68,55 @@ def largest_copy(compiled):
     return max((math.prod(map(int, shape.split(","))) for shape in shapes), default=0)
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
-def test_workload_is_lean_on_an_h100(name):
+def workspace_bytes(call):
+    """The workspace's latents, keys and values; and an allowance for the decodes."""
+    return call.arrays["chunks"].workspace * 2 * (1088 + 64 * 320) + 100 * 2**20
+
+
+ON_MOSAIC = ("flash_attention", "paged_attention/prefill", "rel_attention/prefill", "mla_prefill")
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [(name, "pallas") for name in WORKLOADS]
+    + [(name, "mosaic") for name in WORKLOADS if name.startswith(ON_MOSAIC)],
+)
+def test_workload_is_lean_on_an_h100(name, backend):
     call = WORKLOADS[name]
     state, arrays = call.shapes()
-    compiled, kernels = compile_for(H100, call.function("pallas"), state, arrays, donate=(0,))
+    compiled, kernels = compile_for(H100, call.function(backend), state, arrays, donate=(0,))
 
     assert kernels
+    assert ("mosaic_gpu" in compiled.as_text()) == (backend == "mosaic")
     for kernel in kernels:
-        assert kernel.spill_bytes <= SPILL_LIMITS[kernel.name], kernel
+        if not kernel.name.startswith(XLA_KERNELS):
+            assert kernel.spill_bytes <= SPILL_LIMITS[kernel.name], kernel
+            assert not (kernel.serialised and "mosaic" in kernel.name), kernel
     memory = compiled.memory_analysis()
     assert memory.alias_size_in_bytes == size(state)
-    assert largest_copy(compiled) == 0
+    assert largest_copy(compiled) <= 2**15 * name.startswith("mla_prefill")  # Its tables.
     if name.startswith(("kda_prefill", "gdn_prefill")):
         limit = 2 * size(arrays)
+    elif name.startswith("mla_prefill"):
+        limit = workspace_bytes(call)
+    elif name.endswith("projected"):
+        limit = 2**24 + 128 * 64 * (1088 + 1024) * 2  # The absorbed queries, and their outputs.
+    elif name.startswith("qkvr"):
+        limit = 2**20 - 1
+    elif name.startswith("write_latent"):
+        limit = size(arrays)
+    elif name.startswith("sparse_mla/"):
+        limit = 2**22  # A twentieth of the rows that 32 tokens read.
     else:  # Decode steps have a fixed allowance, and ops that only write need nothing.
         outputs = jax.eval_shape(call.function("xla"), state, arrays)[1]
         limit = 2**25 - 1 if "decode" in name or "verify" in name else size(outputs) or 1024
     assert memory.temp_size_in_bytes <= limit
+
+
+def test_mla_prefills_memory_is_that_of_its_workspace():
+    call = Builder().mla_prefill([1000, 1] * 50, 20000, workspace=2048)
+    compiled, _ = compile_for(H100, call.function("pallas"), *call.shapes())
+    assert compiled.memory_analysis().temp_size_in_bytes <= workspace_bytes(call)
 
 
 def test_a_copied_pool_is_seen():
@@ -157,6 +199,34 @@ def commit_call(window):
     return Builder().commit(3, window)
 
 
+def retyped(call, dtype):
+    def change(x):
+        wide = isinstance(x, Random) and x.dtype == jnp.bfloat16
+        return dataclasses.replace(x, dtype=dtype) if wide else x
+
+    arrays, state = jax.tree.map(change, (call.arrays, call.state))
+    return dataclasses.replace(call, arrays=arrays, state=state)
+
+
+def mla_call(model, dtype, fp8=False, shards=1):
+    return retyped(Builder(shards=shards).mla_prefill([300, 1], 9000, model=model, fp8=fp8), dtype)
+
+
+def latent_call(requests, queries, model):
+    return Builder().mla_decode(requests, queries, 9000, model, page_size=16)
+
+
+def features_call(heads, features):
+    """With one head for each KV head, a tile spans the most tokens."""
+    call = Builder().paged([1, 300], 999, heads=heads, kv_heads=heads)
+    rel = rj.RelativeFeatures(Random((301, heads, features)), Random((features, 512)))
+    return Call(rj.relative_attention, call.arrays | {"rel": rel})
+
+
+def inkling_call(lengths, kind, logits, dtype):
+    return retyped(Builder().inkling(lengths, 999, kind, logits), dtype)
+
+
 def norm_call(size, dtype):
     rows = Random((5, size), dtype)
     return Call(rj.gated_rms_norm, {"x": rows, "gate": rows, "weight": Random((size,), F32)})
@@ -183,6 +253,16 @@ SHAPES = [
     (delta_call, [1], "scalar", 1, F32),
     (delta_call, [3], "bounded", 80, F16, 8),
     (commit_call, 8),
+    (mla_call, DOTS3._replace(window=None), BF16, True),
+    (mla_call, DEEPSEEK, BF16, True),
+    (features_call, 8, 32),
+    (mla_call, DEEPSEEK, F16, False, 8),
+    (mla_call, Model(3, 80, 200, 99, 24, 40), F32),
+    (latent_call, 200, 2, DOTS3),
+    (latent_call, 1, 1, DOTS3),
+    (inkling_call, [1, 300], "local", False, F16),
+    (inkling_call, [1, 300], "global", False, BF16),
+    (inkling_call, [1, 30], "global", True, F32),
     (norm_call, 1, F32),
     (norm_call, 32768, BF16),
 ]  # fmt: skip
@@ -195,6 +275,34 @@ def test_other_shapes_fit(target, shape):
     _, kernels = compile_for(target, call.function("pallas"), *call.shapes(), donate=(0,))
     assert kernels
     assert not any(re.search(r"mma\S*tf32", kernel.ptx) for kernel in kernels)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (paged_call, 6, 192, 128, F16, F16, 8),
+        (paged_call, 64, 64, 64, BF16, BF16),
+        (features_call, 8, 16),
+        (inkling_call, [1, 300], "global", False, BF16),
+    ],
+    ids=lambda shape: shape[0].__name__,
+)
+def test_other_shapes_fit_hopper(shape):
+    call = shape[0](*shape[1:])
+    _, kernels = compile_for(H100, call.function(), *call.shapes(), donate=(0,))
+    (kernel,) = (kernel for kernel in kernels if "mosaic" in kernel.name)
+    assert not kernel.serialised
+
+
+def test_a_scan_does_not_redirect_a_hopper_kernels_outputs():
+    """XLA would fuse the stacking into the call, whose aliased outputs then stay unwritten."""
+
+    def run(stack):
+        return jax.lax.map(lambda q: rj.attention(q, q, q, backend="mosaic"), stack)
+
+    compiled, _ = compile_for(H100, run, jax.ShapeDtypeStruct((2, 2, 256, 4, 128), BF16))
+    (owner,) = (part for part in compiled.as_text().split("\n\n") if 'target="mosaic_gpu' in part)
+    assert " dynamic-update-slice(" not in owner
 
 
 @pytest.mark.parametrize(

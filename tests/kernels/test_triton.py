@@ -2,17 +2,21 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import recurrent_jax as rj
+from benchmarks.calls import Call, Random
 from benchmarks.lengths import LENGTHS
 from benchmarks.offline import H100, assemble
 from benchmarks.workloads import Builder
 from pallas_kernels.export import Inputs, Layout
-from tests.support import F32, assert_close, normal, same_bits
+from tests.inkling import Layer, packed
+from tests.support import F16, F32, assert_close, normal, pad_rows, same_bits
 
 pytestmark = [pytest.mark.compiles, pytest.mark.slow]
 
@@ -43,7 +47,32 @@ def export_launch():
     return launch_arguments(inputs, state["conv_pool"], flat[1], Layout(3, -1, 1, 65))
 
 
-@pytest.mark.parametrize("launch", [state_passing_launch, export_launch])
+def qkvr_launch(call=None):
+    """The arguments that the public op would give the kernel."""
+    from pallas_kernels.qkvr.prepare_triton import launch_arguments
+
+    call, found = call or Builder().qkvr([2048] * 4, 2048), []
+
+    def capture(_, inputs, tokens, caches, *, layout):
+        found.append(launch_arguments(inputs, tokens, caches, layout))
+        q, rel, *_ = found[0][1]["out_shape"]
+        return jnp.empty(q.shape), jnp.empty(rel.shape), caches
+
+    with mock.patch("recurrent_jax.ops.qkvr.api._PREPARE", capture):
+        if any(isinstance(x, Random) for x in call.state.values()):
+            jax.eval_shape(call.function(), *call.shapes())
+        else:
+            call.function()(call.state, call.arrays)
+    return found[0]
+
+
+def qkvr_decode_launch():
+    return qkvr_launch(Builder().qkvr([1] * 32, 101, logits=False))
+
+
+@pytest.mark.parametrize(
+    "launch", [state_passing_launch, export_launch, qkvr_launch, qkvr_decode_launch]
+)
 def test_compiles_without_spills(launch):
     import triton
     from triton.backends.compiler import GPUTarget
@@ -110,6 +139,30 @@ def interpret_state_passing():
         )
 
 
+def interpret_qkvr():
+    layer, computed, lengths = Layer(dtype=F16, conv_page_size=3), [30, 0, 1], [1, 9, 2]
+    x = layer.inputs()
+    names = ("k_weight", "v_weight", "q_norm", "k_norm", "rel_proj")
+    arrays = dict(zip(names, layer.weights, strict=True))
+    arrays |= {
+        "qkvr": pad_rows(packed(x, computed, lengths), 13),
+        "log_scaling": np.full(13, 1.1, F32),
+    }
+    arrays["plan"] = layer.plan(lengths, computed, 13)
+    stacks = (np.stack([cache] * 2) for cache in layer.expected(x, computed)[2])
+    state = dict(zip(("conv_cache", "k_cache", "v_cache"), stacks, strict=True))
+    for logits in (True, False):
+        options = {"heads": 4, "k_offset": 26, "v_offset": 1, "layer": 1, "logits": logits}
+        operands, launch = qkvr_launch(Call(rj.qkvr_prep, arrays, state, options))
+        operands = [np.array(x) for x in operands]
+        results = [np.full(x.shape, np.nan, F16) for x in launch["out_shape"][:2]] + operands[-3:]
+        launch["kernel"][launch["grid"]](*map(Pointer, operands + results), **constants(launch))
+        q, rel, *caches = rj.qkvr_prep(**arrays, **state, **options)
+        for got, wanted in zip(results, (q, rel if logits else rel.features, *caches), strict=True):
+            assert (np.isnan(got) == np.isnan(np.reshape(wanted, got.shape))).all()
+            assert_close(got, np.reshape(wanted, got.shape), F16)
+
+
 if __name__ == "__main__":
     from triton.runtime.interpreter import GridExecutor
 
@@ -118,3 +171,4 @@ if __name__ == "__main__":
     GridExecutor._restore_args_dev = lambda *_: None
     interpret_state_passing()
     interpret_export()
+    interpret_qkvr()

@@ -33,7 +33,47 @@ DELTA = {
     "gate": ones(6, 4),
     "beta": ones(6, 4),
 }
+CHUNKS = rj.plan_mla_chunks([5], capacity=PLAN.capacity)
+LATENT = {"q": ones(6, 4, 8), "cache": ones(3, 4, 9), "rank": 6, "scale": 1.0}
+PROJECTED = {
+    "q": ones(6, 4, 5),
+    "up_projection": ones(6, 4, 7),
+    "cache": ones(3, 4, 9),
+    "rope_dim": 2,
+}
+ROWS = {"rows": [[0, 1]] * 6}
+CONV_PAGING = {"conv_pages": 4, "conv_page_size": 2, "conv_pages_per_request": 3, "conv_width": 4}
+QKVR = {
+    "qkvr": ones(6, 76),
+    **dict.fromkeys(("k_weight", "v_weight"), ones(16, 4)),
+    **dict.fromkeys(("q_norm", "k_norm"), ones(8)),
+    "rel_proj": ones(3, 5),
+    "conv_cache": ones(4, 2, 2, 20),
+    **dict.fromkeys(("k_cache", "v_cache"), ones(3, 4, 2, 8)),
+    "plan": rj.plan_batch(
+        [5],
+        page_table=[[0, 2]],
+        conv_table=[[0, 1, 3]],
+        capacity=rj.Capacity(tokens=6, requests=2, **PAGING, **CONV_PAGING),
+    ),
+    "heads": 4,
+}
+METADATA = QKVR["plan"].token_metadata
 VALID = {
+    rj.write_latent_cache: {
+        "latent": ones(6, 6),
+        "rope_key": ones(6, 2),
+        "cache": ones(3, 4, 9),
+        "plan": PLAN,
+    },
+    rj.latent_attention: LATENT | {"plan": PLAN},
+    rj.mla_decode: PROJECTED | {"plan": PLAN},
+    rj.mla_prefill: PROJECTED | {"plan": PLAN, "chunks": CHUNKS},
+    rj.sparse_mla_rows: {"indices": [[0, 1]], "owners": [0], "page_table": [[2]], "page_size": 4},
+    rj.sparse_latent_attention: LATENT | ROWS,
+    rj.sparse_mla: PROJECTED | ROWS,
+    rj.qkvr_prep: QKVR,
+    rj.relative_attention: {"q": ones(6, 4, 8), "rel": ones(6, 4, 5), **CACHES},
     rj.delta_rule: {name: x[None] for name, x in DELTA.items()},
     rj.delta_rule_prefill: DELTA | {"pool": ones(3, 4, 2, 5), "plan": PLAN},
     rj.causal_conv: {"x": ones(1, 6, 8), "weight": ones(8, 4)},
@@ -49,6 +89,37 @@ VALID = {
 }
 
 BAD_VALUES = [
+    (rj.write_latent_cache, {"cache": ones(3, 4, 7)}, "rows of 7 columns.*take 8"),
+    (rj.write_latent_cache, {"cache": ones(3, 4, 9, dtype=FP8)}, "cache_scale is needed"),
+    (rj.write_latent_cache, {"page_stride": 3}, "page_stride must be at least 4"),
+    (rj.write_latent_cache, {"page_stride": 6}, "page_size comes from page_stride"),
+    (rj.latent_attention, {"rank": 9}, "rank must be at most 8"),
+    (rj.latent_attention, {"cache_scale": 2}, "cache_scale is only for"),
+    (rj.mla_decode, {"rope_dim": 5}, "rope_dim must be at most 4"),
+    (rj.mla_decode, {"up_projection": ones(6, 4, 3)}, "leaves no value after a key of 3"),
+    (rj.mla_decode, {"up_projection": ones(8, 4, 7)}, "rows of 9 columns.*take 10"),
+    (rj.mla_prefill, {"window": 3}, "planned for window None, but this call's is 3"),
+    (rj.mla_prefill, {"plan": QKVR["plan"]}, "chunks were planned for capacity"),
+    (rj.sparse_mla_rows, {"owners": [0, 0]}, r"owners must have shape \(1,\)"),
+    (rj.sparse_mla_rows, {"page_stride": 3}, "page_stride must be at least 4"),
+    (rj.sparse_mla, {"rows": [[0]] * 5}, r"rows must have shape \[tokens=6, k\]"),
+    (rj.sparse_mla, {"layer": 0}, r"cache must have shape \[layers, pages"),
+    (rj.sparse_latent_attention, {"counts": [1]}, r"counts must have shape \(6,\)"),
+    (rj.qkvr_prep, {"heads": 2}, "qkvr has 76 columns, but 2 heads and 2 KV heads.*take 54"),
+    (rj.qkvr_prep, {"v_offset": 7}, "columns of conv_cache overlap"),
+    (rj.qkvr_prep, {"k_offset": 13, "v_offset": 0}, "k_offset is 13, so its 8 columns leave"),
+    (rj.qkvr_prep, {"k_weight": ones(8, 4)}, "k_weight must have shape.*channels=16"),
+    (rj.qkvr_prep, dict.fromkeys(("k_weight", "v_weight"), ones(16, 5)), "conv_width is 4"),
+    (rj.qkvr_prep, {"conv_cache": ones(3, 2, 2, 20)}, "conv_cache has 3 pages"),
+    (rj.qkvr_prep, {"conv_cache": ones(4, 2, 4, 20)}, "comes from plan.capacity.conv_page_size"),
+    (rj.qkvr_prep, {"plan": PLAN}, "plan has no conv pages"),
+    (rj.qkvr_prep, {"plan": METADATA._replace(seq_idx=[0])}, "plan.seq_idx must have shape"),
+    (rj.relative_attention, {"rel": ones(6, 2, 5)}, "rel must have shape.*heads=4"),
+    (
+        rj.relative_attention,
+        {"rel": rj.RelativeFeatures(ones(6, 4, 5), ones(3, 5))},
+        "rel.features must have shape.*features=3",
+    ),
     (
         rj.delta_rule,
         {"initial_state": ones(1, 4, 5, 2)},
@@ -121,6 +192,11 @@ BAD_VALUES = [
     ),
 ]
 BAD_TYPES = [
+    (rj.mla_prefill, {"chunks": PLAN}, "chunks must come from plan_mla_chunks"),
+    (rj.mla_decode, {"up_projection": ones(6, 4, 7, dtype=BF16)}, "up_projection must have dtype"),
+    (rj.sparse_mla_rows, {"indices": [[0.5]]}, "indices must hold integers"),
+    (rj.qkvr_prep, {"plan": None}, "plan must be a Plan or a TokenMetadata"),
+    (rj.qkvr_prep, {"rel_proj": ones(3, 5, dtype=BF16)}, "rel_proj must have dtype float32"),
     (rj.ssd_state_passing, {"out_dtype": "foo"}, "out_dtype must be"),
     (rj.conv_prefill, {"x": ones(6, 8, dtype=np.int32)}, "x must have dtype"),
     (rj.conv_prefill, {"weight": [[1.0] * 4] * 8}, "weight must be a JAX or NumPy array"),
@@ -143,7 +219,7 @@ BAD_TYPES = [
 )
 def test_names_the_argument_and_loses_no_pool(error, op, change, message):
     arguments = VALID[op] | change
-    names = arguments.keys() & {"pool", "k_cache", "v_cache"}
+    names = arguments.keys() & {"pool", "cache", "conv_cache", "k_cache", "v_cache"}
     pools = {name: jnp.asarray(arguments.pop(name)) for name in names}
     with pytest.raises(error, match=message):
         jax.jit(functools.partial(op, **arguments), donate_argnames=names)(**pools)

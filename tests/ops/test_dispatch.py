@@ -8,6 +8,7 @@ import pytest
 
 import recurrent_jax as rj
 from benchmarks.offline import A100, H100, Target, tracing_for
+from benchmarks.workloads import Builder
 from pallas_kernels import compat
 from recurrent_jax.ops import dispatch
 from tests.ops.test_bad_input import FP8_CACHES, VALID, ones
@@ -74,13 +75,55 @@ def test_triton_needs_a_gpu():
         chosen(rj.attention, backend="triton")
 
 
-def test_the_library_outlives_pallas_triton(monkeypatch):
+def chosen_for(call, backend="auto"):
+    return rj.backends_of(call.function(backend), *call.shapes())[0][1]
+
+
+@pytest.mark.mosaic
+def test_auto_takes_mosaic_only_where_it_fits_and_is_faster():
+    make = Builder(shrink=4)
+    prefill, decode = make.paged([400], 400), make.paged([1] * 4, 400)
+    fp8 = make.paged([400], 400, fp8=True)
+    with tracing_for(H100):
+        assert [chosen_for(x) for x in (prefill, decode, fp8)] == ["mosaic", "pallas", "pallas"]
+        with pytest.raises(NotImplementedError, match="bfloat16 and float8_e4m3fn"):
+            chosen_for(fp8, "mosaic")
+    with tracing_for(A100):
+        assert chosen_for(prefill) == "pallas"
+        with pytest.raises(NotImplementedError, match="needs a Hopper GPU"):
+            chosen_for(prefill, "mosaic")
+
+
+@pytest.fixture
+def no_pallas_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
     monkeypatch.setattr(compat, "import_failure", compat.import_failure.__wrapped__)
-    with tracing_for(H100), pytest.warns(rj.FallbackWarning, match="cannot be imported"):
-        assert chosen(rj.ssd_prefill) == "xla"
+    monkeypatch.setattr(jax.experimental.pallas, "triton", None, raising=False)
+
+
+@pytest.mark.usefixtures("no_pallas_triton")
+@pytest.mark.parametrize("op", VALID)
+def test_every_op_outlives_pallas_triton(op):
+    with tracing_for(H100), warnings.catch_warnings(record=True, action="always") as caught:
+        backend = chosen(op)
+    assert backend in ("xla", "triton")
+    assert (backend == "xla") == any("cannot be imported" in str(w.message) for w in caught)
+
+
+@pytest.mark.usefixtures("no_pallas_triton")
+def test_the_interpreter_outlives_pallas_triton():
     y = rj.gated_rms_norm(ones(13), ones(13), ones(13), backend="pallas")
     np.testing.assert_allclose(y, 1, rtol=1e-4)
+
+
+@pytest.mark.mosaic
+@pytest.mark.usefixtures("no_pallas_triton")
+@pytest.mark.parametrize("lengths", [[1, 300], [1, 1]])
+def test_attention_keeps_a_kernel_without_pallas_triton(lengths):
+    call = Builder(shrink=4).paged(lengths, 777)
+    with tracing_for(H100):
+        assert chosen_for(call) == "mosaic"
+        assert "pallas_call" not in str(jax.make_jaxpr(call.function())(*call.shapes()))
 
 
 def test_importing_needs_no_device_triton_or_torch():

@@ -1,8 +1,10 @@
 """The public attention ops."""
 
 import functools
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
@@ -12,13 +14,20 @@ from pallas_kernels.batch import dense_batch
 from recurrent_jax.ops.attention import reference, tiled
 from recurrent_jax.ops.attention.cache import Scale, bind_caches
 from recurrent_jax.ops.binding import Binding, Layer
-from recurrent_jax.ops.checks import Shapes, flag, positive
-from recurrent_jax.ops.dispatch import Backend, Implementation, Op
-from recurrent_jax.plans.metadata import MAX_POSITION, integer
+from recurrent_jax.ops.checks import FLOATS, Shapes, flag, positive
+from recurrent_jax.ops.dispatch import Backend, Hopper, Implementation, Op
+from recurrent_jax.plans.metadata import window_size
 from recurrent_jax.plans.plan import Plan
 
 # The output, or with `return_lse` a pair. A union would make typed callers narrow every result.
 Result: TypeAlias = Any
+
+
+class RelativeFeatures(NamedTuple):
+    """Relative logits as the two factors of their product, which attention takes as it goes."""
+
+    features: Float[Array, "tokens heads features"]
+    projection: Float[Array, "features extent"]
 
 
 def attention(
@@ -35,7 +44,7 @@ def attention(
     """softmax(scale·q·kᵀ)·v over the keys that each query sees.
 
     The queries take the last of the keys' positions. With d = query position − key position, a key
-    is seen when 0 ≤ d < window, or, if not `causal`, when |d| < window. A query that sees no key
+    is seen when 0 ≤ d < window, or, if not `causal`, when `|d|` < window. A query that sees no key
     gives 0, and an LSE of −∞.
 
     Args:
@@ -112,6 +121,45 @@ def paged_attention(
     return (out, lse) if return_lse else out
 
 
+def relative_attention(
+    q: Float[Array, "tokens heads qk_dim"],
+    rel: Float[Array, "tokens heads extent"] | RelativeFeatures,
+    k_cache: Float[Array, "*layers pages page_size kv_heads qk_dim"],
+    v_cache: Float[Array, "*layers pages page_size kv_heads v_dim"],
+    plan: Plan,
+    *,
+    window: int | None = None,
+    scale: float | None = None,
+    layer: Layer = None,
+    backend: Backend = "auto",
+) -> Float[Array, "tokens heads v_dim"]:
+    """Inkling's causal `paged_attention`, in which a key at distance d gets the bias rel[…, d].
+
+    From the extent on, a key has no bias, and is still seen.
+
+    Args:
+        rel: The logits of each distance, or their factors in the dtype of `q`; from `qkvr_prep`.
+        scale: **1 / qk_dim** by default, not its square root. It does not apply to the bias.
+    """
+    binding = Binding(plan, layer)
+    shapes = binding.shapes
+    q = shapes.array("q", q, "tokens heads qk_dim")
+    if isinstance(rel, RelativeFeatures):
+        rel_proj = shapes.array("rel.projection", rel.projection, "features extent", [q.dtype])
+        rel = shapes.array("rel.features", rel.features, "tokens heads features", [q.dtype])
+    else:
+        rel, rel_proj = shapes.array("rel", rel, "tokens heads extent"), None
+    k = binding.cache("k_cache", k_cache, "kv_heads qk_dim", FLOATS)
+    v = binding.cache("v_cache", v_cache, "kv_heads v_dim", [k.dtype])
+    options = _options(
+        shapes, True, window, 1 / shapes["qk_dim"] if scale is None else scale, False
+    )
+    out, _ = _RELATIVE(
+        backend, Inputs(q, k, v, rel=rel, rel_proj=rel_proj), binding.batch, **options
+    )
+    return jnp.asarray(out)
+
+
 def _inputs(shapes: Shapes, queries: str, keys: str, q: Array, k: Array, v: Array) -> Inputs:
     q = shapes.array("q", q, f"{queries} heads qk_dim")
     k = shapes.array("k", k, f"{keys} kv_heads qk_dim", [q.dtype])
@@ -122,10 +170,8 @@ def _options(
     shapes: Shapes, causal: bool, window: int | None, scale: float | None, return_lse: bool
 ) -> dict[str, Any]:
     shapes.divides("kv_heads", "heads")
-    if window is not None and (window := integer("window", window, 1)) >= MAX_POSITION:
-        window = None
     return {
-        "mask": Mask.of(flag("causal", causal), window),
+        "mask": Mask.of(flag("causal", causal), window_size(window)),
         "scale": shapes["qk_dim"] ** -0.5 if scale is None else positive("scale", scale),
         "with_lse": flag("return_lse", return_lse),
     }
@@ -136,20 +182,25 @@ def _as_packed(
 ) -> tuple[Array, Array | None]:
     """A dense call as a batch of equal requests."""
     size, time, heads, _ = inputs.q.shape
-    rows = Inputs(*(x.reshape(-1, *x.shape[2:]) for x in (inputs.q, inputs.k, inputs.v)))
+    rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), inputs)
     out, lse = ragged(rows, dense_batch(size, time, inputs.k.shape[1]), **options)
     if lse is not None:
         lse = lse.reshape(heads, size, time).swapaxes(0, 1)
     return out.reshape(size, time, heads, -1), lse
 
 
-_RAGGED: dict[str, Implementation] = {
+RAGGED: dict[str, Implementation] = {
     "reference": reference.attention,
     "xla": tiled.ragged,
     "pallas": flash.attention,
 }
-_PACKED = Op("packed_attention", _RAGGED, limits=flash.obstacle)
-_PAGED = Op("paged_attention", _RAGGED, limits=flash.obstacle)
+_HOPPER = Hopper(
+    functools.partial(flash.attention, hopper=True), flash.hopper_obstacle, flash.hopper_is_faster
+)
+_PACKED, _PAGED, _RELATIVE = (
+    Op(name, RAGGED, limits=flash.obstacle, hopper=_HOPPER)
+    for name in ("packed_attention", "paged_attention", "relative_attention")
+)
 _DENSE = Op(
     "attention",
     {
@@ -158,5 +209,6 @@ _DENSE = Op(
         "pallas": functools.partial(_as_packed, flash.attention),
     },
     limits=flash.obstacle,
+    hopper=_HOPPER._replace(run=functools.partial(_as_packed, _HOPPER.run)),
     differentiable=True,
 )

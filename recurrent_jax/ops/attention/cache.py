@@ -14,7 +14,6 @@ from pallas_kernels.tiles import iota
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import FLOATS, as_array, positive
 from recurrent_jax.ops.dispatch import Backend, Op
-from recurrent_jax.ops.packed import put
 from recurrent_jax.plans.metadata import is_traced
 from recurrent_jax.plans.plan import Plan
 
@@ -61,13 +60,14 @@ def bind_caches(
     """The caches as rows, and their scales as float32 `[1]`."""
     k = binding.cache("k_cache", k_cache, "kv_heads qk_dim", (*FLOATS, fp8.E4M3))
     v = binding.cache("v_cache", v_cache, "kv_heads v_dim", [k.dtype])
-    return (k, v), (_scale("k_scale", k_scale, k), _scale("v_scale", v_scale, v))
+    return (k, v), (checked_scale("k_scale", k_scale, k), checked_scale("v_scale", v_scale, v))
 
 
-def _scale(name: str, value: Any, cache: Array) -> Array | None:
+def checked_scale(name: str, value: Any, cache: Array) -> Array | None:
+    """The scale that an fp8 cache needs, as float32 `[1]`."""
     if (value is None) == (cache.dtype == fp8.E4M3):
         need = "is needed for" if value is None else "is only for"
-        raise ValueError(f"{name} {need} float8_e4m3fn caches, and these are {cache.dtype}")
+        raise ValueError(f"{name} {need} float8_e4m3fn caches, and this one is {cache.dtype}")
     if value is None:
         return None
     if hasattr(value, "shape"):
@@ -96,8 +96,15 @@ def _scatter(
     request = jnp.minimum(owners(batch, token), batch.requests - 1)
     start, end = batch.rows(request)
     rows, present = batch.cache_rows(request, batch.field(COMPUTED, request) + token - start)
-    pairs = zip(caches, _rounded(new, caches, scales), strict=True)
-    return [put(cache, rows, present & (token < end), x) for cache, x in pairs]
+
+    def write(cache: Array, x: Array) -> Array:
+        # Attention reads `[row, head, column]`, and XLA copies a cache written in another shape.
+        by_head = cache.reshape(len(cache), -1, cache.shape[-1])
+        x = x.reshape(len(x), by_head.shape[1], x.shape[-1]).astype(cache.dtype)
+        place = jnp.where(present & (token < end), rows, len(cache))
+        return by_head.at[place, :, : x.shape[-1]].set(x, mode="drop").reshape(cache.shape)
+
+    return list(map(write, caches, _rounded(new, caches, scales)))
 
 
 def _kernel(
@@ -111,8 +118,13 @@ def _kernel(
     return [x.reshape(cache.shape) for x, cache in zip(written, caches, strict=True)]
 
 
-_WRITE = Op(
-    "write_kv_cache",
-    {"reference": _scatter, "xla": _scatter, "pallas": _kernel},
-    limits=lambda new, caches, *_: fp8.obstacle(caches),
-)
+def write_op(name: str) -> Op:
+    """Takes the new rows, their caches, the caches' scales, and the batch."""
+
+    def limits(new: Sequence[Array], caches: Sequence[Array], *_: Any) -> str | None:
+        return fp8.obstacle(caches, [x.shape[-1] for x in new])
+
+    return Op(name, {"reference": _scatter, "xla": _scatter, "pallas": _kernel}, limits=limits)
+
+
+_WRITE = write_op("write_kv_cache")

@@ -1,17 +1,11 @@
-"""Gathers a request's keys and values, packed or paged, for the `reference` and `xla` backends."""
+"""Gathers keys, values and biases, packed or paged, for the `reference` and `xla` backends."""
 
+import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.attention.problem import Inputs, key_rows
 from pallas_kernels.batch import Batch
-from recurrent_jax.ops.packed import float32, keep
-
-
-def most_keys(inputs: Inputs, batch: Batch) -> int:
-    """A static bound on the keys of one request."""
-    if batch.page_size == 0:
-        return len(inputs.k)
-    return batch.pages_per_request * batch.page_size
+from recurrent_jax.ops.packed import einsum, float32, keep, take
 
 
 def gather(
@@ -22,8 +16,25 @@ def gather(
     if present is not None:
         wanted &= present
 
-    def read(x: Array, scale: Array | None) -> Array:
-        tile = keep(wanted, float32(x.at[rows].get(mode="clip")))
+    def read(x: Array, columns: tuple[int, int], scale: Array | None = None) -> Array:
+        tile = keep(wanted, float32(x.at[rows].get(mode="clip")[..., slice(*columns)]))
         return tile if scale is None else tile * scale[0]
 
-    return read(inputs.k, inputs.k_scale), read(inputs.v, inputs.v_scale), wanted
+    k = read(inputs.k, (0, inputs.own_dim), inputs.k_scale)
+    if inputs.shared_k is not None:
+        shared = read(inputs.shared_k, (0, inputs.shared_k.shape[-1]))
+        k = jnp.concatenate([k, jnp.repeat(shared, k.shape[1], axis=1)], axis=-1)
+    v = read(inputs.k if inputs.v is None else inputs.v, inputs.v_columns, inputs.v_scale)
+    return k, v, wanted
+
+
+def bias(inputs: Inputs, rows: Array, valid: Array, distance: Array) -> Array | None:
+    """float32 `[query, head, key]`, from token rows and their distances `[query, key]`."""
+    if inputs.rel is None:
+        return None
+    rel, index = take(inputs.rel, rows, valid), jnp.clip(distance, 0, inputs.extent - 1)
+    if inputs.rel_proj is None:
+        logits = float32(jnp.take_along_axis(rel, index[:, None], axis=2, mode="clip"))
+    else:
+        logits = einsum("qhf,fqk->qhk", rel, inputs.rel_proj[:, index], like=rel)
+    return jnp.where((index == distance)[:, None], logits, 0)

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.attention.problem import Inputs, Mask, key_count
+from pallas_kernels.attention.problem import Inputs, Mask, key_count, most_keys
 from pallas_kernels.batch import Batch, owners
 from pallas_kernels.tiles import iota
-from recurrent_jax.ops.attention.keys import gather, most_keys
+from recurrent_jax.ops.attention.keys import bias, gather
 from recurrent_jax.ops.packed import float32, keep
 
 _GATHERED_ELEMENTS = 2**28  # Queries run side by side while their keys stay under this.
@@ -17,7 +17,7 @@ def attention(
     inputs: Inputs, batch: Batch, *, mask: Mask, scale: float, with_lse: bool
 ) -> tuple[Array, Array | None]:
     tokens, heads, qk_dim = inputs.q.shape
-    _, kv_heads, v_dim = inputs.v.shape
+    kv_heads, v_dim = inputs.k.shape[1], inputs.v_dim
     span = mask.span(1, most_keys(inputs, batch))
 
     def attend(row: Array) -> tuple[Array, Array]:
@@ -31,11 +31,13 @@ def attention(
         q = keep(row < end, float32(inputs.q[row])).reshape(kv_heads, -1, qk_dim)
 
         scores = scale * jnp.sum(q * k[:, :, None], axis=-1)
+        if (extra := bias(inputs, row[None], row[None] < end, own - position[None])) is not None:
+            scores += extra[0].T.reshape(scores.shape)
         # With no visible key the softmax is taken over zeros, which keeps its gradient finite.
         scores = jnp.where(visible[:, None, None] | ~visible.any(), scores, -jnp.inf)
         out = jnp.sum(jax.nn.softmax(scores, axis=0)[..., None] * v[:, :, None], axis=0)
         lse = jnp.where(visible.any(), jax.nn.logsumexp(scores, axis=0), -jnp.inf)
-        return keep(visible.any(), out).reshape(heads, v_dim).astype(inputs.q.dtype), lse.ravel()
+        return keep(visible.any(), out).reshape(heads, v_dim).astype(inputs.dtype), lse.ravel()
 
     together = min(tokens, max(1, _GATHERED_ELEMENTS // (span * heads * (qk_dim + v_dim))))
     rows = iota(-(-tokens // together) * together).reshape(-1, together)

@@ -3,16 +3,16 @@
 Tiles visit only the keys in their window, so time and memory are linear in the tokens.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs, Mask, key_count
+from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs, Mask, key_count, most_keys
 from pallas_kernels.batch import Batch
 from pallas_kernels.tiles import cdiv, iota
-from recurrent_jax.ops.attention.keys import gather, most_keys
+from recurrent_jax.ops.attention.keys import bias, gather
 from recurrent_jax.ops.packed import (
     einsum,
     every_request,
@@ -25,6 +25,7 @@ from recurrent_jax.ops.packed import (
 )
 
 _QUERIES, _KEYS = 64, 128
+_Results: TypeAlias = tuple[Array, Array | None]  # The output, and the LSE as [tokens, heads].
 
 
 class _Softmax(NamedTuple):
@@ -35,14 +36,17 @@ class _Softmax(NamedTuple):
     total: Array
 
     @classmethod
-    def empty(cls, q: Array, v: Array) -> "_Softmax":
-        kv_heads, v_dim = v.shape[-2:]
+    def empty(cls, q: Array, kv_heads: int, v_dim: int) -> "_Softmax":
         zeros = jnp.zeros((kv_heads, q.shape[1] // kv_heads, len(q)), jnp.float32)
         return cls(jnp.zeros((*zeros.shape, v_dim), jnp.float32), zeros + NO_MAXIMUM, zeros)
 
-    def add(self, q: Array, k: Array, v: Array, visible: Array, scale: float) -> "_Softmax":
+    def add(
+        self, q: Array, k: Array, v: Array, visible: Array, scale: float, extra: Array | None = None
+    ) -> "_Softmax":
         grouped = q.reshape(len(q), k.shape[1], -1, q.shape[-1])
         scores = scale * einsum("qhgd,khd->hgqk", grouped, k, like=q)
+        if extra is not None:
+            scores += extra.swapaxes(0, 1).reshape(scores.shape)
         scores = jnp.where(visible, scores, -jnp.inf)
         peak = lax.stop_gradient(jnp.maximum(self.maximum, scores.max(axis=-1)))
         weights, shrink = jnp.exp(scores - peak[..., None]), jnp.exp(self.maximum - peak)
@@ -62,6 +66,7 @@ def dense(
     inputs: Inputs, *, mask: Mask, scale: float, with_lse: bool
 ) -> tuple[Array, Array | None]:
     """Every loop has a static length, which reverse-mode differentiation needs."""
+    assert inputs.v is not None
     time, keys = inputs.q.shape[1], inputs.k.shape[1]
     size = min(_QUERIES, time)
     span = mask.span(size, keys)
@@ -76,7 +81,7 @@ def dense(
             wanted = (position >= low) & (position < high)
             ks, vs = (keep(wanted, lax.dynamic_slice_in_dim(x, first, span)) for x in (k, v))
             visible = mask.sees(own[:, None], position)
-            return _Softmax.empty(q, v).add(q, ks, vs, visible, scale).result(q)
+            return _Softmax.empty(q, *v.shape[1:]).add(q, ks, vs, visible, scale).result(q)
 
         tiles = split_time(q, size)
         own = (keys - time + iota(len(tiles) * size)).reshape(-1, size)
@@ -89,15 +94,29 @@ def dense(
 def ragged(
     inputs: Inputs, batch: Batch, *, mask: Mask, scale: float, with_lse: bool
 ) -> tuple[Array, Array | None]:
+    lse = jnp.full(inputs.q.shape[:2], -jnp.inf, jnp.float32) if with_lse else None
+    out, lse = _fill((blank_output(inputs, batch), lse), inputs, batch, mask, scale)
+    return out, None if lse is None else lse.T
+
+
+def attention_into(out: Array, inputs: Inputs, batch: Batch, *, mask: Mask, scale: float) -> Array:
+    """Writes the batch's rows into `out`, and leaves the others."""
+    return _fill((out, None), inputs, batch, mask, scale)[0]
+
+
+def blank_output(inputs: Inputs, batch: Batch) -> Array:
+    return jnp.zeros((*inputs.q.shape[:2], inputs.v_dim), inputs.dtype)
+
+
+def _fill(results: _Results, inputs: Inputs, batch: Batch, mask: Mask, scale: float) -> _Results:
     """One-query requests run side by side; longer ones run a tile at a time."""
-    tokens, heads, _ = inputs.q.shape
     requests = every_request(batch)
     start, end = batch.rows(requests)
 
     def attend(request: Array, first: Array, size: int, active: Array) -> tuple[Array, ...]:
         rows, (_, stop) = first + iota(size), batch.rows(request)
         valid = (rows < stop) & active
-        q, count = take(inputs.q, rows, valid), key_count(batch, request)
+        q, count = take(inputs.q, rows, valid).astype(inputs.dtype), key_count(batch, request)
         own = count - (stop - rows)
         low, high = mask.reach(own[0], own[-1], count)
         block = min(_KEYS, mask.span(size, most_keys(inputs, batch)))
@@ -105,20 +124,22 @@ def ragged(
         def fold(i: Array, softmax: _Softmax) -> _Softmax:
             position = low + i * block + iota(block)
             k, v, present = gather(inputs, batch, request, position, position < high)
-            return softmax.add(q, k, v, mask.sees(own[:, None], position) & present, scale)
+            extra = bias(inputs, rows, valid, own[:, None] - position)
+            return softmax.add(q, k, v, mask.sees(own[:, None], position) & present, scale, extra)
 
         blocks = jnp.where(active, cdiv(jnp.maximum(high - low, 0), block), 0)
-        return rows, valid, *repeat(blocks, fold, _Softmax.empty(q, inputs.v)).result(q)
+        empty = _Softmax.empty(q, inputs.k.shape[1], inputs.v_dim)
+        return rows, valid, *repeat(blocks, fold, empty).result(q)
 
-    def store(carry: tuple[Array, Array], tile: tuple[Array, ...]) -> tuple[Array, Array]:
-        rows, valid, out, lse = tile
-        return put(carry[0], rows, valid, out), put(carry[1], rows, valid, lse)
+    def store(carry: _Results, tile: tuple[Array, ...]) -> _Results:
+        (outs, lses), (rows, valid, out, lse) = carry, tile
+        return put(outs, rows, valid, out), None if lses is None else put(lses, rows, valid, lse)
 
-    def decodes(some: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def decodes(some: Array, carry: _Results) -> _Results:
         first, last = batch.rows(some)
         return store(carry, jax.vmap(attend, (0, 0, None, 0))(some, first, 1, last - first == 1))
 
-    def prefills(item: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def prefills(item: Array, carry: _Results) -> _Results:
         request = jnp.searchsorted(passed, item, side="right", method="scan_unrolled")
         first = start[request] + (item - passed[request] + tiles[request]) * size
         return store(carry, attend(request, first, size, jnp.bool_(True)))
@@ -126,10 +147,5 @@ def ragged(
     size = min(_QUERIES, batch.longest)
     tiles = jnp.where(end - start > 1, cdiv(end - start, size), 0)
     passed = jnp.cumsum(tiles, dtype=jnp.int32)
-    results = (
-        jnp.zeros((tokens, heads, inputs.v.shape[-1]), inputs.q.dtype),
-        jnp.full((tokens, heads), -jnp.inf, jnp.float32),
-    )
     results = over_requests(batch, decodes, results)
-    out, lse = repeat(passed[-1], prefills, results) if size > 1 else results
-    return out, lse.T if with_lse else None
+    return repeat(passed[-1], prefills, results) if size > 1 else results

@@ -34,7 +34,7 @@ def ssd(
     initial_state: Float[Array, "batch heads dim state"] | None = None,
     backend: Backend = "auto",
 ) -> tuple[Float[Array, "batch time heads dim"], Float[Array, "batch heads dim state"]]:
-    """The Mamba-2 recurrence. For each token and head:
+    """The Mamba-2 recurrence. For each token and head::
 
         Δ = clamp(softplus(dt + dt_bias), *dt_limit)
         S ← exp(A·Δ)·S + Δ·x Bᵀ

@@ -1,0 +1,1 @@
+"""The calls of each family, at any size."""

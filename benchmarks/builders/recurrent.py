@@ -1,0 +1,150 @@
+"""Calls of the recurrences and their companions."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import recurrent_jax as rj
+from benchmarks.builders.base import Base, scattered
+from benchmarks.calls import Call, Random
+
+F32 = jnp.float32
+
+
+class Recurrent(Base):
+    def conv(self, lengths: Sequence[int], **room: Any) -> Call:
+        plan, channels = self._pool_plan(lengths, **room), self._less(10240)
+        arrays = {
+            "x": Random((plan.capacity.tokens, channels)),
+            "weight": Random((channels, 4)),
+            "bias": Random((channels,)),
+            "plan": plan,
+        }
+        pool = Random((plan.capacity.slots or 0, 3, channels))
+        if plan.capacity.speculative_tokens:
+            return Call(rj.conv_verify, arrays | {"pool": pool}, options={"activation": "silu"})
+        op = rj.conv_decode if max(lengths) == 1 else rj.conv_prefill
+        return Call(op, arrays, {"pool": pool}, {"activation": "silu"})
+
+    def ssd(self, lengths: Sequence[int], **room: Any) -> Call:
+        plan, heads, groups = self._pool_plan(lengths, **room), self._heads(128), self._heads(8)
+        tokens, decode = plan.capacity.tokens, max(lengths) == 1
+        arrays = {
+            "x": Random((tokens, heads, 64)),
+            "dt": Random((tokens, heads), mean=0 if decode else -3),
+            "A": Random((heads,), F32, low=-1 if decode else -8),
+            "B": Random((tokens, groups, 128)),
+            "C": Random((tokens, groups, 128)),
+            "D": Random((heads,), F32),
+            "dt_bias": Random((heads,), F32),
+            "plan": plan,
+        }
+        pool = Random((plan.capacity.slots or 0, heads, 64, 128), F32)
+        if plan.capacity.speculative_tokens:
+            return Call(rj.ssd_verify, arrays | {"pool": pool}, options={"dt_softplus": True})
+        op = rj.ssd_decode if decode else rj.ssd_prefill
+        return Call(op, arrays, {"pool": pool}, {"dt_softplus": True})
+
+    def delta(self, lengths: Sequence[int], gate: str = "bounded", **room: Any) -> Call:
+        """`gate` is KDA's "bounded" or "softplus", or "scalar" for Gated DeltaNet."""
+        plan, heads = self._pool_plan(lengths, **room), self._heads(32)
+        tokens, channels = plan.capacity.tokens, () if gate == "scalar" else (128,)
+        keys = Random((tokens, self._heads(16) if gate == "scalar" else heads, 128))
+        arrays = {
+            "q": keys,
+            "k": keys,
+            "v": Random((tokens, heads, 128)),
+            "gate": Random((tokens, heads, *channels)),
+            "beta": Random((tokens, heads)),
+            "A_log": Random((heads,), F32),
+            "dt_bias": Random((heads, *channels), F32),
+            "plan": plan,
+        }
+        pool = {"pool": Random((plan.capacity.slots or 0, heads, 128, 128), F32)}
+        options = {"lower_bound": -5.0} if gate == "bounded" else {}
+        if plan.capacity.speculative_tokens:
+            return Call(rj.delta_rule_verify, arrays | pool, options=options)
+        return Call(
+            rj.delta_rule_decode if max(lengths) == 1 else rj.delta_rule_prefill,
+            arrays,
+            pool,
+            options,
+        )
+
+    def commit(self, requests: int, window: int, **room: Any) -> Call:
+        """After a KDA verify, with from one to all of each request's tokens accepted."""
+        verify = self.delta([window] * requests, window=window, **room)
+        pool, plan, channels = verify.arrays["pool"], verify.arrays["plan"], self._less(12288)
+        records = jax.eval_shape(
+            functools.partial(verify.op, **verify.options), **verify.shapes()[1]
+        )[1]
+        arrays = {
+            "records": jax.tree.map(lambda x: Random(x.shape, x.dtype, low=-1), records),
+            "conv_window": Random((plan.capacity.requests, 3 + window, channels)),
+            "plan": plan,
+            "accepted": 1 + np.arange(plan.capacity.requests, dtype=np.int32) % window,
+        }
+        return Call(
+            rj.recoverssm_commit,
+            arrays,
+            {"pool": pool, "conv_pool": Random((pool.shape[0], 3, channels))},
+        )
+
+    def export(self, lengths: Sequence[int]) -> Call:
+        size, heads, channels = len(lengths), self._heads(32), self._less(12288)
+        arrays = {
+            "raw_qkv": Random((sum(lengths), channels)),
+            "checkpoint": Random((size, heads, 128, 128), F32),
+            "cu_seqlens": np.cumsum([0, *lengths], dtype=np.int32),
+            "checkpoint_offsets": np.array(lengths, np.int32) // 16 * 16,
+            "checkpoint_slots": scattered(size, size + 1).astype(np.int32),
+        }
+        pools = {
+            "conv_pool": Random((size + 1, 3, channels)),
+            "pool": Random((size + 1, heads, 128, 128), F32),
+        }
+        return Call(rj.export_checkpoints, arrays, pools)
+
+    def state_passing(self) -> Call:
+        heads = self._heads(128)
+        arrays = {
+            "states": Random((128, heads, 8192), F32),
+            "dA_cumsum": Random((heads, 128, 128), F32, low=-1),
+            "seq_idx": np.repeat(np.arange(8, dtype=np.int32), 16),
+            "initial_states": Random((8, heads, 8192), F32),
+        }
+        return Call(rj.ssd_state_passing, arrays)
+
+    def norm(self, tokens: int) -> Call:
+        rows = Random((self._less(tokens), 8192))
+        arrays = {"x": rows, "gate": rows, "weight": Random((8192,))}
+        return Call(rj.gated_rms_norm, arrays, options={"group_size": 1024})
+
+    def _pool_plan(
+        self,
+        lengths: Sequence[int],
+        pool: int = 1,
+        checkpoints: bool = False,
+        window: int | None = None,
+        **room: Any,
+    ) -> rj.Plan:
+        """Every request resumes from its own slot. `pool` multiplies the number of slots."""
+        size = len(lengths)
+        lengths = list(lengths) if window else [self._less(n) for n in lengths]
+        slots = size * (pool + checkpoints) + 1
+        order = scattered(slots - 1, slots)
+        return rj.plan_batch(
+            lengths,
+            computed=[1] * size,
+            slots=order[:size],
+            checkpoint_offsets=[(n - 1) // 16 * 16 for n in lengths] if checkpoints else None,
+            checkpoint_slots=order[-size:] if checkpoints else None,
+            speculative=True if window else None,
+            capacity=self._capacity(
+                lengths, **room, slots=slots, checkpoints=checkpoints, speculative_tokens=window
+            ),
+        )

@@ -1,0 +1,1 @@
+"""Times whole layers, and a hybrid stack of them."""

@@ -1,0 +1,13 @@
+"""Sphinx's settings. Its source is the whole checkout, so that links work in both."""
+
+project = "recurrent-jax"
+root_doc = "docs/index"
+include_patterns = ["README.md", "docs/*.md", "notebooks/*.ipynb"]
+extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+html_theme = "furo"
+myst_heading_anchors = 2
+nb_execution_mode = "off"
+default_role = "code"
+autodoc_member_order = "bysource"
+autodoc_typehints = "description"
+napoleon_use_ivar = True

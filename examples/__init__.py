@@ -1,0 +1,1 @@
+"""Programs that show how to use the library. They are not installed with it."""

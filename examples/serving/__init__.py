@@ -1,0 +1,1 @@
+"""Continuous batching, a prefix cache and n-gram speculation, on public names only."""

@@ -1,0 +1,63 @@
+"""The bias that relative logits add to a tile's scores, stored or made from features."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.attention.call import Attention, Queries
+from pallas_kernels.attention.problem import Inputs
+from pallas_kernels.maths import dot
+from pallas_kernels.tiles import Axis, divide, iota, load, load_each, tile_size
+
+# From a block's key positions to its bias, `[rows, keys]`.
+Bias: TypeAlias = Callable[[Array], Array]
+
+
+def with_bias_operands(call: Attention, inputs: Inputs) -> Inputs:
+    """Lays `rel` out by (token, head) rows, and `rel_proj` as one run of features per distance."""
+    if inputs.rel is None:
+        return inputs
+    table = inputs.rel_proj
+    if table is not None:
+        table = jnp.pad(table.T, [(0, 0), (0, _stride(call) - call.features)]).ravel()
+    rel = inputs.rel.reshape(call.tokens * call.heads, -1)
+    return dataclasses.replace(inputs, rel=rel, rel_proj=table)
+
+
+def feature_width(call: Attention, rows: int, longest: int) -> int:
+    """The depth of the product that makes the bias of a tile of so many rows; 0 if it is stored."""
+    return tile_size(call.tile_tokens(rows, longest) * _stride(call), 16) if call.features else 0
+
+
+def relative_bias(call: Attention, inputs: Inputs, queries: Queries, longest: int) -> Bias:
+    rows = queries.rows(call)
+    if not call.features:
+
+        def stored(position: Array) -> Array:
+            distance = queries.position[:, None] - position[None, :]
+            near = (distance >= 0) & (distance < call.extent) & queries.valid[:, None]
+            return load_each(inputs.rel, rows.index[:, None], distance, where=near)
+
+        return stored
+
+    # Each token of the tile is at its own distance from a key, so each gets its own columns: a row
+    # holds its features there and zeros elsewhere. A key's columns are then the projections of
+    # consecutive distances, which lie side by side in the table, and one product gives the bias.
+    stride, column = _stride(call), iota(feature_width(call, len(queries.token), longest))
+    step, feature = divide(column, stride)
+    own = (queries.position - queries.oldest)[:, None] == step[None, :]
+    features = load(inputs.rel, rows, Axis(feature, feature < call.features), where=own)
+
+    def projected(position: Array) -> Array:
+        entry = ((queries.oldest - position) * stride)[:, None] + column[None, :]
+        near = (entry >= 0) & (entry < call.extent * stride)
+        return dot(features, load(inputs.rel_proj, Axis(entry, near)).T)
+
+    return projected
+
+
+def _stride(call: Attention) -> int:
+    return tile_size(call.features, 8)  # Whole 16-byte loads.

@@ -1,0 +1,156 @@
+"""Attention over few, very wide keys, as two matrix products: the weights, and then the values.
+
+An online softmax holds a whole output row for each query, so at a latent rank of 1024 a tile has
+16 rows, and the keys are fetched once for every 16 heads. Here neither kernel holds more than a
+slice of the columns, and a tile has 64 rows or more. Only the 16-bit weights go through memory.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.attention.call import Attention, Keys, Outputs, Queries
+from pallas_kernels.attention.core import normalise, write_padding
+from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs
+from pallas_kernels.batch import Batch
+from pallas_kernels.fp8 import load_columns, widen
+from pallas_kernels.launch import Ref, launch
+from pallas_kernels.maths import LOG2_E, dot, exp2
+from pallas_kernels.schedule import Tiles
+from pallas_kernels.tiles import Axis, block, cdiv, divide, iota, load, span, store, tile_size
+
+
+class Pass(NamedTuple):
+    columns: int
+    warps: int
+    stages: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Passes:
+    rows: int
+    keys: int
+    weights: Pass
+    values: Pass
+
+    def blocks(self, call: Attention, batch: Batch) -> int:
+        """The most blocks of keys that a tile sees."""
+        tokens = call.tile_tokens(self.rows, batch.longest)
+        keys = batch.pages_per_request * batch.page_size
+        return pl.cdiv(min(call.mask.span(tokens, keys) + self.keys - 1, keys), self.keys)
+
+
+class Weights(NamedTuple):
+    """Each block's weights are relative to its own peak. That is a whole number in log₂, so moving
+    them to the row's peak rounds nothing."""
+
+    weights: Ref  # [tokens · heads, blocks · keys]
+    peaks: Ref  # [blocks, tokens · heads], like `sums`.
+    sums: Ref
+
+
+def two_pass(call: Attention, passes: Passes, inputs: Inputs, batch: Batch) -> Outputs:
+    """Latent attention over a cache."""
+    tiles = Tiles.of(batch, call.tokens, passes.rows, call.group)
+    blocks, size = passes.blocks(call, batch), passes.keys
+    slices = pl.cdiv(call.v_dim, passes.values.columns)
+    # fp8 values widen to float16 in one instruction, and weights are at most 1.
+    dtype = jnp.float16 if inputs.v_scale is not None else call.dtype
+
+    def on_tile(
+        batch: Batch, body: Callable[[Queries, Array, Array], None]
+    ) -> Callable[[Array, Array], None]:
+        def run(request: Array, first: Array) -> None:
+            queries = Queries.locate(call, batch, request, jnp.int32(0), first, passes.rows)
+            body(queries, *call.mask.reach(queries.oldest, queries.newest, queries.keys))
+
+        return run
+
+    def weigh(program: Array, inputs: Inputs, batch: Batch, space: Weights) -> None:
+        lane, number = divide(program, blocks)
+        width = passes.weights.columns
+
+        def run(queries: Queries, low: Array, high: Array) -> None:
+            first, rows = Keys.origin(batch, low, size) + number * size, queries.rows(call)
+
+            @pl.when(first < high)
+            def _() -> None:
+                keys = Keys.locate(batch, queries.request, first, size, low, high)
+
+                def add(i: Array, scores: Array) -> Array:
+                    q = load(inputs.q, rows, block(i, width, call.qk_dim))
+                    k = load_columns(inputs.k, keys.rows, 0, i * width, width, call.qk_dim)
+                    return scores + dot(q, widen(k, call.dtype).T)
+
+                zeros = jnp.zeros((passes.rows, size), jnp.float32)
+                steps = jnp.int32(pl.cdiv(call.qk_dim, width))
+                scores = lax.fori_loop(jnp.int32(0), steps, add, zeros)
+                gain = 1.0 if inputs.k_scale is None else inputs.k_scale[0]
+                visible = keys.seen_by(call, queries)
+                scores = jnp.where(visible, scores * (call.scale * LOG2_E * gain), -jnp.inf)
+                peak = jnp.ceil(jnp.maximum(jnp.max(scores, axis=1), NO_MAXIMUM))
+                weights = exp2(scores - peak[:, None])
+                store(space.weights, rows, Axis(number * size + iota(size)), value=weights)
+                store(space.peaks, number, rows, value=peak)
+                store(space.sums, number, rows, value=jnp.sum(weights, axis=1))
+
+        tiles.visit(batch, lane, on_tile(batch, run))
+
+    def mix(program: Array, inputs: Inputs, batch: Batch, space: Weights, outputs: Outputs) -> None:
+        lane, number = divide(program, slices)
+        width = passes.values.columns
+
+        def run(queries: Queries, low: Array, high: Array) -> None:
+            origin = Keys.origin(batch, low, size)
+            used = jnp.minimum(cdiv(jnp.maximum(high - origin, 0), size), blocks)
+            rows, each = queries.rows(call), span(0, tile_size(blocks), used)
+            peaks = load(space.peaks, each, rows, other=NO_MAXIMUM)
+            peak = jnp.max(peaks, axis=0)
+            total = jnp.sum(load(space.sums, each, rows) * exp2(peaks - peak), axis=0)
+
+            def add(i: Array, output: Array) -> Array:
+                keys = Keys.locate(batch, queries.request, origin + i * size, size, low, high).rows
+                shrink = exp2(load(space.peaks, i, rows, other=NO_MAXIMUM) - peak)
+                weights = load(space.weights, rows, Axis(i * size + iota(size)))
+                values = load_columns(inputs.k, keys, 0, number * width, width, call.v_dim)
+                weights *= shrink.astype(dtype)[:, None]
+                return output + dot(weights, widen(values, dtype))
+
+            zeros = jnp.zeros((passes.rows, width), jnp.float32)
+            output = lax.fori_loop(jnp.int32(0), used, add, zeros)
+            gain = 1.0 if inputs.v_scale is None else inputs.v_scale[0]
+            output, _ = normalise((output, peak, total), gain)
+            store(outputs.out, rows, block(number, width, call.v_dim), value=output)
+
+        # The keys that the first pass read last are still in L2.
+        tiles.visit(batch, lane, on_tile(batch, run), backwards=True)
+        write_padding(call, outputs, batch, program, tiles.lanes * slices)
+
+    rows = call.tokens * call.heads
+    per_block = jax.ShapeDtypeStruct((blocks, rows), jnp.float32)
+    space = Weights(jax.ShapeDtypeStruct((rows, blocks * size), dtype), per_block, per_block)
+    operands = {"inputs": inputs, "batch": batch}
+    operands |= launch(
+        weigh,
+        name="attention_weights",
+        inputs=operands,
+        outputs={"space": space},
+        programs=tiles.lanes * blocks,
+        warps=passes.weights.warps,
+        stages=passes.weights.stages,
+    )
+    results = launch(
+        mix,
+        name="attention_values",
+        inputs=operands,
+        outputs={"outputs": call.outputs()},
+        programs=tiles.lanes * slices,
+        warps=passes.values.warps,
+        stages=passes.values.stages,
+    )
+    return Outputs(*results["outputs"])

@@ -1,0 +1,1 @@
+"""Kernels for Hopper, on Mosaic GPU. Importing a module here imports Mosaic."""

@@ -1,0 +1,1 @@
+"""Attention for many queries, in a persistent kernel whose two consumers take turns."""

@@ -1,0 +1,268 @@
+"""What Hopper kernels need beyond Pallas. Each has a plain twin, for the interpreter."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from pallas_kernels.hopper.launch import STRIP
+from pallas_kernels.hopper.ptx import (
+    COLUMN,
+    PLAIN,
+    SCALAR,
+    SWIZZLED,
+    TILE,
+    address,
+    as_tile,
+    elements,
+    inline,
+    numbered,
+    ptx,
+    ptx_type,
+    registers,
+)
+from pallas_kernels.launch import Ref, compiling_kernel
+
+ROWS = 64
+_SWIZZLED_ROWS = 0x40000040  # A descriptor's top half: 128-byte rows, in groups of 8.
+_FIRST_FREE_BARRIER = 8  # Mosaic takes the lower ones.
+
+
+def filled(value: float, width: int | None = None, dtype: DTypeLike = jnp.float32) -> Array:
+    """A tile, or without a width a column."""
+    shape, layout = ((ROWS,), COLUMN) if width is None else ((ROWS, width), TILE)
+    return jnp.asarray(plgpu.layout_cast(jnp.full(shape, value, dtype), layout))
+
+
+def row_numbers() -> Array:
+    return jnp.asarray(plgpu.broadcasted_iota(jnp.int32, (ROWS,), 0, layout=COLUMN))
+
+
+def column_numbers(width: int) -> tuple[Array, Array]:
+    """A tile and a column that add up to each element's column number.
+
+    The tile is the same in all threads, so it takes no registers. The column, which is less than 8,
+    is each thread's own: move it to the other side of a comparison.
+    """
+    if not compiling_kernel():
+        return lax.broadcasted_iota(jnp.int32, (ROWS, width), 1), filled(0, dtype=jnp.int32)
+
+    def constants() -> Any:
+        word = mgpu.utils.dtype_to_ir_type(jnp.int32)
+        numbers = [mgpu.c(i // 4 * 8 + i % 2, word) for i in range(width // 2)]
+        return as_tile(numbers, jnp.int32, width)
+
+    def own() -> Any:
+        code = "mov.b32 $0, %laneid; and.b32 $0, $0, 3; shl.b32 $0, $0, 1;"
+        (offset,) = ptx(code, results=1)
+        return mgpu.FragmentedArray.splat(offset, (ROWS,), COLUMN.to_mgpu(), is_signed=True)
+
+    tile, column = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((ROWS, width), (ROWS,)))
+    return inline(constants, [], tile, TILE)(), inline(own, [], column, COLUMN)()
+
+
+def across(column: Array, width: int) -> Array:
+    return lax.broadcast_in_dim(column, (ROWS, width), (0,))
+
+
+def load_tile(ref: Ref) -> Array:
+    """An operand of 64 rows, which may be held as two axes."""
+    if not compiling_kernel():
+        return _matrix(ref)
+
+    def emit(memory: Any) -> Any:
+        return mgpu.FragmentedArray.load_tiled(_tiled(memory), swizzle=128, layout=TILE.to_mgpu())
+
+    like = jax.ShapeDtypeStruct((ROWS, ref.shape[0] * STRIP), ref.dtype)
+    return jnp.asarray(inline(emit, [SWIZZLED], like, TILE)(ref))
+
+
+def finish_loads() -> None:
+    """Call it before releasing a slot that was loaded into registers: a copy can overtake loads."""
+    if compiling_kernel():
+        _run("fence.proxy.async.shared::cta;")
+
+
+def multiply(
+    total: Array | None, pairs: Sequence[tuple[Array, Ref]], *, transposed: bool = False
+) -> Array:
+    """Starts total + Σ a·b, or Σ a·bᵀ, of tiles a and operands b. None is a total of zero.
+
+    The result must pass through `finish` before any other use. Mosaic's own `wgmma` would copy
+    every a, which doubles the registers of one that a loop keeps.
+    """
+    strips, rows, _ = pairs[0][1].shape
+    width = rows if transposed else strips * STRIP
+    if not compiling_kernel():
+        rights = ((a, _matrix(b).T if transposed else _matrix(b)) for a, b in pairs)
+        products = sum(jnp.dot(a, b, preferred_element_type=jnp.float32) for a, b in rights)
+        return jnp.asarray(products if total is None else total + products)
+    sums, kind = width // 2, ptx_type(pairs[0][0].dtype)
+    head = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {numbered(0, sums)}"
+
+    def emit(*operands: Any) -> Any:
+        code = ".reg .b32 at, low; .reg .b64 b; wgmma.fence.sync.aligned;"
+        values: list[Any] = []
+        adds, flips = total is not None, int(not transposed)
+        for a, memory in zip(operands[0::2], operands[1::2], strict=False):
+            # A descriptor holds an address and the stride between strips, in units of 16 bytes.
+            code += f"cvt.u32.u64 at, ${sums + len(values)}; bfe.u32 at, at, 4, 14;"
+            first = sums + len(values) + 1
+            for step in range(a.shape[1] // 16):
+                low = (
+                    step // 4 * 8 * rows + step % 4 * 2 if transposed else step * 128 + (rows << 19)
+                )
+                code += f"""
+                    add.s32 low, at, {low}; mov.b64 b, {{low, {_SWIZZLED_ROWS}}};
+                    {head}, {numbered(first + 4 * step, 4)}, b, {int(adds)}, 1, 1, {flips};
+                """
+                adds = True
+            values += [address(memory), *registers(a)]
+        start = [] if total is None else elements(operands[-1])
+        words = ptx(code + "wgmma.commit_group.sync.aligned;", *values, results=sums, start=start)
+        return as_tile(words, jnp.float32, width)
+
+    given = [*(x for pair in pairs for x in pair), *([] if total is None else [total])]
+    types = [TILE if isinstance(x, Array) else SWIZZLED for x in given]
+    like = jax.ShapeDtypeStruct((ROWS, width), jnp.float32)
+    return jnp.asarray(inline(emit, types, like, TILE)(*given))
+
+
+def finish(pending: int, *values: Array) -> tuple[Array, ...]:
+    """Waits for all products but the `pending` latest, and holds back every use of `values`."""
+    if not compiling_kernel():
+        return values
+    values = lax.optimization_barrier(values) if len(values) > 1 else values
+    plgpu.wgmma_wait(pending)
+    return tuple(lax.optimization_barrier(values))
+
+
+def await_turn(consumer: Array) -> None:
+    """Consumers take turns to start products, so that one multiplies while the other is busy."""
+    _barrier("bar.sync", consumer)
+
+
+def pass_turn(consumer: Array) -> None:
+    _barrier("bar.arrive", 1 - consumer)
+
+
+def store_rows(ref: Ref, row: Array, tile: Array, first: Array | int = 0) -> None:
+    """`ref[row, first:][:width] = tile` in global memory, for a 16-bit tile; negative rows skip."""
+    width = tile.shape[1]
+    if not compiling_kernel():
+        _each_row(row, lambda i, at: ref.__setitem__((at, pl.ds(first, width)), tile[i]))
+        return
+
+    def emit(memory: Any, first: Any, row: Any, tile: Any) -> None:
+        for index, pairs in zip(row.registers.flat, tile.registers.reshape(-1, 2).T, strict=True):
+            # Neighbouring threads swap halves, so that four of them fill a 32-byte sector.
+            code = f"""
+                .reg .pred live, odd; .reg .b32 lane, a, b, c; .reg .b64 at;
+                setp.ge.s32 live, $1, 0;
+                mov.b32 lane, %laneid; and.b32 a, lane, 1; setp.ne.b32 odd, a, 0;
+                and.b32 b, lane, 2; shl.b32 b, b, 1; mad.lo.s32 a, a, 8, b; add.s32 a, a, $2;
+                mad.wide.s32 at, $1, {2 * ref.shape[1]}, $0; mad.wide.s32 at, a, 2, at;
+            """
+            for i in range(0, len(pairs), 2):
+                low, high = f"${3 + i}", f"${4 + i}"
+                code += f"""
+                    selp.b32 c, {low}, {high}, odd; shfl.sync.bfly.b32 c, c, 1, 31, -1;
+                    selp.b32 a, c, {low}, odd; selp.b32 b, {high}, c, odd;
+                    @live st.global.v2.b32 [at + {16 * i}], {{a, b}};
+                """
+            ptx(code, address(memory), index, *registers(first), *pairs)
+
+    inline(emit, [PLAIN, SCALAR, COLUMN, TILE])(ref, jnp.int32(first), row, tile)
+
+
+def store_each(ref: Ref, index: Array, column: Array) -> None:
+    """`ref[index] = column` in global memory, for float32; negative indices skip."""
+    if not compiling_kernel():
+        _each_row(index, lambda i, at: ref.__setitem__(at, column[i]))
+        return
+
+    def emit(memory: Any, index: Any, column: Any) -> None:
+        code = """
+            .reg .pred live; .reg .b64 at; setp.ge.s32 live, $1, 0;
+            mad.wide.s32 at, $1, 4, $0; @live st.global.b32 [at], $2;
+        """
+        for pair in zip(index.registers.flat, column.registers.flat, strict=True):
+            ptx(code, address(memory), *pair)
+
+    inline(emit, [PLAIN, COLUMN, COLUMN])(ref, index, column)
+
+
+def keep_rows(ref: Ref, low: Array, high: Array) -> None:
+    """Zeroes an operand's rows outside [low, high). Both consumers may do so at once."""
+    strips, rows, _ = ref.shape
+    if not compiling_kernel():
+        row = lax.broadcasted_iota(jnp.int32, ref.shape, 1)
+        ref[...] = jnp.where((row >= low) & (row < high), ref[...], 0)
+        return
+
+    def emit(memory: Any, low: Any, high: Any) -> None:
+        # Swizzling stays within a row. Each round takes 16 rows.
+        code = """
+            .reg .pred drop; .reg .b32 row, at, x, zero; mov.b32 zero, 0; cvt.u32.u64 at, $0;
+            mov.b32 x, %tid.x; bfe.u32 row, x, 3, 4; and.b32 x, x, 127; mad.lo.s32 at, x, 16, at;
+        """
+        for first in range(0, rows, 16):
+            code += f"""
+                add.s32 x, row, {first}; setp.lt.s32 drop, x, $1; setp.ge.or.s32 drop, x, $2, drop;
+            """
+            for row in range(first, strips * rows, rows):
+                code += f"@drop st.shared.v4.b32 [at + {128 * row}], {{zero, zero, zero, zero}};\n"
+        ptx(code, address(memory), low.registers.item(), high.registers.item())
+
+    inline(emit, [SWIZZLED, SCALAR, SCALAR])(ref, low, high)
+    plgpu.commit_smem()
+
+
+def claim(counter: Ref, last: Array, programs: int) -> Array:
+    """The producer's next item. Program p starts with item p, and the counter with 0."""
+    if not compiling_kernel():
+        return last + programs
+
+    def emit(memory: Any) -> Any:
+        code = """
+            .reg .pred first; .reg .b32 lane; mov.b32 lane, %laneid; setp.eq.b32 first, lane, 0;
+            mov.b32 $0, 0; @first atom.global.add.u32 $0, [$1], 1;
+            shfl.sync.idx.b32 $0, $0, 0, 31, -1;
+        """
+        (value,) = ptx(code, address(memory), results=1)
+        return mgpu.FragmentedArray.splat(value, (), is_signed=True)
+
+    return jnp.asarray(inline(emit, [PLAIN], last, SCALAR)(counter)) + programs
+
+
+def _matrix(ref: Ref) -> Array:
+    return jnp.concatenate(list(ref[...].reshape(ref.shape[0], -1, STRIP)), axis=1)
+
+
+def _tiled(memory: Any) -> Any:
+    """An operand as Mosaic's `[rows / 8, strips, 8, 64]`."""
+    if memory.type.rank == 4:
+        memory = mgpu.memref_fold(memory, 1, 2)
+    return mgpu.memref_transpose(mgpu.memref_unfold(memory, 1, (None, 8)), (1, 0, 2, 3))
+
+
+def _barrier(instruction: str, consumer: Array) -> None:
+    if compiling_kernel():
+        _run(f"{instruction} $0, 256;", _FIRST_FREE_BARRIER + consumer)
+
+
+def _run(code: str, *scalars: Array) -> None:
+    def emit(*values: Any) -> None:
+        ptx(code, *(value.registers.item() for value in values))
+
+    inline(emit, [SCALAR] * len(scalars))(*scalars)
+
+
+def _each_row(index: Array, body: Callable[[Array, Array], None]) -> None:
+    lax.fori_loop(0, ROWS, lambda i, _: pl.when(index[i] >= 0)(lambda: body(i, index[i])), None)

@@ -1,0 +1,1 @@
+"""What latent attention needs around the attention kernels."""

@@ -1,0 +1,266 @@
+"""QKVR preparation in Triton, with the roles and tiles of `prepare.py`.
+
+Importing this module needs the `cuda` extra. Sizes travel as one constant named tuple.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import triton
+import triton.language as tl
+from jax import Array
+
+from pallas_kernels.qkvr.problem import Caches, Inputs, Layout, Tokens, Work
+from pallas_kernels.tiles import tile_size
+
+
+@triton.jit
+def _in_stack(
+    index: tl.tensor, layer: tl.tensor, PER_LAYER: tl.constexpr, LAYERS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """For lone caches LAYERS is 0, and `layer` is never read."""
+    valid = (index >= 0) & (index < PER_LAYER)
+    if LAYERS > 0:
+        number = tl.load(layer)
+        valid = valid & (number >= 0) & (number < LAYERS)
+        index += number * PER_LAYER
+    return index.to(tl.int64), valid
+
+
+@triton.jit
+def _norm(x: tl.tensor, gain: tl.tensor, DIM: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
+    return x * tl.rsqrt(tl.sum(x * x, axis=1) / DIM + EPS)[:, None] * gain.to(tl.float32)[None, :]
+
+
+@triton.jit
+def _store_scaled(
+    out: tl.tensor, y: tl.tensor, mask: tl.tensor, scaling: tl.tensor, SCALED: tl.constexpr
+) -> None:
+    y = y.to(out.dtype.element_ty)
+    if SCALED:
+        y = y.to(tl.float32) * tl.load(scaling).to(tl.float32)[:, None]
+    tl.store(out, y.to(out.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def kernel(
+    x: tl.tensor,
+    k_weight: tl.tensor,
+    v_weight: tl.tensor,
+    q_norm: tl.tensor,
+    k_norm: tl.tensor,
+    rel_proj: tl.tensor,
+    log_scaling: tl.tensor,
+    layer: tl.tensor,
+    positions: tl.tensor,
+    requests: tl.tensor,
+    first_rows: tl.tensor,
+    conv_slots: tl.tensor,
+    slots: tl.tensor,
+    conv_table: tl.tensor,
+    old_conv_cache: tl.tensor,
+    old_k_cache: tl.tensor,
+    old_v_cache: tl.tensor,
+    q: tl.tensor,
+    rel: tl.tensor,
+    conv_cache: tl.tensor,
+    k_cache: tl.tensor,
+    v_cache: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """The old caches are aliases of the new."""
+    program, dims = tl.program_id(0), tl.arange(0, S.dim_tile)
+    if program < 2 * S.kv_programs:
+        for stream in tl.static_range(2):
+            if program // S.kv_programs == stream:
+                item = program - stream * S.kv_programs
+                head = item % S.kv_heads
+                row = item // S.kv_heads * S.kv_rows + tl.arange(0, S.kv_rows)
+                token, in_head = tl.minimum(row, S.tokens - 1), dims < S.dim
+                position = tl.load(positions + S.positions + token)
+                request = tl.load(requests + S.requests + token)
+                first_row = tl.maximum(tl.load(first_rows + S.first_rows + token), 0)
+                conv_slot = tl.load(conv_slots + S.conv_slots + token)
+                slot = tl.load(slots + S.slots + token)
+                target, convolves = _in_stack(conv_slot, layer, S.conv_slot_count, S.layers)
+                convolves = convolves & (row < S.tokens)
+
+                channels = head * S.dim + dims
+                column = (S.heads + stream * S.kv_heads) * S.dim + channels
+                own = x + token.to(tl.int64)[:, None] * S.width + column[None, :]
+                conv_offset = S.v_offset if stream else S.k_offset
+                history = conv_cache + head.to(tl.int64) * S.page_size * S.conv_dim + conv_offset
+                page_stride = S.kv_heads * S.page_size
+                weight = (v_weight if stream else k_weight) + channels * S.taps
+                known = (request >= 0) & (request < S.table_rows)
+                pages = conv_table + S.conv_table + request * S.table_width
+
+                raw = tl.load(own, mask=in_head[None, :], other=0.0)
+                total = tl.zeros(raw.shape, tl.float32)
+                for tap in tl.range(0, S.taps, loop_unroll_factor=S.unroll):
+                    back = S.taps - 1 - tap
+                    earlier, fresh = position - back, token - back >= first_row
+                    used = convolves & (earlier >= 0)
+                    entry = tl.minimum(earlier // S.page_size, S.table_width - 1)
+                    page = tl.load(pages + entry, mask=used & ~fresh & known, other=-1)
+                    page, cached = _in_stack(page, layer, S.conv_pages, S.layers)
+                    source = (page * page_stride + earlier % S.page_size) * S.conv_dim
+                    in_x = (used & fresh)[:, None] & in_head[None, :]
+                    u = tl.load(own - back * S.width, mask=in_x, other=0.0).to(tl.float32)
+                    u += tl.load(
+                        history + source[:, None] + dims[None, :],
+                        mask=cached[:, None] & in_head[None, :],
+                        other=0.0,
+                    ).to(tl.float32)
+                    w = tl.load(weight + tap, mask=in_head, other=0.0)
+                    total += w.to(tl.float32)[None, :] * u
+
+                y = (total + raw.to(tl.float32)).to(raw.dtype)
+                if stream == 0:
+                    gain = tl.load(k_norm + dims, mask=in_head, other=0.0)
+                    y = _norm(y.to(tl.float32), gain, S.dim, S.eps).to(raw.dtype)
+                target = (target // S.page_size * page_stride + target % S.page_size) * S.conv_dim
+                mask = convolves[:, None] & in_head[None, :]
+                tl.store(history + target[:, None] + dims[None, :], raw.to(tl.float32), mask=mask)
+                slot, stores = _in_stack(slot, layer, S.slot_count, S.layers)
+                cache = (v_cache if stream else k_cache) + slot[:, None] * (S.kv_heads * S.dim)
+                mask = (stores & (row < S.tokens))[:, None] & in_head[None, :]
+                tl.store(cache + channels[None, :], y.to(tl.float32), mask=mask)
+    elif program < 2 * S.kv_programs + S.q_programs:
+        _queries(program - 2 * S.kv_programs, x, q_norm, log_scaling, q, S)
+    else:
+        _relative(program - 2 * S.kv_programs - S.q_programs, x, rel_proj, log_scaling, rel, S)
+
+
+@triton.jit
+def _queries(
+    item: tl.tensor,
+    x: tl.tensor,
+    q_norm: tl.tensor,
+    log_scaling: tl.tensor,
+    q: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    row, dims = item * S.q_rows + tl.arange(0, S.q_rows), tl.arange(0, S.dim_tile)
+    token = tl.minimum(row // S.heads, S.tokens - 1).to(tl.int64)
+    first = token * S.width + row % S.heads * S.dim
+    raw = tl.load(x + first[:, None] + dims[None, :], mask=dims[None, :] < S.dim, other=0.0)
+    gain = tl.load(q_norm + dims, mask=dims < S.dim, other=0.0)
+    y = _norm(raw.to(tl.float32), gain, S.dim, S.eps)
+    mask = (row < S.tokens * S.heads)[:, None] & (dims < S.dim)[None, :]
+    out = q + row.to(tl.int64)[:, None] * S.dim + dims[None, :]
+    _store_scaled(out, y, mask, log_scaling + token, S.scaled)
+
+
+@triton.jit
+def _relative(
+    item: tl.tensor,
+    x: tl.tensor,
+    rel_proj: tl.tensor,
+    log_scaling: tl.tensor,
+    rel: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    row = item // S.rel_blocks * S.rel_rows + tl.arange(0, S.rel_rows)
+    columns = item % S.rel_blocks * S.rel_columns + tl.arange(0, S.rel_columns)
+    token, features = tl.minimum(row // S.heads, S.tokens - 1).to(tl.int64), tl.arange(0, S.depth)
+    first = token * S.width + (S.heads + 2 * S.kv_heads) * S.dim + row % S.heads * S.features
+    real, inside = features < S.features, (columns < S.rel_dim)[None, :]
+    y = tl.load(x + first[:, None] + features[None, :], mask=real[None, :], other=0.0)
+    if S.projects:
+        table = rel_proj + features[:, None] * S.rel_dim + columns[None, :]
+        y = tl.dot(
+            y, tl.load(table, mask=real[:, None] & inside, other=0.0), input_precision="ieee"
+        )
+    out = rel + row.to(tl.int64)[:, None] * S.rel_dim + columns[None, :]
+    _store_scaled(
+        out, y, (row < S.tokens * S.heads)[:, None] & inside, log_scaling + token, S.scaled
+    )
+
+
+class _Sizes(NamedTuple):
+    positions: int  # The six offsets of `Tokens`.
+    requests: int
+    first_rows: int
+    conv_slots: int
+    slots: int
+    conv_table: int
+    table_rows: int
+    table_width: int
+    tokens: int
+    width: int
+    heads: int
+    kv_heads: int
+    dim: int
+    dim_tile: int
+    features: int
+    depth: int
+    taps: int
+    unroll: int
+    eps: float
+    k_offset: int
+    v_offset: int
+    conv_dim: int
+    page_size: int
+    conv_pages: int
+    conv_slot_count: int
+    slot_count: int
+    layers: int
+    scaled: bool
+    projects: bool
+    rel_dim: int
+    kv_rows: int
+    q_rows: int
+    rel_rows: int
+    rel_columns: int
+    rel_blocks: int
+    kv_programs: int
+    q_programs: int
+
+
+def launch_arguments(
+    inputs: Inputs, tokens: Tokens, caches: Caches, layout: Layout
+) -> tuple[tuple[Array, ...], dict[str, Any]]:
+    """What `triton_call` gets. The compile and interpreter tests take the same."""
+    work, projects = Work.of(layout, inputs), inputs.rel_proj is not None
+    known = {
+        **dict(zip(_Sizes._fields, tokens.offsets, strict=False)),
+        "table_rows": tokens.requests,
+        "table_width": tokens.table_width,
+        "width": inputs.x.shape[1],
+        "dim_tile": tile_size(layout.dim),
+        "depth": tile_size(layout.features, 16) if projects else work.rel_columns,
+        "unroll": min(layout.taps, 8),
+        "conv_dim": caches.conv.shape[1],
+        "page_size": layout.conv_page_size,
+        "conv_slot_count": layout.conv_pages * layout.conv_page_size,
+        "slot_count": layout.slots,
+        "layers": 0 if inputs.layer is None else layout.layers,
+        "scaled": inputs.log_scaling is not None,
+        "projects": projects,
+    }
+    for name in set(_Sizes._fields) - set(known):
+        known[name] = getattr(layout if hasattr(layout, name) else work, name)
+    # An absent operand gets a stand-in, which is never read.
+    given = [inputs.q_norm if operand is None else operand for operand in inputs]
+    operands = (*given, *tokens.arrays, *caches)
+    return operands, {
+        "kernel": kernel,
+        "out_shape": work.outputs(inputs)
+        + [jax.ShapeDtypeStruct(c.shape, c.dtype) for c in caches],
+        "input_output_aliases": {len(operands) - 3 + i: 2 + i for i in range(3)},
+        "grid": (work.programs,),
+        "num_warps": work.warps,
+        "num_stages": 1,
+        "S": _Sizes(**known),
+    }
+
+
+def prepare(
+    inputs: Inputs, tokens: Tokens, caches: Caches, *, layout: Layout
+) -> tuple[Array, Array, Caches]:
+    import jax_triton  # It needs JAX's CUDA plugin, which the kernel itself does not.
+
+    operands, options = launch_arguments(inputs, tokens, caches, layout)
+    q, rel, *written = jax_triton.triton_call(*operands, **options)
+    return q, rel, Caches(*written)

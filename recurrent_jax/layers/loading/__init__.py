@@ -1,0 +1,1 @@
+"""Reads layers from Hugging Face checkpoints."""

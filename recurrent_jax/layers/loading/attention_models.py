@@ -1,0 +1,84 @@
+"""The recipes of the layers that cache keys and values."""
+
+from typing import Any
+
+import numpy as np
+
+from recurrent_jax.layers.attention import Attention
+from recurrent_jax.layers.inkling import Inkling
+from recurrent_jax.layers.loading.options import Options
+from recurrent_jax.layers.loading.recipes import Recipe, Source, fused, modules
+from recurrent_jax.layers.loading.rotary import read_rope, rope_options
+
+_PROJECTIONS = modules(q_proj="q_proj", k_proj="k_proj", v_proj="v_proj", out_proj="o_proj")
+
+
+def llama(config: Options, _: int) -> Recipe:
+    return Recipe(_attention(config), "self_attn", _PROJECTIONS)
+
+
+def mistral(config: Options, _: int) -> Recipe:
+    layer = _attention(config, window=config.nullable("sliding_window", 4096))
+    return Recipe(layer, "self_attn", _PROJECTIONS)
+
+
+def qwen_attention(config: Options) -> Recipe:
+    config.fixed(attn_output_gate=True)
+    rope_options(config).skip("mrope_section", "mrope_interleaved")  # For text, its axes agree.
+    eps = config.number("rms_norm_eps", 1e-6)
+    layer = _attention(config, turned=0.25, qk_norm=True, gated=True, eps=eps)
+    queries = fused("q_proj", {"q_proj": layer.dim, "z_proj": layer.dim}, repeats=layer.heads)
+    norms = {name: [Source(f"{name}.weight", plus=1)] for name in ("q_norm", "k_norm")}
+    return Recipe(layer, "self_attn", _PROJECTIONS | queries | norms)
+
+
+def _attention(config: Options, turned: float = 1, **options: Any) -> Attention:
+    config.fixed(rope_interleaved=False)
+    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    dim, own = config.size("head_dim", hidden // heads), rope_options(config)
+    turned = own.number("partial_rotary_factor", config.number("partial_rotary_factor", turned))
+    return Attention(
+        hidden=hidden,
+        heads=heads,
+        kv_heads=config.size("num_key_value_heads", heads),
+        dim=dim,
+        rope=read_rope(config, own, int(dim * turned), theta=config.number("rope_theta", 1e4)),
+        bias=config.flag("attention_bias", False),
+        **options,
+    )
+
+
+def inkling(config: Options, index: int) -> Recipe:
+    config.skip("number_of_conv_states")
+    local_ids = config.items("local_layer_ids", None)
+    usual = (index + 1) % 6 if local_ids is None else index in local_ids
+    kinds = "hybrid", "hybrid_sliding"
+    local = config.layer_type(index, kinds, kinds[bool(usual)]) == "hybrid_sliding"
+    sizes = {"heads": "num_attention_heads", "kv_heads": "num_key_value_heads", "dim": "head_dim"}
+    config.skip(*sizes.values(), *(f"swa_{key}" for key in sizes.values()))
+    window, extent = config.size("sliding_window_size", 512), config.size("rel_extent", 1024)
+    floor = config.number("log_scaling_n_floor", None)
+    layer = Inkling(
+        hidden=config.size("hidden_size"),
+        **{field: config.size("swa_" * local + key) for field, key in sizes.items()},
+        window=window if local else None,
+        extent=window if local else extent,
+        features=config.size("d_rel", 16),
+        taps=config.size("sconv_kernel_size", config.size("conv_kernel_size", 4)),
+        log_floor=None if local else floor,
+        log_alpha=config.number("log_scaling_alpha", 0.1),
+        eps=config.number("rms_norm_eps", 1e-6),
+    )
+    # The multimodal model keeps the names of its first release.
+    if config.get("model_type") == "inkling_mm_model":
+        module, conv, names = "attn", "sconv", ["wq_du", "wk_dv", "wv_dv", "wr_du", "wo_ud"]
+    else:
+        module, conv, names = "self_attn", "sconv.conv1d", [f"{name}_proj" for name in "qkvro"]
+    sources = modules(k_conv=f"k_{conv}", v_conv=f"v_{conv}", out_proj=names.pop())
+    sources |= modules(q_norm="q_norm", k_norm="k_norm")
+    sources["rel_proj"] = [Source("rel_logits_proj.proj", shape=(layer.features, layer.extent))]
+    sources["qkvr_proj"] = [
+        Source(f"{name}.weight", rows=np.ones(width, bool))
+        for name, width in zip(names, layer._widths(), strict=True)
+    ]
+    return Recipe(layer, module, sources)

@@ -1,0 +1,213 @@
+"""Multi-head latent attention: dense, sliding or sparse."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from recurrent_jax.layers import indexer as indexing
+from recurrent_jax.layers.base import Cache, CacheShapes, Layer, LayerIndex
+from recurrent_jax.layers.biased import biased_attention
+from recurrent_jax.layers.indexer import Indexer
+from recurrent_jax.layers.rope import Rope, dense_positions, rotate
+from recurrent_jax.layers.weights import (
+    Arrays,
+    Parameters,
+    gains,
+    linear,
+    merge_heads,
+    project,
+    rms_norm,
+    split_heads,
+)
+from recurrent_jax.ops.attention.api import attention
+from recurrent_jax.ops.dispatch import Backend
+from recurrent_jax.ops.mla.api import mla_decode, mla_prefill, write_latent_cache
+from recurrent_jax.ops.mla.sparse import sparse_mla, sparse_mla_rows
+from recurrent_jax.plans.mla_chunks import MLAChunkPlan
+from recurrent_jax.plans.plan import Plan
+
+
+class _Projected(NamedTuple):
+    q: Array
+    latent: Array
+    rope_key: Array
+    indexed: tuple[indexing.Queries, Array] | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MLA(Layer):
+    """Latent attention, as in DeepSeek-V3.2, Dots3 NOTE and Kimi-Linear.
+
+    Attributes:
+        heads, rank, nope_dim, rope_dim, v_dim: The sizes of `mla_decode`'s arrays.
+        q_rank: The size of the queries' own normed latent, if they have one.
+        rope: It turns the `rope_dim` channels. None leaves positions out.
+        window: Makes it a sliding layer. It counts the query's own token.
+        indexer: Makes it a sparse layer.
+        scale: That of the scores; 1 / √(nope_dim + rope_dim) by default.
+        bias: Whether the projections down to the latents, and the output's, have biases.
+        rescale: Whether each normed latent is multiplied by √(hidden / its size).
+        rope_key_norm: Whether the rotary key gets an RMSNorm.
+        gated: Whether a sigmoid gate scales each head before the output projection.
+        eps: That of the RMSNorms.
+    """
+
+    heads: int
+    rank: int
+    nope_dim: int
+    rope_dim: int
+    v_dim: int
+    q_rank: int | None = None
+    rope: Rope | None = None
+    window: int | None = None
+    indexer: Indexer | None = None
+    scale: float | None = None
+    bias: bool = False
+    rescale: bool = False
+    rope_key_norm: bool = False
+    gated: bool = False
+    eps: float = 1e-6
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rope and self.rope.dim != self.rope_dim:
+            raise ValueError(f"MLA.rope.dim must be rope_dim={self.rope_dim}, got {self.rope.dim}")
+        if self.indexer and self.window:
+            raise ValueError("MLA takes a window or an indexer, not both")
+
+    def step(
+        self,
+        weights: Arrays,
+        x: Float[Array, "tokens hidden"],
+        cache: Cache,
+        plan: Plan,
+        *,
+        chunks: MLAChunkPlan | None = None,
+        layer: LayerIndex = None,
+        backend: Backend = "auto",
+    ) -> tuple[Float[Array, "tokens hidden"], Cache]:
+        """`Layer.step`, with one more option.
+
+        Args:
+            chunks: From `plan_mla_chunks`, with this layer's window. They make prefills take the
+                expanded form, which is faster. A sparse layer has no such form.
+        """
+        if chunks is not None and self.indexer:
+            raise ValueError("chunks are for dense and sliding layers, and this one has an indexer")
+        weights, x = self._checked_step(weights, x, cache, plan)
+        return self._step(weights, x, cache, plan, layer, backend, chunks)
+
+    def verify(
+        self,
+        weights: Arrays,
+        x: Float[Array, "tokens hidden"],
+        cache: Cache,
+        plan: Plan,
+        *,
+        chunks: MLAChunkPlan | None = None,
+        mixed: bool = True,
+        layer: LayerIndex = None,
+        backend: Backend = "auto",
+    ) -> tuple[Float[Array, "tokens hidden"], Cache, Any]:
+        """`Layer.verify`, with the `chunks` of `step`."""
+        return *self.step(weights, x, cache, plan, chunks=chunks, layer=layer, backend=backend), {}
+
+    def _parameters(self) -> Parameters:
+        q_inputs = self.q_rank or self.hidden
+        parameters = {
+            **linear("q_proj", q_inputs, self.heads * (self.nope_dim + self.rope_dim)),
+            **linear("kv_down", self.hidden, self.rank + self.rope_dim, self.bias),
+            **gains(kv_norm=self.rank),
+            **linear("kv_proj", self.rank, self.heads * (self.nope_dim + self.v_dim)),
+            **linear("out_proj", self.heads * self.v_dim, self.hidden, self.bias),
+        }
+        if self.q_rank:
+            parameters |= linear("q_down", self.hidden, self.q_rank, self.bias)
+            parameters |= gains(q_norm=self.q_rank)
+        if self.rope_key_norm:
+            parameters |= gains(rope_key_norm=self.rope_dim)
+        if self.gated:
+            parameters |= linear("z_proj", self.hidden, self.heads)
+        if self.indexer:
+            parameters |= indexing.parameters(self.indexer, self.hidden, q_inputs)
+        return parameters
+
+    def _cache_shapes(self) -> CacheShapes:
+        shapes: CacheShapes = {"latent": ("pages", "page_size", self.rank + self.rope_dim)}
+        if self.indexer:
+            shapes["index"] = ("pages", "page_size", self.indexer.dim)
+        return shapes
+
+    def _dense(self, weights: Arrays, x: Array, backend: Backend) -> Array:
+        q, latent, rope_key, index = self._project(weights, x, dense_positions(x))
+        expanded = split_heads(project(weights, "kv_proj", latent), self.heads)
+        k, v = jnp.split(expanded, [self.nope_dim], axis=-1)
+        k = jnp.concatenate([k, jnp.repeat(rope_key[:, :, None], self.heads, axis=2)], axis=-1)
+        scale = self.scale or q.shape[-1] ** -0.5
+        if self.indexer and index:
+            bias = functools.partial(indexing.dense_bias, self.indexer.top_k)
+            y = biased_attention(q, k, v, bias, *index, scale=scale)
+        else:
+            y = attention(q, k, v, window=self.window, scale=scale, backend=backend)
+        return self._output(weights, x, y)
+
+    def _step(
+        self,
+        weights: Arrays,
+        x: Array,
+        cache: Cache,
+        plan: Plan,
+        layer: LayerIndex,
+        backend: Backend,
+        chunks: MLAChunkPlan | None = None,
+    ) -> tuple[Array, Cache]:
+        q, latent, rope_key, index = self._project(weights, x, plan.positions)
+        write = functools.partial(write_latent_cache, plan=plan, layer=layer, backend=backend)
+        written = {"latent": write(latent, rope_key, cache["latent"])}
+        arrays = q, split_heads(weights["kv_proj"].astype(x.dtype), self.heads), written["latent"]
+        options: dict[str, Any] = {"rope_dim": self.rope_dim, "scale": self.scale}
+        options |= {"layer": layer, "backend": backend}
+        if self.indexer and index:
+            queries, keys = index
+            keys = written["index"] = write(keys, None, cache["index"])
+            chosen = indexing.choose_paged(self.indexer.top_k, queries, keys, plan, layer)
+            rows = sparse_mla_rows(
+                chosen, plan.owners, plan.page_table, page_size=keys.shape[-2], backend=backend
+            )
+            y = sparse_mla(*arrays, *rows, **options)
+        elif chunks is None:
+            y = mla_decode(*arrays, plan, window=self.window, **options)
+        else:
+            y = mla_prefill(*arrays, plan, chunks, window=self.window, **options)
+        return self._output(weights, x, y), written
+
+    def _project(self, weights: Arrays, x: Array, positions: Array) -> _Projected:
+        def normed(latent: Array, name: str) -> Array:
+            factor = math.sqrt(self.hidden / latent.shape[-1]) if self.rescale else 1
+            return rms_norm(latent, factor * weights[name], self.eps)
+
+        q_latent = normed(project(weights, "q_down", x), "q_norm") if self.q_rank else x
+        q = split_heads(project(weights, "q_proj", q_latent), self.heads)
+        latent, rope_key = jnp.split(project(weights, "kv_down", x), [self.rank], axis=-1)
+        if self.rope_key_norm:
+            rope_key = rms_norm(rope_key, weights["rope_key_norm"], self.eps)
+        indexed = None
+        if self.indexer:
+            indexed = indexing.operands(self.indexer, weights, x, q_latent, positions)
+        return _Projected(
+            rotate(self.rope, q, positions, start=self.nope_dim),
+            normed(latent, "kv_norm"),
+            rotate(self.rope, rope_key[..., None, :], positions)[..., 0, :],
+            indexed,
+        )
+
+    def _output(self, weights: Arrays, x: Array, y: Array) -> Array:
+        if self.gated:
+            y *= jax.nn.sigmoid(project(weights, "z_proj", x))[..., None]
+        return project(weights, "out_proj", merge_heads(y))

@@ -1,0 +1,80 @@
+"""What a layer's weights are, how they start, and the plain arithmetic on them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+Arrays: TypeAlias = Mapping[str, Array]
+
+
+class Parameter(NamedTuple):
+    """A matrix is `[inputs, …]`, and a filter `[channels, taps]`."""
+
+    kind: Literal["matrix", "filter", "gain", "bias", "log_rate", "step_bias"]
+    shape: tuple[int, ...]
+
+    def dtype(self, matrices: Any) -> Any:
+        """All but matrices stay float32: they are small, and decays are sensitive to rounding."""
+        return matrices if self.kind == "matrix" else jnp.float32
+
+    def draw(self, key: Array) -> Array:
+        def uniform(low: float, high: float) -> Array:
+            return jax.random.uniform(key, self.shape, jnp.float32, low, high)
+
+        if self.kind in ("gain", "bias"):
+            return jnp.full(self.shape, self.kind == "gain", jnp.float32)
+        if self.kind == "log_rate":
+            return jnp.log(uniform(1, 16))
+        if self.kind == "step_bias":  # Its softplus is log-uniform from 0.001 to 0.1.
+            return jnp.log(jnp.expm1(jnp.exp(uniform(math.log(1e-3), math.log(0.1)))))
+        bound = math.sqrt(3 / self.shape[0 if self.kind == "matrix" else 1])
+        return uniform(-bound, bound)
+
+
+Parameters: TypeAlias = dict[str, Parameter]
+
+
+def linear(name: str, inputs: int, outputs: int, bias: bool = False) -> Parameters:
+    biases = {f"{name}_bias": Parameter("bias", (outputs,))} if bias else {}
+    return {name: Parameter("matrix", (inputs, outputs)), **biases}
+
+
+def gains(**sizes: int) -> Parameters:
+    return {name: Parameter("gain", (size,)) for name, size in sizes.items()}
+
+
+def precision(x: Array) -> lax.Precision | None:
+    """float32 products never go through TF32."""
+    return lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+
+
+def project(weights: Arrays, name: str, x: Array) -> Array:
+    """x·W + b, in the dtype of `x`."""
+    # Or XLA merges the projections of one `x`, which copies their weights and then their outputs.
+    x, matrix = lax.optimization_barrier((x, weights[name].astype(x.dtype)))
+    y = jnp.matmul(x, matrix, precision=precision(x))
+    bias = weights.get(f"{name}_bias")
+    return y if bias is None else y + along(bias.astype(x.dtype), y)
+
+
+def rms_norm(x: Array, gain: Array, eps: float) -> Array:
+    u = x.astype(jnp.float32)
+    u *= lax.rsqrt(jnp.mean(u * u, axis=-1, keepdims=True) + eps)
+    return (u * along(gain.astype(jnp.float32), u)).astype(x.dtype)
+
+
+def along(vector: Array, x: Array) -> Array:
+    """`vector` with the rank of `x`, since a program may forbid implicit rank promotion."""
+    return lax.broadcast_to_rank(vector, x.ndim)
+
+
+def split_heads(x: Array, heads: int) -> Array:
+    return x.reshape(*x.shape[:-1], heads, -1)
+
+
+def merge_heads(x: Array) -> Array:
+    return x.reshape(*x.shape[:-2], -1)

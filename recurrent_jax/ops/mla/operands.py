@@ -1,0 +1,82 @@
+"""The checks that the MLA ops share."""
+
+from typing import Any
+
+import jax
+from jax import Array
+
+from pallas_kernels import compat, fp8
+from pallas_kernels.attention import flash
+from pallas_kernels.attention.problem import Inputs
+from pallas_kernels.batch import Batch
+from recurrent_jax.ops.attention.cache import Scale, checked_scale
+from recurrent_jax.ops.checks import FLOATS, Shapes, positive
+from recurrent_jax.ops.mla.forms import Operands, latent_inputs
+from recurrent_jax.plans.metadata import integer
+
+CACHE_DTYPES = (*FLOATS, fp8.E4M3)
+
+
+def check_row(cache: Array, rank: int, rope_dim: int) -> None:
+    if cache.shape[-1] < rank + rope_dim:
+        raise ValueError(
+            f"cache has rows of {cache.shape[-1]} columns, but a latent of {rank} and a rotary "
+            f"key of {rope_dim} take {rank + rope_dim}"
+        )
+
+
+def latent_form(shapes: Shapes, q: Any, cache: Array, rank: int, cache_scale: Scale) -> Inputs:
+    """`cache` is already a run of rows."""
+    q = shapes.array("q", q, "tokens heads qk_dim")
+    rank = integer("rank", rank, 1, shapes["qk_dim"])
+    check_row(cache, rank, shapes["qk_dim"] - rank)
+    return latent_inputs(q, cache[:, None], checked_scale("cache_scale", cache_scale, cache), rank)
+
+
+def projected_form(
+    shapes: Shapes,
+    q: Any,
+    up_projection: Any,
+    cache: Array,
+    rope_dim: int,
+    scale: float | None,
+    cache_scale: Scale,
+) -> tuple[Operands, float]:
+    """The operands, and the scale of the scores."""
+    q = shapes.array("q", q, "tokens heads qk_dim", CACHE_DTYPES)
+    dtypes = FLOATS if q.dtype == fp8.E4M3 else [q.dtype]
+    up = shapes.array("up_projection", up_projection, "rank heads up_dim", dtypes)
+    rope_dim = integer("rope_dim", rope_dim, 0, shapes["qk_dim"] - 1)
+    if shapes["up_dim"] <= (nope_dim := shapes["qk_dim"] - rope_dim):
+        raise ValueError(
+            f"up_projection has {shapes['up_dim']} columns for each head, which leaves no value "
+            f"after a key of {nope_dim} (q's {shapes['qk_dim']} less rope_dim)"
+        )
+    check_row(cache, len(up), rope_dim)
+    scale = shapes["qk_dim"] ** -0.5 if scale is None else positive("scale", scale)
+    stored = checked_scale("cache_scale", cache_scale, cache)
+    return Operands(q, up, cache[:, None], stored, rope_dim), scale
+
+
+def obstacle(operands: Operands, batch: Batch, chunks: Any = None) -> str | None:
+    """Why the kernels cannot take these operands, if they cannot."""
+    q, up, rope_dim = operands.q, operands.up, operands.rope_dim
+    moved = jax.ShapeDtypeStruct((*q.shape[:2], len(up) + rope_dim), up.dtype)
+    reason = flash.obstacle(operands.latent(moved), batch) or fp8.query_obstacle(q)
+    if reason or chunks is None:
+        return reason
+    return flash.obstacle(_expanded(operands), batch)
+
+
+def hopper_obstacle(operands: Operands, batch: Batch, chunks: Any) -> str | None:
+    """Only the expanded attention is a Mosaic kernel; the other steps are those of `pallas`."""
+    missing = compat.import_failure(compat.PALLAS_TRITON)
+    return (
+        missing or flash.hopper_obstacle(_expanded(operands)) or obstacle(operands, batch, chunks)
+    )
+
+
+def _expanded(operands: Operands) -> Inputs:
+    """Stand-ins of the shapes and dtypes that the expanded attention gets."""
+    rope_keys = jax.ShapeDtypeStruct((1, 1, operands.rope_dim), operands.up.dtype)
+    return operands.expanded(operands.up, rope_keys)

@@ -1,0 +1,199 @@
+"""The public QKVR preparation."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int
+
+from pallas_kernels.qkvr import prepare
+from pallas_kernels.qkvr.problem import Caches, Inputs, Layout, Tokens, obstacle
+from recurrent_jax.ops.attention.api import RelativeFeatures
+from recurrent_jax.ops.binding import Layer, Stacks
+from recurrent_jax.ops.checks import INTEGERS, Shapes, as_array, flag, number, one_of, positive
+from recurrent_jax.ops.dispatch import BACKENDS, Backend, Op
+from recurrent_jax.ops.qkvr import formula
+from recurrent_jax.plans.metadata import device_table, device_vector, integer
+from recurrent_jax.plans.plan import Plan, tokens_of
+from recurrent_jax.plans.tokens import TokenMetadata
+
+
+def qkvr_prep(
+    qkvr: Float[Array, "tokens width"],
+    k_weight: Float[Array, "channels taps"],
+    v_weight: Float[Array, "channels taps"],
+    q_norm: Float[Array, " dim"],
+    k_norm: Float[Array, " dim"],
+    rel_proj: Float[Array, "features extent"],
+    conv_cache: Float[Array, "*layers conv_pages kv_heads conv_page_size conv_dim"],
+    k_cache: Float[Array, "*layers pages page_size kv_heads dim"],
+    v_cache: Float[Array, "*layers pages page_size kv_heads dim"],
+    plan: Plan | TokenMetadata,
+    *,
+    heads: int,
+    logits: bool = True,
+    log_scaling: Float[Array, " tokens"] | None = None,
+    eps: float = 1e-6,
+    k_offset: int = 0,
+    v_offset: int | None = None,
+    layer: Layer = None,
+    backend: Backend = "auto",
+) -> tuple[Array, Array | RelativeFeatures, Array, Array, Array]:
+    """Turns Inkling's fused projection into the operands of `relative_attention`.
+
+    With norm an RMSNorm over each head, conv a causal convolution, and τ the log scaling:
+    q = τ·norm(Q), rel = τ·R·rel_proj, k = norm(conv(K) + K) and v = conv(V) + V. The raw K and V
+    go to the conv cache, and k and v to theirs. Padding rows write nothing, but get a q and a rel.
+
+    Args:
+        qkvr: The column groups Q, K, V and R, each by heads: `heads` × dim, twice kv_heads × dim,
+            and `heads` × features.
+        k_weight, v_weight: channels is kv_heads × dim. The last tap is the current token's.
+        rel_proj: In the dtype of `qkvr`.
+        conv_cache, k_cache, v_cache: Donate them to update them in place.
+        plan: One with a `conv_table`, or vLLM's arrays, whose values nothing checks.
+        logits: If False, `rel` is the `RelativeFeatures` τ·R and `rel_proj`, never multiplied out.
+        log_scaling: τ, from `log_scaling_factors`; 1 by default.
+        k_offset, v_offset: The first columns of K and V in the conv cache; 0 and dim by default.
+        layer: Which caches to use, if they are stacks.
+
+    Returns:
+        q `[tokens, heads, dim]`; rel `[tokens, heads, extent]`; and the three caches.
+    """
+    shapes = Shapes()
+    tokens = _tokens(shapes, plan)
+    x = shapes.array("qkvr", qkvr, "tokens width", empty="tokens")
+    stacks = Stacks(shapes, layer)
+    conv = stacks.merge("conv_cache", conv_cache, "conv_pages kv_heads conv_page_size conv_dim")
+    k, v = (
+        stacks.merge(name, cache, "pages page_size kv_heads dim")
+        for name, cache in (("k_cache", k_cache), ("v_cache", v_cache))
+    )
+    shapes.fix("channels", shapes["kv_heads"] * shapes["dim"], "k_cache's kv_heads × dim")
+    projection = shapes.array("rel_proj", rel_proj, "features extent", [x.dtype])
+    inputs = Inputs(
+        x,
+        shapes.array("k_weight", k_weight, "channels taps"),
+        shapes.array("v_weight", v_weight, "channels taps"),
+        shapes.array("q_norm", q_norm, "dim"),
+        shapes.array("k_norm", k_norm, "dim"),
+        projection if flag("logits", logits) else None,
+        shapes.optional("log_scaling", log_scaling, "tokens", empty="tokens"),
+        stacks.index(),
+    )
+    if isinstance(plan, Plan):
+        _check_capacity(shapes, plan)
+    layout = _layout(shapes, heads, eps, k_offset, v_offset, stacks.layers)
+    caches = Caches(
+        conv.reshape(-1, shapes["conv_dim"]), *(c.reshape(-1, *c.shape[2:]) for c in (k, v))
+    )
+    for name, cache in zip(("conv_cache", "k_cache"), caches, strict=False):
+        integer(f"the number of rows in {name}", len(cache), 1, 2**31 - 1)
+
+    rows = (layout.tokens, layout.heads)
+    q_shape, rel_shape = (*rows, layout.dim), (*rows, shapes["extent" if logits else "features"])
+    if layout.tokens:
+        q, rel, caches = _PREPARE(backend, inputs, tokens, caches, layout=layout)
+    else:
+        one_of("backend", backend, BACKENDS)
+        q = rel = jnp.zeros(0, x.dtype)
+    return (
+        q.reshape(q_shape),
+        rel.reshape(rel_shape) if logits else RelativeFeatures(rel.reshape(rel_shape), projection),
+        caches.conv.reshape(conv_cache.shape),
+        caches.k.reshape(k_cache.shape),
+        caches.v.reshape(v_cache.shape),
+    )
+
+
+def log_scaling_factors(
+    positions: Int[Array, "*shape"], *, alpha: float, floor: float
+) -> Float[Array, "*shape"]:
+    """τ = 1 + alpha·ln(max(1, (position + 1) / floor)), in float32."""
+    if not math.isfinite(alpha := number("alpha", alpha)):
+        raise ValueError(f"alpha must be finite, got {alpha}")
+    length = as_array("positions", positions, INTEGERS).astype(jnp.float32) + 1
+    return 1 + alpha * jnp.log(jnp.maximum(length / positive("floor", floor), 1))
+
+
+def _tokens(shapes: Shapes, plan: Any) -> Tokens:
+    if isinstance(plan, Plan):
+        for dim in ("tokens", "page_size", "conv_page_size"):
+            shapes.fix(dim, getattr(plan.capacity, dim), f"plan.capacity.{dim}")
+        return tokens_of(plan)
+    if not isinstance(plan, TokenMetadata):
+        raise TypeError(f"plan must be a Plan or a TokenMetadata, got {type(plan).__name__}")
+    size = len(device_vector("plan.positions", plan.positions))
+    shapes.fix("tokens", size, "plan.positions")
+    names = plan._fields[:-1]
+    fields = [device_vector(f"plan.{n}", getattr(plan, n), size, "as positions") for n in names]
+    table = device_table("plan.conv_table", plan.conv_table, empty=size == 0)
+    return Tokens((*fields, table.ravel()), (0,) * len(plan), *table.shape)
+
+
+def _check_capacity(shapes: Shapes, plan: Plan) -> None:
+    for name, unit in (("conv_cache", "conv_pages"), ("k_cache", "pages")):
+        if shapes[unit] < (needed := getattr(plan.capacity, unit)):
+            raise ValueError(
+                f"{name} has {shapes[unit]} pages, but plan.capacity.{unit} is {needed}"
+            )
+    if shapes["taps"] > (checked := plan.capacity.conv_width or 0):
+        raise ValueError(
+            f"k_weight has {shapes['taps']} taps, but plan.capacity.conv_width is {checked}"
+        )
+
+
+def _layout(
+    shapes: Shapes, heads: int, eps: float, k_offset: int, v_offset: int | None, layers: int
+) -> Layout:
+    heads, kv_heads, dim = integer("heads", heads, 1), shapes["kv_heads"], shapes["dim"]
+    width = (heads + 2 * kv_heads) * dim + heads * shapes["features"]
+    if shapes["width"] != width:
+        raise ValueError(
+            f"qkvr has {shapes['width']} columns, but {heads} heads and {kv_heads} KV heads of "
+            f"{dim}, with {shapes['features']} relative features a head, take {width}"
+        )
+    integer("tokens × heads", shapes["tokens"] * heads, 0, 2**30)
+    offsets = {"k_offset": k_offset, "v_offset": dim if v_offset is None else v_offset}
+    for name, offset in offsets.items():
+        offsets[name] = offset = integer(name, offset, 0)
+        if offset + dim > shapes["conv_dim"]:
+            raise ValueError(
+                f"{name} is {offset}, so its {dim} columns leave conv_cache's row of "
+                f"{shapes['conv_dim']}"
+            )
+    if abs(offsets["k_offset"] - offsets["v_offset"]) < dim:
+        raise ValueError(
+            f"the K and V columns of conv_cache overlap: k_offset is {offsets['k_offset']} and "
+            f"v_offset is {offsets['v_offset']}, and each takes {dim}"
+        )
+    return Layout(
+        **{name: shapes[name] for name in ("tokens", "features", "taps")},
+        **{name: shapes[name] for name in ("conv_page_size", "conv_pages")},
+        **offsets,
+        heads=heads,
+        kv_heads=kv_heads,
+        dim=dim,
+        eps=positive("eps", eps),
+        slots=shapes["pages"] * shapes["page_size"],
+        layers=layers,
+    )
+
+
+def _triton(*arrays: Any, layout: Layout) -> Any:
+    from pallas_kernels.qkvr import prepare_triton
+
+    return prepare_triton.prepare(*arrays, layout=layout)
+
+
+_PREPARE = Op(
+    "qkvr_prep",
+    {
+        "reference": formula.prepare,
+        "xla": formula.prepare,
+        "pallas": prepare.prepare,
+        "triton": _triton,
+    },
+    limits=obstacle,
+)

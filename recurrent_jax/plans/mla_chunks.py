@@ -1,0 +1,180 @@
+"""Packs the prefills of a batch into a workspace of key rows, for the expanded form of MLA."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Int
+
+from pallas_kernels.tiles import iota
+from recurrent_jax.plans.capacity import MAX_TOKENS, Capacity, check_fits
+from recurrent_jax.plans.metadata import (
+    MAX_POSITION,
+    Ints,
+    counts,
+    device_vector,
+    first_where,
+    integer,
+    window_size,
+)
+
+# The rows of the table. BOUNDS holds each chunk's first request, and then the number of requests.
+_BOUNDS, _LENGTHS, _COMPUTED, _PLANNED, _COUNT = range(5)
+_DEFAULT_ROWS = 65536
+
+
+class MLAChunk(NamedTuple):
+    """Some consecutive requests, numbered from the chunk's first. The later entries are empty.
+
+    Attributes:
+        requests: The first of the batch's requests in the chunk, and the one after its last.
+        query_rows: Likewise, its packed rows.
+        cu_q: Request i owns the chunk's query rows from entry i up to entry i + 1.
+        cu_k: Likewise, its rows of the workspace. A decode has none.
+        starts: The position of each request's first key.
+        token_to_seq: The request of each row of the workspace. Surplus rows get the last.
+        key_rows, max_q, max_k: As planned: the rows in use, and the most queries and keys of a
+            request.
+    """
+
+    requests: Int[Array, " 2"]
+    query_rows: Int[Array, " 2"]
+    cu_q: Int[Array, " requests+1"]
+    cu_k: Int[Array, " requests+1"]
+    starts: Int[Array, " requests"]
+    token_to_seq: Int[Array, " workspace"]
+    key_rows: Int[Array, ""]
+    max_q: Int[Array, ""]
+    max_k: Int[Array, ""]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class MLAChunkPlan:
+    """Made by `plan_mla_chunks`. Its shapes do not depend on how a batch falls into chunks."""
+
+    _table: Array | np.ndarray = dataclasses.field(repr=False)
+    capacity: Capacity = dataclasses.field(metadata={"static": True})
+    window: int | None = dataclasses.field(metadata={"static": True})
+    workspace: int = dataclasses.field(metadata={"static": True})
+    decode_tokens: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def count(self) -> Int[Array, ""]:
+        """The number of chunks."""
+        return jnp.asarray(self._table)[_COUNT, 0]
+
+    def refine(self, computed: Ints) -> "MLAChunkPlan":
+        """The same chunks with the true `computed`, one for each request of the capacity.
+
+        It works under `jit`. A request that needs more rows than were planned for it gets none.
+        """
+        true = device_vector("computed", computed, self.capacity.requests, "capacity.requests")
+        return _replaced(self, _COMPUTED, jnp.clip(true, 0, MAX_POSITION))
+
+    def chunk(self, index: int | Array) -> MLAChunk:
+        """A chunk's fields. `index` may be traced; from `count` on, chunks are empty."""
+        table, size = jnp.asarray(self._table), self.capacity.requests
+        bounds = table[_BOUNDS, jnp.clip(index + iota(2), 0, size)]
+        request = jnp.minimum(bounds[0] + iota(size), size)
+        lengths, computed, planned = (
+            jnp.where(request < bounds[1], table[row, request], 0)
+            for row in (_LENGTHS, _COMPUTED, _PLANNED)
+        )
+        keys = _keys(lengths, computed, self.window)
+        keys = jnp.where(keys <= planned, keys, 0)
+        cu_q, cu_k = (jnp.cumulative_sum(x, include_initial=True) for x in (lengths, keys))
+        first_row = jnp.sum(table[_LENGTHS], where=iota(size + 1) < bounds[0])
+        owners = jnp.searchsorted(cu_k[1:], iota(self.workspace), "right", method="scan_unrolled")
+        chunk = MLAChunk(
+            requests=bounds,
+            query_rows=first_row + cu_q[::size],
+            cu_q=cu_q,
+            cu_k=cu_k,
+            starts=computed + lengths - keys,
+            token_to_seq=jnp.minimum(owners, jnp.maximum(bounds[1] - bounds[0] - 1, 0)),
+            key_rows=planned.sum(),
+            max_q=lengths.max(),
+            max_k=planned.max(),
+        )
+        return MLAChunk(*(x.astype(jnp.int32) for x in chunk))
+
+
+def plan_mla_chunks(
+    lengths: Ints,
+    *,
+    capacity: Capacity,
+    computed: Ints | None = None,
+    window: int | None = None,
+    workspace: int | None = None,
+    decode_tokens: int = 1,
+) -> MLAChunkPlan:
+    """Packs requests in order, and never splits one, into chunks whose keys fit the workspace.
+
+    A request needs a row for each new token, and for each computed token in their window.
+
+    Args:
+        lengths, capacity: As for `plan_batch`.
+        computed: As for `plan_batch`, or upper bounds of that.
+        window: That of `mla_prefill`.
+        workspace: The most key rows in a chunk; it is cut to what the capacity can fill. By default
+            twice `capacity.tokens` or the longest request's need, within 65,536. A request that
+            passes the default takes no rows, and is absorbed.
+        decode_tokens: A request of at most so many new tokens is a decode, and takes no rows.
+
+    Raises:
+        ValueError: If a request needs more rows than a given workspace has.
+    """
+    new = counts("lengths", lengths)
+    check_fits(new, capacity)
+    before = np.zeros_like(new) if computed is None else counts("computed", computed, len(new))
+    window, decode_tokens = window_size(window), integer("decode_tokens", decode_tokens, 0)
+    if (i := first_where(new > _context(capacity))) is not None:
+        raise ValueError(f"lengths[{i}] is {new[i]}, past the page table's {_context(capacity)}")
+    before = np.minimum(before, _context(capacity) - new)  # No true length passes the table.
+    decodes = (new > 0) & (new <= decode_tokens)
+    keys = np.where(decodes, 0, new + np.minimum(before, (window or 2 * MAX_POSITION) - 1))
+    if workspace is None:
+        wanted = max(2 * capacity.tokens, most_rows(capacity, window, 1))
+        workspace = min(wanted, _DEFAULT_ROWS)
+        keys = np.where(keys > workspace, 0, keys)
+    workspace = integer("workspace", workspace, 1, MAX_TOKENS)
+    if (i := first_where(keys > workspace)) is not None:
+        raise ValueError(
+            f"request {i} needs {keys[i]} key rows, but the workspace holds {workspace}"
+        )
+    workspace = min(workspace, most_rows(capacity, window, capacity.requests))
+    cu_k, bounds = np.cumsum([0, *keys.tolist()]), [0]
+    while bounds[-1] < len(new) and not decodes.all():
+        bounds.append(int(cu_k.searchsorted(cu_k[bounds[-1]] + workspace, "right")) - 1)
+
+    table = np.zeros((_COUNT + 1, capacity.requests + 1), np.int32)
+    table[_BOUNDS], table[_COUNT] = bounds[-1], len(bounds) - 1
+    table[_BOUNDS, : len(bounds)] = bounds
+    table[_LENGTHS : _PLANNED + 1, : len(new)] = new, before, keys
+    return MLAChunkPlan(table, capacity, window, workspace, decode_tokens)
+
+
+def most_rows(capacity: Capacity, window: int | None, requests: int) -> int:
+    """The most key rows that so many requests of a capacity can need."""
+    tokens = min(capacity.tokens, requests * (capacity.tokens_per_request or capacity.tokens))
+    return min(requests * _context(capacity), tokens + requests * ((window or MAX_POSITION) - 1))
+
+
+def with_lengths(chunks: MLAChunkPlan, lengths: Array) -> MLAChunkPlan:
+    return _replaced(chunks, _LENGTHS, lengths)
+
+
+def _context(capacity: Capacity) -> int:
+    return (capacity.pages_per_request or MAX_POSITION) * (capacity.page_size or 1)
+
+
+def _keys(lengths: Array, computed: Array, window: int | None) -> Array:
+    return lengths + (computed if window is None else jnp.minimum(computed, window - 1))
+
+
+def _replaced(chunks: MLAChunkPlan, row: int, values: Array) -> MLAChunkPlan:
+    return dataclasses.replace(chunks, _table=jnp.asarray(chunks._table).at[row, :-1].set(values))

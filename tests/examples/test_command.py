@@ -1,0 +1,99 @@
+"""The command, with only what the `examples` extra installs."""
+
+import json
+
+import numpy as np
+import pytest
+import tokenizers
+
+import recurrent_jax as rj
+from examples.serving.__main__ import main
+from examples.serving.text import Text
+from tests.layers.test_loading import llama, save
+
+pytestmark = pytest.mark.serving
+
+UP = "model.layers.0.mlp.up_proj"
+LETTERS = "abcd"
+
+
+def checkpoint(folder, config=(), tensors=(), files=()):
+    """A Llama whose layers add nothing, and whose head gives the following letter."""
+    own, arrays = llama()
+    arrays = {name: 0 * x for name, x in arrays.items()}
+    shapes = {"input_layernorm": 16, "post_attention_layernorm": 16, "mlp.down_proj": (16, 4)}
+    shapes |= {"mlp.gate_proj": (4, 16), "mlp.up_proj": (4, 16)}
+    for i in range(2):
+        arrays |= {f"model.layers.{i}.{n}.weight": np.zeros(s, "f") for n, s in shapes.items()}
+    table = np.eye(4, 16, dtype="f")
+    arrays |= {"model.embed_tokens.weight": table, "lm_head.weight": np.roll(table, 1, axis=0)}
+    arrays |= {"model.norm.weight": np.ones(16, "f")}
+    own |= {"vocab_size": 4, "intermediate_size": 4}
+    save(folder, own | dict(config), arrays | dict(tensors))
+    letters = tokenizers.models.BPE({letter: i for i, letter in enumerate(LETTERS)}, [])
+    tokenizer = tokenizers.Tokenizer(letters)
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    for name, content in dict(files).items():
+        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    return str(folder)
+
+
+def test_it_streams_text_and_tokens(tmp_path, capsys):
+    # A stored head is used even if the config ties it, and the second end token ends the answer.
+    config = {"tie_word_embeddings": True, "unknown": 1}
+    folder = checkpoint(
+        tmp_path, config, files={"generation_config.json": {"eos_token_id": [9, 0]}}
+    )
+    options = ["--model", folder, "--ignore", "unknown", "--max-new", "6", "--drafts", "0"]
+    main(["ca", *options])
+    assert capsys.readouterr().out.startswith("> ca\nbcda\n")
+    main(["2 0", "--ids", *options])
+    assert capsys.readouterr().out.startswith("> 2 0\n1 2 3 0 1 2 \n")
+
+
+@pytest.mark.slow
+def test_the_random_model_hits_its_prefix_cache(capsys):
+    main(["--random", "--max-new", "4"])
+    summary = capsys.readouterr().out.splitlines()[-1]
+    assert summary.startswith("24 tokens")
+    assert "cached 0" not in summary
+    assert "cached" in summary
+
+
+@pytest.mark.parametrize(
+    ("files", "letters"),
+    [
+        ({}, "a"),
+        ({"tokenizer_config.json": {"chat_template": "b{{ messages[0].content }}"}}, "ba"),
+        ({"tokenizer_config.json": {"chat_template": [{"name": "default", "template": "b"}]}}, "b"),
+        ({"tokenizer_config.json": {"chat_template": "b"}, "chat_template.jinja": "c"}, "c"),
+        ({"chat_template.jinja": "{{ strftime_now('d') }}"}, "d"),
+    ],
+)
+def test_chat_templates(tmp_path, files, letters):
+    text = Text(rj.layers.Pretrained(checkpoint(tmp_path, files=files)))
+    assert text.encode("a") == [LETTERS.index(letter) for letter in letters]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"tensors": {f"{UP}.bias": np.ones(4, "f")}}, f"does not use {UP}.bias"),
+        ({"tensors": {"lm_head.bias": np.ones(4, "f")}}, "does not use lm_head.bias"),
+        ({"config": {"num_hidden_layers": 1}}, "does not use .*layers.1.self_attn"),
+        ({"config": {"intermediate_size": None}}, "intermediate_size must be a positive"),
+        ({"config": {"rms_norm_eps": -1.0}}, "rms_norm_eps .* is -1.0"),
+        ({"files": {"tokenizer.json": '{"ver'}}, "tokenizer.json cannot be read"),
+        ({"files": {"tokenizer_config.json": "[]"}}, "tokenizer_config.json cannot be read"),
+        ({"files": {"chat_template.jinja": "{% if %}"}}, "the chat template fails"),
+    ],
+)
+def test_a_fault_in_a_checkpoint_is_named(tmp_path, changes, message):
+    with pytest.raises(SystemExit, match=message):
+        main(["a", "--model", checkpoint(tmp_path, **changes)])
+
+
+def test_a_folder_without_a_model_is_named(tmp_path):
+    with pytest.raises(SystemExit, match=r"has no config\.json"):
+        main(["--model", str(tmp_path)])

@@ -1,0 +1,160 @@
+import json
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import recurrent_jax as rj
+
+Q = "model.layers.0.self_attn.q_proj.weight"
+INDEX = "model.safetensors.index.json"
+
+
+def llama(hidden=16):
+    config = {"model_type": "llama", "hidden_size": hidden, "num_hidden_layers": 2}
+    config |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    rng = np.random.default_rng(0)
+    names = (f"model.layers.{i}.self_attn.{x}_proj.weight" for i in (0, 1) for x in "qkvo")
+    return config, {name: rng.standard_normal((hidden, hidden), np.float32) for name in names}
+
+
+def save(folder, config, tensors, sharded=False):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    if not sharded:
+        save_file(tensors, folder / "model.safetensors")
+        return folder
+    shards = {name: f"part-{i}.safetensors" for i, name in enumerate(tensors)}
+    for name, shard in shards.items():
+        save_file({name: tensors[name]}, folder / shard)
+    (folder / INDEX).write_text(json.dumps({"weight_map": shards}))
+    return folder
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_tensors_arrive_whole_and_stack_in_order(tmp_path, sharded):
+    config, tensors = llama()
+    pretrained = rj.layers.Pretrained(save(tmp_path, config, tensors, sharded))
+    assert pretrained.layers[0] == rj.layers.Attention(
+        hidden=16, heads=2, kv_heads=2, dim=8, rope=rj.layers.Rope(dim=8)
+    )
+    np.testing.assert_array_equal(pretrained.tensor(Q), tensors[Q])
+    stack = pretrained.weights([1, 0], dtype=jnp.bfloat16)
+    np.testing.assert_array_equal(stack["q_proj"][1], tensors[Q].T.astype(jnp.bfloat16))
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({Q: None}, ValueError, f"has no tensor {Q}"),
+        ({Q: np.zeros((16, 8), "f")}, ValueError, rf"{Q} must have shape \(16, 16\), got \(16, 8"),
+        ({Q: np.zeros((16, 16), np.int8)}, NotImplementedError, f"{Q} has dtype I8"),
+        ({Q: np.full((16, 16), 1e300)}, ValueError, f"{Q} has values past the range of float32"),
+        ({f"{Q}_scale": np.ones(1, "f")}, ValueError, f"does not use {Q}_scale"),
+    ],
+)
+def test_a_bad_tensor_is_named(tmp_path, changes, error, message):
+    config, tensors = llama()
+    save(tmp_path, config, {k: v for k, v in (tensors | changes).items() if v is not None})
+    with pytest.raises(error, match=message):
+        rj.layers.Pretrained(tmp_path).weights(0)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"model_type": "gpt2"}, NotImplementedError, "model_type.* is 'gpt2'"),
+        ({"attn_logit_softcapping": 50.0}, NotImplementedError, "attn_logit_softcapping"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, NotImplementedError, "dynamic"),
+        ({"quantization_config": {"bits": 4}}, NotImplementedError, "quantization_config"),
+        ({"text_config": {"model_type": "gpt2"}}, NotImplementedError, "text_config.model_type"),
+        ({"hidden_size": None}, ValueError, "hidden_size.* is missing"),
+        ({"num_attention_heads": "two"}, TypeError, "num_attention_heads"),
+    ],
+)
+def test_a_bad_option_is_named(tmp_path, changes, error, message):
+    config, tensors = llama()
+    with pytest.raises(error, match=message):
+        rj.layers.Pretrained(save(tmp_path, config | changes, tensors))
+
+
+def test_an_option_is_ignored_only_by_name(tmp_path):
+    config, tensors = llama()
+    save(tmp_path, config | {"first": 1, "second": 2}, tensors)
+    with pytest.raises(NotImplementedError, match="second"):
+        rj.layers.Pretrained(tmp_path, ignore=["first"])
+    assert rj.layers.Pretrained(tmp_path, ignore=["first", "second"]).config == config
+
+
+@pytest.mark.parametrize("keep", [0, 4, 40, -1])
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", INDEX, "part-0.safetensors"])
+def test_a_truncated_file_is_named(tmp_path, name, keep):
+    path = save(tmp_path, *llama(), sharded=name != "model.safetensors") / name
+    path.write_bytes(path.read_bytes()[:keep])
+    with pytest.raises(ValueError, match=f"{name} is (truncated|not valid JSON)"):
+        rj.layers.Pretrained(tmp_path).weights(0)
+
+
+@pytest.mark.parametrize("name", ["config.json", INDEX, "part-0.safetensors"])
+def test_a_missing_file_is_named(tmp_path, name):
+    (save(tmp_path, *llama(), sharded=True) / name).unlink()
+    with pytest.raises(FileNotFoundError, match=f"has no {name}"):
+        rj.layers.Pretrained(tmp_path).weights(0)
+
+
+def test_a_tensor_that_the_index_omits_is_named(tmp_path):
+    config, tensors = llama()
+    save(tmp_path, config, tensors, sharded=True)
+    save_file({Q: tensors[Q], "stray": np.ones(1, "f")}, tmp_path / "part-0.safetensors")
+    with pytest.raises(ValueError, match="omits stray of part-0"):
+        rj.layers.Pretrained(tmp_path).weights(0)
+
+
+def test_a_missing_folder_is_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"no folder .*absent"):
+        rj.layers.Pretrained(tmp_path / "absent")
+
+
+PEAK = """
+import re, sys
+from pathlib import Path
+import recurrent_jax as rj
+
+def kilobytes(field):
+    return int(re.search(field + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
+
+def load(folder):
+    pretrained = rj.layers.Pretrained(folder)
+    if sys.argv[3] == "layers":
+        return [pretrained.weights(i) for i in range(2)]
+    return pretrained.tensor(pretrained.names, dtype=sys.argv[4])
+
+load(sys.argv[1])
+before = kilobytes("VmRSS")
+weights = load(sys.argv[2])
+print(1024 * (kilobytes("VmHWM") - before), "torch" in sys.modules)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.parametrize(
+    ("what", "dtype", "most"),
+    # Eight tensors, one more, and the blocks of 4 MiB that are being read. A stack has room for
+    # the one in flight before it arrives.
+    [("layers", "float32", 9.25), ("stack", "float32", 10.5), ("stack", "bfloat16", 11)],
+)
+def test_loading_holds_at_most_one_tensor_twice_and_needs_no_torch(
+    tmp_path, monkeypatch, what, dtype, most
+):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    config, tensors = llama(hidden=4096)
+    folders = save(tmp_path / "warm", *llama()), save(tmp_path / "large", config, tensors)
+    grown, torch = subprocess.check_output(
+        [sys.executable, "-c", PEAK, *folders, what, dtype], text=True
+    ).split()
+    assert 7 < int(grown) / (tensors[Q].size * jnp.dtype(dtype).itemsize) < most
+    assert torch == "False"

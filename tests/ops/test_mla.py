@@ -1,0 +1,202 @@
+import dataclasses
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import recurrent_jax as rj
+from tests import oracles
+from tests.paging import DECODES, DRAFTS, HOLES, MIXED, Paged
+from tests.support import BF16, F16, F32, FP8, assert_close, jitted, normal, row_slices, same_bits
+
+slow = pytest.mark.slow
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    heads: int = 3
+    nope: int = 24
+    rope: int = 8
+    value: int = 20
+    rank: int = 48
+    dtype: np.dtype = BF16
+    cache_scale: float | None = None
+    padding: int = 0
+
+    def arrays(self, batch, window=None):
+        """q, the up-projection, the cache, and each request's rows as the cache means them."""
+        rng = np.random.default_rng(0)
+        q = normal(rng, sum(batch.lengths), self.heads, self.nope + self.rope, dtype=self.dtype)
+        up = normal(rng, self.rank, self.heads, self.nope + self.value) / self.rank**0.5
+        stored = FP8 if self.cache_scale else self.dtype
+        rows = [normal(rng, n, self.rank + self.rope, dtype=stored) for n in batch.totals]
+        meant = [x.astype(F32) * (self.cache_scale or 1) for x in rows]
+        return q, up.astype(self.dtype), batch.cache(rows, window, self.padding), meant
+
+
+def check(backend, batch, model, window, chunks=None):
+    """`mla_prefill` with `chunks` as the planner's options; `mla_decode` without."""
+    q, up, cache, rows = model.arrays(batch, window)
+    options = {"rope_dim": model.rope, "window": window, "cache_scale": model.cache_scale}
+    op, plans = rj.mla_decode, [batch.plan()]
+    if chunks is not None:
+        op, plans = rj.mla_prefill, [*plans, batch.chunks(window=window, **chunks)]
+    out = jitted(op, backend=backend, **options)(batch.padded(q), up, cache, *plans)
+
+    def oracle(request, own, present):
+        return oracles.mla(q[own], up, rows[request], model.rope, window=window, present=present)
+
+    batch.check(out, oracle, model.dtype)
+    return np.asarray(out)
+
+
+@pytest.mark.parametrize(
+    ("model", "window"),
+    [
+        (Model(padding=8), 40),
+        pytest.param(Model(dtype=F32), None, marks=slow),
+        pytest.param(Model(dtype=F16, rope=0, rank=32), 1, marks=slow),
+        pytest.param(Model(cache_scale=0.75, padding=3), 65, marks=slow),
+        pytest.param(Model(2, 192, 64, 128, 1024), 65, marks=slow),
+    ],
+)
+@pytest.mark.parametrize("chunks", [None, {}], ids=["absorbed", "mixed"])
+def test_both_forms_match_the_formula(backend, model, window, chunks):
+    check(backend, MIXED, model, window, chunks)
+
+
+@pytest.mark.parametrize("chunks", [pytest.param(None, marks=slow), {}], ids=["absorbed", "mixed"])
+def test_holes_are_not_attended(backend, chunks):
+    check(backend, HOLES, Model(padding=8), 40, chunks)
+
+
+@pytest.mark.parametrize(
+    ("batch", "model", "window"),
+    [
+        (DRAFTS, Model(heads=40, cache_scale=2.0), 64),
+        pytest.param(DECODES, Model(heads=80), 100, marks=slow),
+        pytest.param(DECODES, Model(dtype=F32, cache_scale=2.0), None, marks=slow),
+        pytest.param(Paged((1, 2), (5000, 4200)), Model(), None, marks=slow),
+        pytest.param(HOLES, Model(dtype=F16, rope=0), None, marks=slow),
+    ],
+)
+def test_latent_attention(backend, batch, model, window):
+    _, _, cache, rows = model.arrays(batch, window)
+    shape = (sum(batch.lengths), model.heads, model.rank + model.rope)
+    q, options = normal(np.random.default_rng(1), *shape, dtype=model.dtype), {"window": window}
+    options |= {"rank": model.rank, "scale": 0.15}
+    op = jitted(rj.latent_attention, cache_scale=model.cache_scale, backend=backend, **options)
+
+    def oracle(request, own, present):
+        return oracles.latent_attention(q[own], rows[request], present=present, **options)
+
+    batch.check(op(batch.padded(q), cache, batch.plan()), oracle, model.dtype)
+
+
+@pytest.mark.parametrize(
+    "chunks",
+    [
+        {"workspace": 80},
+        pytest.param({"workspace": 72, "decode_tokens": 0}, marks=slow),
+        pytest.param({"workspace": 5, "decode_tokens": 70}, marks=slow),
+        pytest.param({"decode_tokens": 2}, marks=slow),
+    ],
+    ids=str,
+)
+def test_the_workspace_and_the_threshold_do_not_matter(backend, chunks):
+    check(backend, MIXED, Model(dtype=F32), 40, chunks)
+
+
+@slow
+@pytest.mark.parametrize("page_size", [1, 5, 64, 128])
+def test_page_size_and_order_do_not_matter(backend, page_size):
+    batch = dataclasses.replace(MIXED, page_size=page_size)
+    first = check(backend, batch, Model(), 40, {})
+    assert same_bits(first, check(backend, dataclasses.replace(batch, seed=1), Model(), 40, {}))
+
+
+def test_upper_bounds_give_the_same_bits_and_low_ones_the_same_result(backend):
+    def run(change):
+        computed = np.maximum(np.add(MIXED.computed, change), 0)
+        return check(backend, MIXED, Model(padding=8), 40, {"computed": computed})
+
+    assert same_bits(run(0), run(9))
+    run(-100)
+
+
+@slow
+def test_chunks_of_another_batch_give_the_same_result(backend):
+    q, up, cache, _ = Model(dtype=F32).arrays(MIXED, 40)
+    op = jitted(rj.mla_prefill, rope_dim=8, window=40, backend=backend)
+    arrays = (MIXED.padded(q), up, cache, MIXED.plan())
+    options = {"window": 40, "workspace": 80}
+    other = rj.plan_mla_chunks([9, 80, 5], capacity=MIXED.capacity, **options)
+    assert_close(op(*arrays, other), op(*arrays, MIXED.chunks(**options)))
+
+
+def test_a_capacity_compiles_once_however_it_falls_into_chunks():
+    q, up, cache, _ = Model().arrays(MIXED)
+    chex.clear_trace_counter()
+
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def step(plan, chunks):
+        return rj.mla_prefill(MIXED.padded(q), up, cache, plan, chunks, rope_dim=8, window=40)
+
+    counts = []
+    for lengths in ([], [1, 1], [30, 30], [45] * 2 + [1]):
+        table = [[-1] * 3] * len(lengths)
+        plan = rj.plan_batch(lengths, page_table=table, capacity=MIXED.capacity)
+        chunks = rj.plan_mla_chunks(lengths, window=40, workspace=80, capacity=MIXED.capacity)
+        assert not step(plan, chunks).any()
+        counts.append(int(chunks.count))
+    assert counts == [0, 0, 1, 2]
+
+
+@slow
+def test_fp8_queries_are_widened_exactly(backend):
+    q, up, cache, _ = Model().arrays(MIXED, 40)
+    op = jitted(rj.mla_prefill, rope_dim=8, window=40, backend=backend)
+    q, rest = MIXED.padded(q).astype(FP8), (up, cache, MIXED.plan(), MIXED.chunks(window=40))
+    assert same_bits(op(q, *rest), op(q.astype(BF16), *rest))
+
+
+@slow
+def test_a_stack_of_caches_with_other_data_between_pages(backend):
+    q, up, cache, _ = Model().arrays(MIXED, 40)
+    op = jitted(rj.mla_prefill, rope_dim=8, window=40, backend=backend)
+    q, plans = MIXED.padded(q), (MIXED.plan(), MIXED.chunks(window=40))
+    stack = np.full((2, len(cache), 19, cache.shape[-1]), np.nan, BF16)
+    stack[1, :, :16] = cache
+    options = {"rope_dim": 8, "window": 40, "page_stride": 19, "layer": 1, "backend": backend}
+    assert same_bits(
+        jitted(rj.mla_prefill, **options)(q, up, stack, *plans), op(q, up, cache, *plans)
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale", "stride"), [(BF16, None, None), (FP8, 0.5, None), (F16, None, 20)]
+)
+def test_the_write_touches_only_the_used_columns_of_new_rows(backend, dtype, scale, stride):
+    rng, batch = np.random.default_rng(0), HOLES
+    new = normal(rng, sum(batch.lengths), 56, dtype=BF16)
+    new[1, :2] = 1e4, -1e4
+    stack = normal(rng, 2, batch.capacity.pages, stride or 16, 61, dtype=dtype)
+    write = jitted(rj.write_latent_cache, cache_scale=scale, page_stride=stride, backend=backend)
+    after = write(*np.split(batch.padded(new), [48], axis=1), stack, batch.plan(), layer=1)
+
+    stored = np.clip(new.astype(F32) / scale, -448, 448) if scale else new
+    for request, rows in enumerate(row_slices(batch.lengths)):
+        slots = batch.slots(request)[batch.computed[request] :]
+        page, offset = np.divmod(slots[slots >= 0], 16)
+        stack[1, page, offset, :56] = stored[rows][slots >= 0].astype(dtype)
+    assert same_bits(after, stack)
+
+
+def test_a_write_with_no_rotary_key(backend):
+    batch = Paged((2,), (1,), page_size=4)
+    latent, cache = batch.padded(np.full((2, 3), 7, F32)), np.zeros((3, 4, 3), F32)
+    after = rj.write_latent_cache(latent, None, cache, batch.plan(), backend=backend)
+    cache[batch.table[0][0], 1:3] = 7
+    assert same_bits(after, cache)

@@ -1,0 +1,106 @@
+import numpy as np
+import pytest
+
+import recurrent_jax as rj
+from tests import oracles
+from tests.ops.test_mla import Model
+from tests.paging import MIXED
+from tests.support import BF16, F16, F32, FP8, assert_close, jitted, normal, same_bits
+
+
+@pytest.mark.parametrize(
+    ("options", "rows", "count"),
+    [
+        ({}, [10, 21, -1, -1], 2),
+        ({"page_stride": 10}, [22, 51, -1, -1], 2),
+        ({"compact": False}, [10, -1, 21, -1], 4),
+    ],
+)
+def test_a_worked_conversion(backend, options, rows, count):
+    got = rj.sparse_mla_rows(
+        [[6, -1, 1, 9]], [0], [[5, 2]], page_size=4, backend=backend, **options
+    )
+    assert [x.tolist() for x in got] == [[rows], [count]]
+
+
+@pytest.mark.parametrize("k", [1, 77, pytest.param(5000, marks=pytest.mark.slow)])
+def test_conversion_keeps_the_order_and_drops_what_has_no_row(backend, k):
+    rng = np.random.default_rng(0)
+    indices, table = rng.integers(-9, 60, (6, k)), rng.integers(-1, 9, (3, 10))
+    table[0, 1], owners = 2**31 // 7, [2, 0, -1, 1, 3, 0]
+    rows, counts = rj.sparse_mla_rows(
+        indices, owners, table, page_size=5, page_stride=7, backend=backend
+    )
+    for token, owner in enumerate(owners):
+        pages = [
+            (table[owner, x // 5], x % 5) for x in indices[token] if 0 <= x < 50 and 0 <= owner < 3
+        ]
+        valid = [page * 7 + offset for page, offset in pages if 0 <= page < 9]
+        assert rows[token].tolist() == valid + [-1] * (k - len(valid))
+        assert counts[token] == len(valid)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "k", "dtype", "stored"),
+    [
+        (5, 3, 77, BF16, BF16),
+        *[
+            pytest.param(*sizes, marks=pytest.mark.slow)
+            for sizes in [
+                (3, 70, 1, F16, F16),
+                (5, 3, 130, BF16, FP8),
+                (2, 3, 700, F32, F32),
+                (2, 3, 4200, BF16, BF16),
+                (5, 20, 4200, BF16, BF16),
+            ]
+        ],
+    ],
+)
+def test_each_token_attends_its_first_rows(backend, tokens, heads, k, dtype, stored):
+    """Rows repeat, and some are −1 or past the cache. Those after the count hold NaN."""
+    rng = np.random.default_rng(0)
+    q, cache = normal(rng, tokens, heads, 40, dtype=dtype), normal(rng, 300, 47, dtype=stored)
+    cache[:, 40:] = cache[0] = np.nan
+    rows, counts = rng.integers(1, 310, (tokens, k)), rng.integers(k // 2, k + 1, tokens)
+    rows[rng.random(rows.shape) < 0.1], counts[:2] = -1, (0, k)
+    rows[np.arange(k) >= counts[:, None]] = 0
+    options = {"rank": 32, "scale": 0.2, "cache_scale": 1.0 if stored == FP8 else None}
+
+    out = jitted(rj.sparse_latent_attention, backend=backend, **options)(q, cache, rows, counts)
+
+    expected = [
+        oracles.latent_attention(x[None], cache[own[(own > 0) & (own < 300)], :40], 32, scale=0.2)
+        for x, own in zip(q, rows, strict=True)
+    ]
+    assert out.dtype == dtype
+    assert_close(out, np.concatenate(expected), dtype)
+    assert not out[0].any()
+
+
+@pytest.mark.parametrize("compact", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_all_earlier_positions_give_dense_causal_attention(backend, compact):
+    """The cache is one layer of a stack, and other data lies between its pages."""
+    q, up, cache, rows = Model(padding=5).arrays(MIXED)
+    stack = np.full((2, len(cache), 19, cache.shape[-1]), np.nan, BF16)
+    stack[1, :, :16] = cache
+    plan, order = MIXED.plan(), np.random.default_rng(0).permutation(170)
+    indices = np.where(order <= np.asarray(plan.positions)[:, None], order, -1)
+    layout = {"page_size": 16, "page_stride": 19, "compact": compact, "backend": backend}
+    selection = rj.sparse_mla_rows(indices, plan.owners, plan.page_table, **layout)
+
+    op = jitted(rj.sparse_mla, rope_dim=8, layer=np.int32(1), backend=backend)
+    out = op(MIXED.padded(q), up, stack, *selection)
+
+    MIXED.check(out, lambda request, own, _: oracles.mla(q[own], up, rows[request], 8), BF16)
+    if not compact:
+        flat = jitted(rj.sparse_mla, rope_dim=8, backend=backend)
+        assert same_bits(out, flat(MIXED.padded(q), up, stack[1].reshape(-1, 61), selection[0]))
+
+
+@pytest.mark.parametrize("dtype", [BF16, F32])
+def test_a_fully_masked_first_block_does_not_poison_the_softmax(backend, dtype):
+    cache = np.tile(np.arange(8, dtype=dtype)[:, None], 16)
+    rows = np.full((2, 128), -1)
+    rows[0, -2:] = 3, 5
+    op = jitted(rj.sparse_latent_attention, rank=16, scale=1.0, backend=backend)
+    assert op(np.zeros((2, 1, 16), dtype), cache, rows).tolist() == [[[4] * 16], [[0] * 16]]
