@@ -69,7 +69,7 @@ def compile_for(
 
     Mosaic reports a kernel only the first time that a process compiles it.
     """
-    sharding = jax.sharding.SingleDeviceSharding(_device(target))
+    sharding = jax.sharding.SingleDeviceSharding(devices(target)[0])
     specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     with tracing_for(target):
         # The arguments carry the device, so none may be dropped.
@@ -101,7 +101,8 @@ def assemble(target: Target, name: str, ptx: str, shared_bytes: int | None) -> K
 
 
 @functools.cache
-def _device(target: Target) -> Any:
+def devices(target: Target, count: int = 1) -> Any:
+    """GPUs that exist only for the compiler."""
     features = "feature_extension: ACCELERATED_FEATURES" if target.major == 9 else ""
     # XLA's GpuTargetConfigProto. The rates are an H100's, and only guide XLA's own fusions.
     config = f"""
@@ -120,8 +121,8 @@ def _device(target: Target) -> Any:
           device_memory_size: 84929347584 memory_bandwidth: 3352320000000
         }}
     """
-    options = {"target_config": config, "topology": "1x1x1"}
-    return topologies.get_topology_desc(target.kind, "cuda", **options).devices[0]
+    options = {"target_config": config, "topology": f"1x1x{count}"}
+    return topologies.get_topology_desc(target.kind, "cuda", **options).devices
 
 
 def _kernels(target: Target, dump: Path) -> Iterator[Kernel]:

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.launch import Ref
-from pallas_kernels.tiles import Index, divide
+from pallas_kernels.tiles import Index, divide, iota
 
 # The table starts with [FIELDS, requests + 1]. Unused columns, the last included, are empty
 # requests that start at the batch's end. The page table and the slot table follow, by rows;
@@ -104,6 +104,12 @@ class Batch:
             first = (field * (self.requests + 1),)
             table = lax.dynamic_update_slice(table, values.astype(jnp.int32), first)
         return dataclasses.replace(self, table=table)
+
+    def with_own_slots(self) -> "Batch":
+        """The batch in which request i resumes from slot i and writes it, outside a kernel."""
+        slots = iota(self.requests)
+        own = self.with_fields({SOURCE: slots, TARGET: slots, COMPUTED: jnp.ones_like(slots)})
+        return dataclasses.replace(own, per_layer=self.requests, checkpoints=False)
 
     def rows(self, request: Index) -> tuple[Array, Array]:
         return self.field(START, request), self.field(END, request)

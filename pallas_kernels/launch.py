@@ -14,6 +14,7 @@ from pallas_kernels.device import current_device
 Ref: TypeAlias = Any
 
 _INTERPRETING = contextvars.ContextVar("interpreting", default=True)
+_UNMARKED = jax.sharding.ManualAxisType()  # In `shard_map`, the caller says how results vary.
 
 
 def compiling_kernel() -> bool:
@@ -70,7 +71,9 @@ def launch(
         params = compat.pallas_triton().CompilerParams(num_warps=warps, num_stages=stages)
     call = pl.pallas_call(
         body,
-        out_shape=[jax.ShapeDtypeStruct(r.shape, r.dtype) for r in results],
+        out_shape=[
+            jax.ShapeDtypeStruct(r.shape, r.dtype, manual_axis_type=_UNMARKED) for r in results
+        ],
         grid=(programs,),
         input_output_aliases={len(operands) + n: i for n, i in enumerate(updated)},
         compiler_params=params,

@@ -13,12 +13,19 @@ from recurrent_jax.ops.attention.api import (
     relative_attention,
 )
 from recurrent_jax.ops.attention.cache import write_kv_cache
-from recurrent_jax.ops.conv.api import causal_conv, conv_decode, conv_prefill, conv_verify
+from recurrent_jax.ops.conv.api import (
+    causal_conv,
+    conv_decode,
+    conv_prefill,
+    conv_verify,
+    packed_conv,
+)
 from recurrent_jax.ops.delta.api import (
     delta_rule,
     delta_rule_decode,
     delta_rule_prefill,
     delta_rule_verify,
+    packed_delta_rule,
 )
 from recurrent_jax.ops.dispatch import Backend, FallbackWarning, backends_of
 from recurrent_jax.ops.mla.api import latent_attention, mla_decode, mla_prefill, write_latent_cache
@@ -27,7 +34,7 @@ from recurrent_jax.ops.norm import gated_rms_norm
 from recurrent_jax.ops.qkvr.api import log_scaling_factors, qkvr_prep
 from recurrent_jax.ops.recurrence.commit import Records, recoverssm_commit
 from recurrent_jax.ops.recurrence.export import export_checkpoints
-from recurrent_jax.ops.ssd.api import ssd, ssd_decode, ssd_prefill, ssd_verify
+from recurrent_jax.ops.ssd.api import packed_ssd, ssd, ssd_decode, ssd_prefill, ssd_verify
 from recurrent_jax.ops.ssd.state_passing import ssd_state_passing
 from recurrent_jax.plans.capacity import Capacity
 from recurrent_jax.plans.checkpoints import CheckpointPolicy
@@ -42,6 +49,7 @@ from recurrent_jax.plans.commit import (
 from recurrent_jax.plans.mla_chunks import MLAChunk, MLAChunkPlan, plan_mla_chunks
 from recurrent_jax.plans.plan import Plan
 from recurrent_jax.plans.planner import plan_batch
+from recurrent_jax.plans.shards import join_plans
 from recurrent_jax.plans.speculation import recoverssm_request_indices, recoverssm_spec_rows
 from recurrent_jax.plans.tokens import TokenMetadata
 from recurrent_jax.plans.vllm import plan_from_vllm
@@ -75,12 +83,16 @@ __all__ = [
     "delta_rule_verify",
     "export_checkpoints",
     "gated_rms_norm",
+    "join_plans",
     "latent_attention",
     "layers",
     "log_scaling_factors",
     "mla_decode",
     "mla_prefill",
     "packed_attention",
+    "packed_conv",
+    "packed_delta_rule",
+    "packed_ssd",
     "paged_attention",
     "plan_batch",
     "plan_chunks",

@@ -5,6 +5,7 @@ from pathlib import Path
 # Test processes share one GPU, so each gives memory back as soon as it is free.
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
 import jax
 import pytest

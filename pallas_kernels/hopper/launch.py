@@ -146,7 +146,6 @@ def launch(
             ),
         )(*operands)
 
-    @jax.custom_batching.sequential_vmap
     def call(operands: list[Array], updated: list[Array]) -> Any:
         def apply(state: tuple[list[Ref], list[Ref]]) -> None:
             for ref, value in zip(state[0], run(operands, state[1]), strict=True):

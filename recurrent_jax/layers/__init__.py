@@ -9,6 +9,7 @@ from recurrent_jax.layers.loading.pretrained import Pretrained
 from recurrent_jax.layers.mamba2 import Mamba2
 from recurrent_jax.layers.mla import MLA
 from recurrent_jax.layers.rope import Rope
+from recurrent_jax.layers.shards import Shards
 
 __all__ = [
     "KDA",
@@ -21,4 +22,5 @@ __all__ = [
     "Mamba2",
     "Pretrained",
     "Rope",
+    "Shards",
 ]

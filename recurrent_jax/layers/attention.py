@@ -33,6 +33,8 @@ class GroupedHeads(Layer):
     window: int | None = None
     eps: float = 1e-6
 
+    _HEAD_FIELDS = ("heads", "kv_heads")
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_divides("kv_heads", "heads")
@@ -107,4 +109,4 @@ class Attention(GroupedHeads):
         y = merge_heads(y)
         if self.gated:
             y *= jax.nn.sigmoid(project(weights, "z_proj", x))
-        return project(weights, "out_proj", y)
+        return self._project_out(weights, y)

@@ -3,18 +3,18 @@
 import abc
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from recurrent_jax.layers.config import Config
-from recurrent_jax.layers.weights import Arrays, Parameters
+from recurrent_jax.layers.weights import Arrays, Parameters, along, project
 from recurrent_jax.ops.binding import Layer as LayerIndex
-from recurrent_jax.ops.checks import FLOATS, Shapes, as_array, float_dtype, one_of
+from recurrent_jax.ops.checks import FLOATS, Shapes, check_array, float_dtype, one_of
 from recurrent_jax.ops.dispatch import BACKENDS, Backend
 from recurrent_jax.plans.capacity import Capacity
 from recurrent_jax.plans.metadata import Ints, integer
@@ -34,9 +34,13 @@ class Layer(Config, abc.ABC):
 
     Attributes:
         hidden: The channels of its input and output.
+        heads_axis: Set by `Shards`: the mesh axis along which other devices hold the other heads.
     """
 
     hidden: int
+    heads_axis: str | None = None
+
+    _HEAD_FIELDS: ClassVar[tuple[str, ...]]  # The sizes that `Shards` divides.
 
     def init_weights(self, key: Array, *, dtype: DTypeLike = jnp.float32) -> dict[str, Array]:
         """Random weights to train from. Matrices take `dtype`, and the rest are float32."""
@@ -170,18 +174,34 @@ class Layer(Config, abc.ABC):
         backend: Backend,
     ) -> tuple[Array, Cache]: ...
 
+    def _fused_widths(self) -> dict[str, tuple[int, ...]]:
+        """The parts of each matrix whose columns hold several projections side by side."""
+        return {}
+
+    def _project_out(self, weights: Arrays, y: Array) -> Array:
+        if self.heads_axis is None:
+            return project(weights, "out_proj", y)
+        y = lax.psum(project({"out_proj": weights["out_proj"]}, "out_proj", y), self.heads_axis)
+        bias = weights.get("out_proj_bias")
+        return y if bias is None else y + along(bias.astype(y.dtype), y)
+
     def _checked(
         self, shapes: Shapes, weights: Arrays, x: Array, leading: str
     ) -> tuple[Arrays, Array]:
+        self._check_weights(weights)
+        shapes.fix("hidden", self.hidden, self._name("hidden"))
+        arrays = {name: jnp.asarray(array) for name, array in weights.items()}
+        return arrays, shapes.array("x", x, f"{leading} hidden")
+
+    def _check_weights(self, weights: Arrays, *, stacked: bool = False) -> None:
         parameters = self._parameters()
         self._check_names("weights", weights, parameters)
-        arrays = {name: as_array(f"weights[{name!r}]", weights[name], FLOATS) for name in weights}
         for name, (_, shape) in parameters.items():
-            if (given := arrays[name].shape) != shape:
+            check_array(f"weights[{name!r}]", weights[name], FLOATS)
+            if (given := weights[name].shape)[stacked:] != shape:
+                wanted = f"be a stack of shape {shape}" if stacked else f"have shape {shape}"
                 hint = "; pass one layer's, not the stack" * (given[1:] == shape)
-                raise ValueError(f"weights[{name!r}] must have shape {shape}, got {given}{hint}")
-        shapes.fix("hidden", self.hidden, self._name("hidden"))
-        return arrays, shapes.array("x", x, f"{leading} hidden")
+                raise ValueError(f"weights[{name!r}] must {wanted}, got {given}{hint}")
 
     def _checked_step(
         self, weights: Arrays, x: Array, cache: Cache, plan: Plan

@@ -32,6 +32,7 @@ class _DeltaRule(Recurrent):
     key_heads: int | None = None
     eps: float = 1e-6
 
+    _HEAD_FIELDS = ("heads", "key_heads")
     _FORMS = Forms(
         api.delta_rule, api.delta_rule_prefill, api.delta_rule_decode, api.delta_rule_verify
     )

@@ -23,6 +23,7 @@ from recurrent_jax.layers.weights import (
     split_heads,
 )
 from recurrent_jax.ops.packed import narrow_einsum, put, repeat
+from recurrent_jax.ops.varying import vary
 from recurrent_jax.plans.plan import Plan, batch_of
 
 _QUERIES = 64  # Scored at once.
@@ -122,4 +123,4 @@ def choose_paged(
         return put(chosen, *jax.vmap(tile)(i * group + iota(group)))
 
     blank = jnp.full((tokens, min(top_k, context)), -1, jnp.int32)
-    return repeat(cdiv(passed[-1], group), some, blank)
+    return repeat(cdiv(passed[-1], group), some, vary(blank, like=(queries, cache, layer)))

@@ -59,10 +59,15 @@ class Inkling(GroupedHeads):
         shared = self.kv_heads * self.dim
         return self.heads * self.dim, shared, shared, self.heads * self.features
 
+    def _fused_widths(self) -> dict[str, tuple[int, ...]]:
+        return {"qkvr_proj": self._widths()}
+
     def _parameters(self) -> Parameters:
         conv = Parameter("filter", (self.kv_heads * self.dim, self.taps))
+        # A shard's has another rank, so columns that `Shards.place` has not sorted are refused.
+        shard = () if self.heads_axis is None else (1,)
         return {
-            **linear("qkvr_proj", self.hidden, sum(self._widths())),
+            "qkvr_proj": Parameter("matrix", (self.hidden, *shard, sum(self._widths()))),
             **{"k_conv": conv, "v_conv": conv},
             **gains(q_norm=self.dim, k_norm=self.dim),
             **linear("rel_proj", self.features, self.extent),
@@ -73,6 +78,9 @@ class Inkling(GroupedHeads):
         conv = ("conv_pages", self.kv_heads, "conv_page_size", 2 * self.dim)
         return super()._cache_shapes() | {"conv": conv}
 
+    def _project(self, weights: Arrays, x: Array) -> Array:
+        return project({"qkvr": weights["qkvr_proj"].reshape(self.hidden, -1)}, "qkvr", x)
+
     def _scaling(self, positions: Array) -> Array | None:
         if self.log_floor is None:
             return None
@@ -81,7 +89,7 @@ class Inkling(GroupedHeads):
     def _dense(self, weights: Arrays, x: Array, backend: Backend) -> Array:
         inner, shared, *_ = self._widths()
         columns = [inner, inner + shared, inner + 2 * shared]
-        q, k, v, r = jnp.split(project(weights, "qkvr_proj", x), columns, axis=-1)
+        q, k, v, r = jnp.split(self._project(weights, x), columns, axis=-1)
         k, v = (
             split_heads(u + causal_conv(u, weights[name], backend=backend)[0], self.kv_heads)
             for u, name in ((k, "k_conv"), (v, "v_conv"))
@@ -98,7 +106,7 @@ class Inkling(GroupedHeads):
             return jnp.where(distance[None] == index, jnp.take_along_axis(logits, index, -1), 0)
 
         y = biased_attention(q, k, v, bias, r, scale=1 / self.dim, window=self.window)
-        return project(weights, "out_proj", merge_heads(y))
+        return self._project_out(weights, merge_heads(y))
 
     def _step(
         self,
@@ -110,7 +118,7 @@ class Inkling(GroupedHeads):
         backend: Backend,
     ) -> tuple[Array, Cache]:
         q, rel, conv, k, v = qkvr_prep(
-            project(weights, "qkvr_proj", x),
+            self._project(weights, x),
             weights["k_conv"],
             weights["v_conv"],
             weights["q_norm"],
@@ -128,4 +136,4 @@ class Inkling(GroupedHeads):
             backend=backend,
         )
         y = relative_attention(q, rel, k, v, plan, window=self.window, layer=layer, backend=backend)
-        return project(weights, "out_proj", merge_heads(y)), {"k": k, "v": v, "conv": conv}
+        return self._project_out(weights, merge_heads(y)), {"k": k, "v": v, "conv": conv}

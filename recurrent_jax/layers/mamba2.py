@@ -44,6 +44,7 @@ class Mamba2(Recurrent):
     conv_bias: bool = True
     eps: float = 1e-5
 
+    _HEAD_FIELDS = ("heads", "groups")
     _FORMS = Forms(ssd, ssd_prefill, ssd_decode, ssd_verify)
 
     def __post_init__(self) -> None:

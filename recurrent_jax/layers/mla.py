@@ -74,6 +74,8 @@ class MLA(Layer):
     gated: bool = False
     eps: float = 1e-6
 
+    _HEAD_FIELDS = ("heads",)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.rope and self.rope.dim != self.rope_dim:
@@ -210,4 +212,4 @@ class MLA(Layer):
     def _output(self, weights: Arrays, x: Array, y: Array) -> Array:
         if self.gated:
             y *= jax.nn.sigmoid(project(weights, "z_proj", x))[..., None]
-        return project(weights, "out_proj", merge_heads(y))
+        return self._project_out(weights, merge_heads(y))

@@ -152,7 +152,7 @@ class Recurrent(Layer):
             return run(_CONV, f"{name}_conv", (arrays, options))
 
         y = run(self._FORMS, "state", self._operands(weights, x, *map(stream, self._streams())))
-        return project(weights, "out_proj", self._gate(weights, x, y, backend))
+        return self._project_out(weights, self._gate(weights, x, y, backend))
 
 
 class _Pools(NamedTuple):

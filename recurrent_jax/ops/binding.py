@@ -73,6 +73,12 @@ class Binding:
         self.shapes.fix("tokens", plan.capacity.tokens, "plan.capacity.tokens")
         self._stacks = Stacks(self.shapes, layer, stacked=stacked)
 
+    def states(self, initial_state: Any, dims: str, dtype: Any) -> Array:
+        """A state for each request, in place of a pool. They are zeros of `dtype` by default."""
+        self.shapes.fix("requests", self.capacity.requests, "plan.capacity.requests")
+        self.batch = self.batch.with_own_slots()
+        return self.shapes.or_zeros("initial_state", initial_state, f"requests {dims}", dtype)
+
     def pool(self, name: str, pool: Any, dims: str) -> Array:
         """A pool of `[slots, *dims]`, or a stack of them, as one run of slots."""
         if self.capacity.slots is None:

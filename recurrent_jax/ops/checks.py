@@ -54,6 +54,11 @@ class Shapes:
     def optional(self, name: str, value: Any, dims: str, empty: str = "") -> Array | None:
         return None if value is None else self.array(name, value, dims, empty=empty)
 
+    def or_zeros(self, name: str, value: Any, dims: str, dtype: Any) -> Array:
+        if value is None:
+            return jnp.zeros([self[dim] for dim in dims.split()], dtype)
+        return self.array(name, value, dims)
+
     def divides(self, part: str, whole: str) -> None:
         (a, from_a), (b, from_b) = self._known[part], self._known[whole]
         if b % a:
@@ -64,12 +69,16 @@ class Shapes:
 
 
 def as_array(name: str, value: Any, dtypes: Sequence[Any]) -> Array:
+    check_array(name, value, dtypes)
+    return jnp.asarray(value)
+
+
+def check_array(name: str, value: Any, dtypes: Sequence[Any]) -> None:
     if not isinstance(value, jax.Array | np.ndarray | np.generic):
         raise TypeError(f"{name} must be a JAX or NumPy array, got {type(value).__name__}")
     if jax.dtypes.canonicalize_dtype(value.dtype) not in dtypes:
         wanted = "an integer type" if dtypes is INTEGERS else " or ".join(map(str, dtypes))
         raise TypeError(f"{name} must have dtype {wanted}, got {value.dtype}")
-    return jnp.asarray(value)
 
 
 def float_dtype(name: str, value: Any) -> np.dtype:

@@ -14,10 +14,17 @@ import jax
 from pallas_kernels import compat
 from pallas_kernels.device import current_device
 from recurrent_jax.ops.checks import one_of
+from recurrent_jax.ops.transforms import (
+    Implementation,
+    MapBatch,
+    with_derivatives,
+    with_vmap,
+    without_derivatives,
+)
+from recurrent_jax.ops.varying import unmarked, vary
 from recurrent_jax.plans.metadata import is_traced
 
 Backend: TypeAlias = Literal["auto", "reference", "xla", "pallas", "triton", "mosaic"]
-Implementation: TypeAlias = Callable[..., Any]
 
 BACKENDS = get_args(Backend)
 _PORTABLE = ("reference", "xla")
@@ -47,7 +54,9 @@ class Op:
 
     Args:
         limits: Takes the same arrays, and says why the kernels cannot, or returns None.
-        differentiable: Whether the kernels take their derivatives from `xla`.
+        derivative: The formula through which the op is differentiated, on every backend but
+            `reference`. For an op that only serves, the name of the call to use instead.
+        map_batch: Finds the arrays that have a batch axis, into which `vmap` merges its own.
     """
 
     def __init__(
@@ -55,13 +64,14 @@ class Op:
         name: str,
         implementations: Mapping[str, Implementation],
         *,
+        derivative: Implementation | str,
         limits: Callable[..., str | None] = lambda *_: None,
         hopper: Hopper | None = None,
-        differentiable: bool = False,
+        map_batch: MapBatch | None = None,
     ) -> None:
         self._name, self._hopper = name, hopper
         self._implementations = {**implementations, **({"mosaic": hopper.run} if hopper else {})}
-        self._limits, self._differentiable = limits, differentiable
+        self._limits, self._derivative, self._map_batch = limits, derivative, map_batch
         self._jitted = functools.lru_cache(maxsize=256)(self._jit)
 
     def __call__(self, backend: str, *arrays: Any, **options: Any) -> Any:
@@ -110,22 +120,29 @@ class Op:
 
     def _jit(self, backend: str, **options: Any) -> Implementation:
         """A jitted function whose name records the choice, in jaxprs and in profiles."""
-        run = functools.partial(self._implementations[backend], **options)
-        if backend not in _PORTABLE:
-            formula = functools.partial(self._implementations["xla"], **options)
-            run = _with_derivatives(run, formula if self._differentiable else self._refuse)
+        implementation = self._implementations[backend]
+
+        def plain(*arrays: Any) -> Any:
+            operands = arrays if backend in _PORTABLE else unmarked(arrays)
+            return vary(implementation(*operands, **options), like=arrays)
+
+        run: Implementation = plain
+        mapped = with_vmap(plain, self._map_batch, lambda *x: not self._obstacle(backend, x))
+        if isinstance(self._derivative, str):
+            run = without_derivatives(
+                plain if backend in _PORTABLE else mapped,
+                f"{self._name} is for inference, and has no derivative; "
+                f"train with {self._derivative}",
+            )
+        elif backend != "reference" and implementation is not self._derivative:
+            run = with_derivatives(mapped, functools.partial(self._derivative, **options))
 
         def call(*arrays: Any) -> Any:
             with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-                return run(*arrays)
+                return run(*vary(arrays, like=arrays))
 
         call.__name__ = call.__qualname__ = f"{_PREFIX}{self._name}.{backend}"
         return jax.jit(call)
-
-    def _refuse(self, *_: Any) -> Any:
-        raise NotImplementedError(
-            f"{self._name} is for inference, and has no derivative; the dense ops have one"
-        )
 
 
 def backends_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[tuple[str, str]]:
@@ -156,12 +173,6 @@ def _depth_of_caller() -> int:
     return 1 + len(
         list(itertools.takewhile(lambda name: name.startswith(f"{_PREFIX}ops"), modules))
     )
-
-
-def _with_derivatives(kernel: Implementation, formula: Implementation) -> Any:
-    wrapped = jax.custom_jvp(lambda *arrays: kernel(*arrays))
-    wrapped.defjvp(lambda primals, tangents: jax.jvp(formula, primals, tangents))
-    return wrapped
 
 
 def _on_device_of(arrays: tuple[Any, ...]) -> contextlib.AbstractContextManager[Any]:

@@ -70,5 +70,6 @@ _NORM = Op(
     "gated_rms_norm",
     {"reference": _formula, "xla": _formula, "pallas": kernels.gated_rms_norm},
     limits=_limits,
-    differentiable=True,
+    derivative=_formula,
+    map_batch=lambda fn, x, gate, weight: (fn(x), fn(gate), weight),
 )

@@ -1,14 +1,15 @@
 """Pools and packed rows in plain `jax.numpy`, for the `reference` and `xla` backends."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.batch import Batch, Slots
+from pallas_kernels.batch import Batch, Slots, owners
 from pallas_kernels.tiles import cdiv, iota
+from recurrent_jax.ops.varying import vary
 
 _Carry = TypeVar("_Carry")
 _GROUP = 8
@@ -49,7 +50,8 @@ def every_request(batch: Batch) -> Array:
 
 def repeat(count: Array, body: Callable[[Array, _Carry], _Carry], carry: _Carry) -> _Carry:
     """A loop whose length is known only on the device."""
-    result: _Carry = lax.fori_loop(jnp.int32(0), count.astype(jnp.int32), body, carry)
+    first, carry = vary((jnp.int32(0), carry), like=count)
+    result: _Carry = lax.fori_loop(first, count.astype(jnp.int32), body, carry)
     return result
 
 
@@ -64,6 +66,45 @@ def over_requests(batch: Batch, body: Callable[[Array, _Carry], _Carry], carry: 
         return body(jnp.minimum(i * size + iota(size), batch.requests), carry)
 
     return repeat(cdiv(batch.count, size), group, carry)
+
+
+def without_padding(batch: Batch, x: Array) -> Array:
+    """`x` with zeros in its padding rows, where NaN would reach the parameters' gradients."""
+    return keep(iota(len(x)) < batch.tokens, x)
+
+
+class Tiling(NamedTuple):
+    """Each request's rows in tiles of its own, as many as the capacity could need.
+
+    So a loop over them has a static length, which reverse-mode differentiation needs.
+    """
+
+    request: Array  # [tiles]. Spare tiles get the table's last column, which is empty.
+    rows: Array  # [tiles, size]
+    valid: Array
+    places: Array  # [tokens]: each row's place in the flattened tiles; −1 for padding.
+
+    @classmethod
+    def of(cls, batch: Batch, tokens: int, size: int) -> "Tiling":
+        most = min(
+            (tokens + batch.requests * (size - 1)) // size,
+            batch.requests * -(-batch.longest // size),
+        )
+        start, end = batch.rows(iota(batch.requests + 1))
+        counts = cdiv(end - start, size)
+        passed = jnp.cumsum(counts, dtype=jnp.int32)
+        offset = start - (passed - counts) * size
+        request = jnp.searchsorted(passed[:-1], iota(most), side="right", method="scan_unrolled")
+        rows = offset[request, None] + iota(most * size).reshape(most, size)
+        row = iota(tokens)
+        places = jnp.where(row < batch.tokens, row - offset[owners(batch, row)], -1)
+        return cls(request, rows, rows < end[request, None], places)
+
+    def split(self, x: Array) -> Array:
+        return take(x, self.rows, self.valid)
+
+    def join(self, tiles: Array) -> Array:
+        return take(lax.collapse(tiles, 0, 2), self.places, self.places >= 0)
 
 
 def split_time(x: Array, size: int) -> Array:

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -126,3 +126,12 @@ def first_repeat(values: NDArray[np.integer]) -> int | None:
     ordered.sort()
     i = first_where(ordered[1:] == ordered[:-1])
     return None if i is None else int(ordered[i])
+
+
+def check_unjoined(name: str, table: Any, size: int) -> None:
+    """Or every device would follow the first shard's plan."""
+    if len(table) != size:
+        raise ValueError(
+            f"{name} holds the tables of {len(table) / size:g} shards, not one: give jax.shard_map "
+            "the spec P(axis) for the result of join_plans, and P() for a lone plan"
+        )

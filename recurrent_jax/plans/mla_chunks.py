@@ -14,6 +14,7 @@ from recurrent_jax.plans.capacity import MAX_TOKENS, Capacity, check_fits
 from recurrent_jax.plans.metadata import (
     MAX_POSITION,
     Ints,
+    check_unjoined,
     counts,
     device_vector,
     first_where,
@@ -65,7 +66,7 @@ class MLAChunkPlan:
     @property
     def count(self) -> Int[Array, ""]:
         """The number of chunks."""
-        return jnp.asarray(self._table)[_COUNT, 0]
+        return _table_of(self)[_COUNT, 0]
 
     def refine(self, computed: Ints) -> "MLAChunkPlan":
         """The same chunks with the true `computed`, one for each request of the capacity.
@@ -77,7 +78,7 @@ class MLAChunkPlan:
 
     def chunk(self, index: int | Array) -> MLAChunk:
         """A chunk's fields. `index` may be traced; from `count` on, chunks are empty."""
-        table, size = jnp.asarray(self._table), self.capacity.requests
+        table, size = _table_of(self), self.capacity.requests
         bounds = table[_BOUNDS, jnp.clip(index + iota(2), 0, size)]
         request = jnp.minimum(bounds[0] + iota(size), size)
         lengths, computed, planned = (
@@ -176,5 +177,10 @@ def _keys(lengths: Array, computed: Array, window: int | None) -> Array:
     return lengths + (computed if window is None else jnp.minimum(computed, window - 1))
 
 
+def _table_of(chunks: MLAChunkPlan) -> Array:
+    check_unjoined("chunks", chunks._table, _COUNT + 1)
+    return jnp.asarray(chunks._table)
+
+
 def _replaced(chunks: MLAChunkPlan, row: int, values: Array) -> MLAChunkPlan:
-    return dataclasses.replace(chunks, _table=jnp.asarray(chunks._table).at[row, :-1].set(values))
+    return dataclasses.replace(chunks, _table=_table_of(chunks).at[row, :-1].set(values))

@@ -14,8 +14,8 @@ from pallas_kernels.commit_plan import destinations
 from pallas_kernels.qkvr.problem import Tokens
 from pallas_kernels.tiles import div, iota
 from recurrent_jax.plans.capacity import Capacity
-from recurrent_jax.plans.metadata import MAX_POSITION, Ints, device_vector
-from recurrent_jax.plans.tokens import TokenMetadata, offsets, recomputed
+from recurrent_jax.plans.metadata import MAX_POSITION, Ints, check_unjoined, device_vector
+from recurrent_jax.plans.tokens import TokenMetadata, count_entries, offsets, recomputed
 
 
 @jax.tree_util.register_dataclass
@@ -144,6 +144,7 @@ def batch_of(plan: Plan) -> Batch:
     if not isinstance(plan, Plan):
         raise TypeError(f"plan must be a Plan from plan_batch, got {type(plan).__name__}")
     capacity = plan.capacity
+    check_unjoined("plan", plan._table, offsets(capacity)[0] + count_entries(capacity))
     return Batch(
         jnp.asarray(plan._table),
         requests=capacity.requests,
@@ -162,7 +163,7 @@ def tokens_of(plan: Plan) -> Tokens:
     if capacity.conv_pages_per_request is None:
         raise ValueError("plan has no conv pages: give plan_batch `conv_table`")
     starts = offsets(capacity)
-    arrays = (jnp.asarray(plan._table),) * len(starts)
+    arrays = (batch_of(plan).table,) * len(starts)
     return Tokens(arrays, starts, capacity.requests, capacity.conv_pages_per_request)
 
 

@@ -63,7 +63,7 @@ def test_a_decode_step_compiles_to_one_cuda_graph_that_copies_no_weight_or_pool(
     work = dataclasses.replace(work, pattern=work.pattern[-2:], repeats=1)
     program = workloads.stack_program(work, work.batches["decode"], "auto", scan=False)
     arguments = program.caches, program.arrays, program.plan
-    sharding = jax.sharding.SingleDeviceSharding(offline._device(offline.H100))
+    sharding = jax.sharding.SingleDeviceSharding(offline.devices(offline.H100)[0])
     specs = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments
     )

@@ -78,6 +78,9 @@ VALID = {
     rj.delta_rule_prefill: DELTA | {"pool": ones(3, 4, 2, 5), "plan": PLAN},
     rj.causal_conv: {"x": ones(1, 6, 8), "weight": ones(8, 4)},
     rj.conv_prefill: CONV,
+    rj.packed_conv: {"x": ones(6, 8), "weight": ones(8, 4), "plan": BARE},
+    rj.packed_ssd: SSD | {"plan": BARE},
+    rj.packed_delta_rule: DELTA | {"plan": BARE},
     rj.ssd: {name: x if name == "A" else x[None] for name, x in SSD.items()},
     rj.ssd_prefill: SSD | {"pool": ones(3, 4, 2, 5), "plan": PLAN},
     rj.ssd_state_passing: {"states": ones(2, 4, 9), "dA_cumsum": ones(4, 2, 8), "seq_idx": [0, 1]},
@@ -89,6 +92,15 @@ VALID = {
 }
 
 BAD_VALUES = [
+    (rj.packed_ssd, {"initial_state": ones(1, 4, 2, 5)}, "requests comes from plan.capacity"),
+    (rj.packed_conv, {"initial_state": ones(2, 4, 8)}, "history comes from weight's taps"),
+    (rj.packed_delta_rule, {"plan": rj.join_plans([BARE] * 2)}, "tables of 2 shards"),
+    (rj.qkvr_prep, {"plan": rj.join_plans([QKVR["plan"]] * 3)}, "tables of 3 shards"),
+    (rj.mla_prefill, {"chunks": rj.join_plans([CHUNKS] * 2)}, "chunks holds the tables of 2"),
+    *(
+        (op, {"sequence_axis": "time"}, "sequence_axis must name a mesh axis.*'time'")
+        for op in (rj.causal_conv, rj.ssd, rj.delta_rule)
+    ),
     (rj.write_latent_cache, {"cache": ones(3, 4, 7)}, "rows of 7 columns.*take 8"),
     (rj.write_latent_cache, {"cache": ones(3, 4, 9, dtype=FP8)}, "cache_scale is needed"),
     (rj.write_latent_cache, {"page_stride": 3}, "page_stride must be at least 4"),
@@ -236,14 +248,6 @@ def test_strict_promotion_rules_are_no_obstacle(op, backend):
     arguments = {n: x.astype(BF16) if hasattr(x, "dtype") else x for n, x in VALID[op].items()}
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         assert rj.backends_of(op, **arguments, backend=backend) == [(op.__name__, backend)]
-
-
-def test_a_serving_kernel_says_that_it_has_no_derivative():
-    def loss(q):
-        return rj.packed_attention(**VALID[rj.packed_attention] | {"q": q}, backend="pallas").sum()
-
-    with pytest.raises(NotImplementedError, match="packed_attention is for inference"):
-        jax.grad(loss)(ones(6, 4, 8))
 
 
 def test_decode_ops_refuse_a_plan_that_allows_prefills():

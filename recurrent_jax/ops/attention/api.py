@@ -12,10 +12,11 @@ from pallas_kernels.attention import flash
 from pallas_kernels.attention.problem import Inputs, Mask
 from pallas_kernels.batch import dense_batch
 from recurrent_jax.ops.attention import reference, tiled
-from recurrent_jax.ops.attention.cache import Scale, bind_caches
+from recurrent_jax.ops.attention.cache import TRAIN, Scale, bind_caches
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import FLOATS, Shapes, flag, positive
-from recurrent_jax.ops.dispatch import Backend, Hopper, Implementation, Op
+from recurrent_jax.ops.dispatch import Backend, Hopper, Op
+from recurrent_jax.ops.transforms import Implementation
 from recurrent_jax.plans.metadata import window_size
 from recurrent_jax.plans.plan import Plan
 
@@ -75,6 +76,8 @@ def packed_attention(
     backend: Backend = "auto",
 ) -> Result:
     """`attention` within each packed request. The plan's `key_lengths` say whose keys are whose.
+
+    It is differentiable.
 
     Returns:
         `[tokens, heads, v_dim]`, zero for padding rows; with `return_lse`, that and the LSE as
@@ -198,8 +201,12 @@ _HOPPER = Hopper(
     functools.partial(flash.attention, hopper=True), flash.hopper_obstacle, flash.hopper_is_faster
 )
 _PACKED, _PAGED, _RELATIVE = (
-    Op(name, RAGGED, limits=flash.obstacle, hopper=_HOPPER)
-    for name in ("packed_attention", "paged_attention", "relative_attention")
+    Op(name, RAGGED, derivative=derivative, limits=flash.obstacle, hopper=_HOPPER)
+    for name, derivative in (
+        ("packed_attention", tiled.documents),
+        ("paged_attention", TRAIN),
+        ("relative_attention", "layers.Inkling.dense"),
+    )
 )
 _DENSE = Op(
     "attention",
@@ -210,5 +217,6 @@ _DENSE = Op(
     },
     limits=flash.obstacle,
     hopper=_HOPPER._replace(run=functools.partial(_as_packed, _HOPPER.run)),
-    differentiable=True,
+    derivative=tiled.dense,
+    map_batch=lambda fn, inputs: (jax.tree.map(fn, inputs),),
 )

@@ -118,13 +118,15 @@ def _kernel(
     return [x.reshape(cache.shape) for x, cache in zip(written, caches, strict=True)]
 
 
-def write_op(name: str) -> Op:
+def write_op(name: str, train: str) -> Op:
     """Takes the new rows, their caches, the caches' scales, and the batch."""
 
     def limits(new: Sequence[Array], caches: Sequence[Array], *_: Any) -> str | None:
         return fp8.obstacle(caches, [x.shape[-1] for x in new])
 
-    return Op(name, {"reference": _scatter, "xla": _scatter, "pallas": _kernel}, limits=limits)
+    backends = {"reference": _scatter, "xla": _scatter, "pallas": _kernel}
+    return Op(name, backends, derivative=train, limits=limits)
 
 
-_WRITE = write_op("write_kv_cache")
+TRAIN = "attention or packed_attention"
+_WRITE = write_op("write_kv_cache", TRAIN)

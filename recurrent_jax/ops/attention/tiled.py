@@ -14,6 +14,7 @@ from pallas_kernels.batch import Batch
 from pallas_kernels.tiles import cdiv, iota
 from recurrent_jax.ops.attention.keys import bias, gather
 from recurrent_jax.ops.packed import (
+    Tiling,
     einsum,
     every_request,
     keep,
@@ -23,6 +24,7 @@ from recurrent_jax.ops.packed import (
     split_time,
     take,
 )
+from recurrent_jax.ops.varying import vary
 
 _QUERIES, _KEYS = 64, 128
 _Results: TypeAlias = tuple[Array, Array | None]  # The output, and the LSE as [tokens, heads].
@@ -91,6 +93,32 @@ def dense(
     return out, lse.swapaxes(1, 2) if with_lse else None
 
 
+def documents(
+    inputs: Inputs, batch: Batch, *, mask: Mask, scale: float, with_lse: bool
+) -> tuple[Array, Array | None]:
+    """`ragged` on packed keys, in a form that reverse mode can differentiate.
+
+    Each tile reads as many keys as its window could hold. With none, that is all the rows of `k`.
+    """
+    size = min(_QUERIES, batch.longest)
+    tiling, span = Tiling.of(batch, len(inputs.q), size), mask.span(size, len(inputs.k))
+
+    @jax.checkpoint
+    def attend(tile: tuple[Array, ...]) -> tuple[Array, Array]:
+        q, request, rows, valid = tile
+        count = key_count(batch, request)
+        own = count - (batch.rows(request)[1] - rows)
+        low, high = mask.reach(own[0], own[-1], count)
+        position = low + iota(span)
+        k, v, present = gather(inputs, batch, request, position, position < high)
+        visible = mask.sees(own[:, None], position) & present & valid[:, None]
+        return _Softmax.empty(q, *v.shape[1:]).add(q, k, v, visible, scale).result(q)
+
+    out, lse = lax.map(attend, (tiling.split(inputs.q), tiling.request, tiling.rows, tiling.valid))
+    lse = jnp.where(tiling.places >= 0, tiling.join(lse).T, -jnp.inf)
+    return tiling.join(out), lse if with_lse else None
+
+
 def ragged(
     inputs: Inputs, batch: Batch, *, mask: Mask, scale: float, with_lse: bool
 ) -> tuple[Array, Array | None]:
@@ -128,7 +156,7 @@ def _fill(results: _Results, inputs: Inputs, batch: Batch, mask: Mask, scale: fl
             return softmax.add(q, k, v, mask.sees(own[:, None], position) & present, scale, extra)
 
         blocks = jnp.where(active, cdiv(jnp.maximum(high - low, 0), block), 0)
-        empty = _Softmax.empty(q, inputs.k.shape[1], inputs.v_dim)
+        empty = vary(_Softmax.empty(q, inputs.k.shape[1], inputs.v_dim), like=q)
         return rows, valid, *repeat(blocks, fold, empty).result(q)
 
     def store(carry: _Results, tile: tuple[Array, ...]) -> _Results:
@@ -147,5 +175,5 @@ def _fill(results: _Results, inputs: Inputs, batch: Batch, mask: Mask, scale: fl
     size = min(_QUERIES, batch.longest)
     tiles = jnp.where(end - start > 1, cdiv(end - start, size), 0)
     passed = jnp.cumsum(tiles, dtype=jnp.int32)
-    results = over_requests(batch, decodes, results)
+    results = over_requests(batch, decodes, vary(results, like=inputs))
     return repeat(passed[-1], prefills, results) if size > 1 else results

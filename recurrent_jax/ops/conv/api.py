@@ -1,8 +1,8 @@
 """The public convolution ops."""
 
+from collections.abc import Hashable
 from typing import Any, Literal
 
-import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
@@ -14,9 +14,10 @@ from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import Shapes, one_of
 from recurrent_jax.ops.conv import formula
 from recurrent_jax.ops.dispatch import Backend, Op
+from recurrent_jax.ops.sequence import Axis
 from recurrent_jax.plans.plan import Plan
 
-_ACTIVATIONS = (None, "silu")
+_ACTIVATIONS: tuple[Literal["silu"] | None, ...] = (None, "silu")
 
 
 def causal_conv(
@@ -26,6 +27,7 @@ def causal_conv(
     bias: Float[Array, " channels"] | None = None,
     activation: Literal["silu"] | None = None,
     initial_state: Float[Array, "batch taps-1 channels"] | None = None,
+    sequence_axis: Hashable | None = None,
     backend: Backend = "auto",
 ) -> tuple[Float[Array, "batch time channels"], Float[Array, "batch taps-1 channels"]]:
     """Causal depthwise convolution: y[t] = φ(bias + Σⱼ weight[:, j]·e[t + j]), e = state ‖ x.
@@ -34,6 +36,8 @@ def causal_conv(
         weight: The oldest tap comes first.
         activation: φ.
         initial_state: The inputs before `x`, oldest first; zeros by default.
+        sequence_axis: Inside `jax.shard_map`, the mesh axis over which time is cut. The initial
+            and final states are the whole sequence's, the same on every device.
 
     Returns:
         y, and the last `taps − 1` inputs in the dtype of `initial_state`, or else of `x`.
@@ -41,13 +45,51 @@ def causal_conv(
     shapes = Shapes()
     inputs = _inputs(shapes, "batch time", x, weight, bias)
     shapes.fix("history", shapes["taps"] - 1, "weight's taps − 1")
-    state = shapes.optional("initial_state", initial_state, "batch history channels")
-    if state is None:
-        state = jnp.zeros((shapes["batch"], shapes["history"], shapes["channels"]), inputs.x.dtype)
-    y, state = _DENSE(
-        backend, inputs, state, activation=one_of("activation", activation, _ACTIVATIONS)
+    state = shapes.or_zeros(
+        "initial_state", initial_state, "batch history channels", inputs.x.dtype
     )
-    return y, state
+    activation = one_of("activation", activation, _ACTIVATIONS)
+    if sequence_axis is None:
+        y, state = _DENSE(backend, inputs, state, activation=activation)
+        return y, state
+    axis, history = Axis.named(sequence_axis), shapes["history"]
+    if shapes["time"] < history:
+        raise ValueError(
+            f"with sequence_axis, x needs {history} tokens on each device for weight's "
+            f"{history + 1} taps, got {shapes['time']}"
+        )
+    state = axis.shift(inputs.x[:, -history:].astype(state.dtype), state)
+    y, state = _DENSE(backend, inputs, state, activation=activation)
+    return y, axis.last(state)
+
+
+def packed_conv(
+    x: Float[Array, "tokens channels"],
+    weight: Float[Array, "channels taps"],
+    plan: Plan,
+    *,
+    bias: Float[Array, " channels"] | None = None,
+    activation: Literal["silu"] | None = None,
+    initial_state: Float[Array, "requests taps-1 channels"] | None = None,
+    backend: Backend = "auto",
+) -> tuple[Float[Array, "tokens channels"], Float[Array, "requests taps-1 channels"]]:
+    """`causal_conv` within each packed request, with no pool. It is differentiable.
+
+    Only the plan's lengths are read.
+
+    Args:
+        initial_state: One for each request of the capacity; zeros by default.
+
+    Returns:
+        y, which is zero for padding rows, and the final states. An empty request keeps its own.
+    """
+    binding = Binding(plan)
+    inputs = _inputs(binding.shapes, "tokens", x, weight, bias)
+    binding.shapes.fix("history", binding.shapes["taps"] - 1, "weight's taps − 1")
+    states = binding.states(initial_state, "history channels", inputs.x.dtype)
+    activation = one_of("activation", activation, _ACTIVATIONS)
+    y, states = _DOCUMENTS(backend, inputs, states, binding.batch, activation=activation)
+    return y, states
 
 
 def conv_prefill(
@@ -165,16 +207,23 @@ def _limits(inputs: Inputs, *_: Any) -> str | None:
 
 
 _PACKED = {"reference": formula.packed, "xla": formula.packed}
-_PREFILL = Op("conv_prefill", {**_PACKED, "pallas": kernels.prefill}, limits=_limits)
-_DECODE = Op("conv_decode", {**_PACKED, "pallas": kernels.decode}, limits=_limits)
+_RAGGED = {**_PACKED, "pallas": kernels.prefill}
+_TRAIN = "causal_conv or packed_conv"
+_DOCUMENTS = Op("packed_conv", _RAGGED, derivative=formula.packed, limits=_limits)
+_PREFILL = Op("conv_prefill", _RAGGED, derivative=_TRAIN, limits=_limits)
+_DECODE = Op(
+    "conv_decode", {**_PACKED, "pallas": kernels.decode}, derivative=_TRAIN, limits=_limits
+)
 _VERIFY = Op(
     "conv_verify",
     {"reference": formula.verify, "xla": formula.verify, "pallas": kernels.verify},
+    derivative=_TRAIN,
     limits=lambda inputs, _, batch: _limits(inputs) or window_obstacle(batch),
 )
 _DENSE = Op(
     "causal_conv",
     {"reference": formula.dense, "xla": formula.dense, "pallas": _dense_kernel},
     limits=_limits,
-    differentiable=True,
+    derivative=formula.dense,
+    map_batch=lambda fn, inputs, state: (inputs._replace(x=fn(inputs.x)), fn(state)),
 )

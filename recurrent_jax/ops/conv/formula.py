@@ -8,7 +8,7 @@ from jax import Array, lax
 from pallas_kernels.batch import START, Batch, owners
 from pallas_kernels.conv import Filter, Inputs
 from pallas_kernels.tiles import iota
-from recurrent_jax.ops.packed import every_request, float32, keep, put_first
+from recurrent_jax.ops.packed import every_request, float32, keep, put_first, without_padding
 
 
 def dense(inputs: Inputs, state: Array, *, activation: str | None) -> tuple[Array, Array]:
@@ -47,7 +47,7 @@ def _convolve(
     inputs: Inputs, pool: Array, batch: Batch, activation: str | None
 ) -> tuple[Array, Callable[[Array, Array], Array], Array]:
     """y; a reader of each request's history ‖ x by packed row; and the pool to write to."""
-    x = inputs.x.astype(pool.dtype)
+    x = without_padding(batch, inputs.x).astype(pool.dtype)
     width = inputs.weight.shape[1] - 1
     slots, start = batch.slots(every_request(batch)), batch.column(START)
     history = keep(slots.resumes, pool[slots.source, :width])

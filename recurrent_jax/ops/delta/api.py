@@ -1,5 +1,7 @@
 """The public delta-rule ops."""
 
+from collections.abc import Hashable
+
 from jax import Array
 from jaxtyping import Float
 
@@ -31,6 +33,7 @@ def delta_rule(
     activate_beta: bool = True,
     negative_eigenvalues: bool = False,
     initial_state: Float[Array, "batch heads value_dim key_dim"] | None = None,
+    sequence_axis: Hashable | None = None,
     backend: Backend = "auto",
 ) -> tuple[
     Float[Array, "batch time heads value_dim"], Float[Array, "batch heads value_dim key_dim"]
@@ -53,6 +56,8 @@ def delta_rule(
         normalize_qk, activate_gate, activate_beta: Off, they take q̂ and k̂, g ≤ 0, or β as given.
         negative_eigenvalues: Makes β = 2·σ(beta).
         initial_state: Zeros by default.
+        sequence_axis: Inside `jax.shard_map`, the mesh axis over which time is cut. The initial
+            and final states are the whole sequence's, the same on every device.
 
     Returns:
         o in the dtype of `v`, and the final state in that of `initial_state`, or else float32.
@@ -62,7 +67,46 @@ def delta_rule(
     rule = _rule(
         inputs, lower_bound, scale, normalize_qk, activate_gate, activate_beta, negative_eigenvalues
     )
-    return _FAMILY.dense(backend, shapes, inputs, initial_state, rule)
+    return _FAMILY.dense(backend, shapes, inputs, initial_state, rule, sequence_axis)
+
+
+def packed_delta_rule(
+    q: Float[Array, "tokens key_heads key_dim"],
+    k: Float[Array, "tokens key_heads key_dim"],
+    v: Float[Array, "tokens heads value_dim"],
+    gate: Float[Array, "tokens heads *key_dim"],
+    beta: Float[Array, "tokens heads"],
+    plan: Plan,
+    *,
+    A_log: Float[Array, " heads"] | None = None,
+    dt_bias: Float[Array, "heads *key_dim"] | None = None,
+    lower_bound: float | None = None,
+    scale: float | None = None,
+    normalize_qk: bool = True,
+    activate_gate: bool = True,
+    activate_beta: bool = True,
+    negative_eigenvalues: bool = False,
+    initial_state: Float[Array, "requests heads value_dim key_dim"] | None = None,
+    backend: Backend = "auto",
+) -> tuple[
+    Float[Array, "tokens heads value_dim"], Float[Array, "requests heads value_dim key_dim"]
+]:
+    """`delta_rule` within each packed request, with no pool. It is differentiable.
+
+    Only the plan's lengths are read.
+
+    Args:
+        initial_state: One for each request of the capacity; zeros by default.
+
+    Returns:
+        o, which is zero for padding rows, and the final states. An empty request keeps its own.
+    """
+    binding = Binding(plan)
+    inputs = _checked(binding.shapes, "tokens", Inputs(q, k, v, gate, beta, A_log, dt_bias))
+    rule = _rule(
+        inputs, lower_bound, scale, normalize_qk, activate_gate, activate_beta, negative_eigenvalues
+    )
+    return _FAMILY.packed(backend, binding, inputs, initial_state, rule)
 
 
 def delta_rule_prefill(
@@ -233,5 +277,6 @@ _FAMILY = Family(
     chunk=formulas.chunk,
     load_token=load_token,
     prefill=prefill,
+    across=formulas.across,
     limits=_limits,
 )

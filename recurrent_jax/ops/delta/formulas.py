@@ -1,4 +1,6 @@
-"""The delta rule over one token and over one chunk, in `jax.numpy`."""
+"""The delta rule over one token, one chunk and one device's part, in `jax.numpy`."""
+
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,6 +10,8 @@ from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E
 from pallas_kernels.stepwise import Step
 from recurrent_jax.ops.packed import einsum, float32, keep
 from recurrent_jax.ops.recurrence.tokenwise import repeat_heads
+from recurrent_jax.ops.sequence import Axis
+from recurrent_jax.ops.transforms import Implementation
 
 
 def token(inputs: Inputs, state: Array, rule: Rule) -> tuple[Array, Array, Step]:
@@ -51,6 +55,28 @@ def chunk(inputs: Inputs, valid: Array, state: Array, rule: Rule) -> tuple[Array
         "hsv,hsc->hvc", update, k * decay[:, -1], like=like
     )
     return output.swapaxes(0, 1).astype(like.dtype), state
+
+
+def across(
+    run: Implementation, inputs: Inputs, initial: Array, rule: Rule, axis: Axis
+) -> tuple[Array, Array]:
+    """The state gains rows that start as the identity and get values of zero.
+
+    They end as the part's transition, and their outputs are what each token reads of the state
+    that enters it.
+    """
+    *leading, rows, columns = initial.shape
+    identity = jnp.eye(rows + columns, columns, -rows, jnp.float32)
+    padded = jnp.pad(inputs.v, [(0, 0)] * 3 + [(0, columns)])
+    o, state = run(
+        inputs._replace(v=padded), jnp.broadcast_to(identity, (*leading, *identity.shape))
+    )
+    (o, reads), (own, transition) = jnp.split(o, [rows], -1), jnp.split(state, [rows], -2)
+    entering, final = axis.pass_states(
+        initial, own, transition, partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+    )
+    added = einsum("bthc,bhvc->bthv", reads, entering, like=o)
+    return (float32(o) + added).astype(o.dtype), final
 
 
 def _activate(inputs: Inputs, rule: Rule) -> tuple[Array, Array, Array, Array]:

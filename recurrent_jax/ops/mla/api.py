@@ -16,6 +16,7 @@ from recurrent_jax.ops.dispatch import Backend, Hopper, Op
 from recurrent_jax.ops.mla import forms
 from recurrent_jax.ops.mla.operands import (
     CACHE_DTYPES,
+    TRAIN,
     check_row,
     hopper_obstacle,
     latent_form,
@@ -176,12 +177,13 @@ def _mask(window: int | None) -> Mask:
     return Mask.of(True, window_size(window))
 
 
-_WRITE = write_op("write_latent_cache")
-_LATENT = Op("latent_attention", RAGGED, limits=flash.obstacle)
-_DECODE = Op("mla_decode", forms.backends(forms.absorbed), limits=obstacle)
+_WRITE = write_op("write_latent_cache", TRAIN)
+_LATENT = Op("latent_attention", RAGGED, derivative=TRAIN, limits=flash.obstacle)
+_DECODE = Op("mla_decode", forms.backends(forms.absorbed), derivative=TRAIN, limits=obstacle)
 _PREFILL = Op(
     "mla_prefill",
     forms.backends(forms.mixed),
+    derivative=TRAIN,
     limits=obstacle,
     hopper=Hopper(functools.partial(forms.mixed, forms.HOPPER), hopper_obstacle, lambda *_: True),
 )

@@ -14,6 +14,7 @@ from recurrent_jax.ops.checks import FLOATS, Shapes, positive
 from recurrent_jax.ops.mla.forms import Operands, latent_inputs
 from recurrent_jax.plans.metadata import integer
 
+TRAIN = "layers.MLA.dense"
 CACHE_DTYPES = (*FLOATS, fp8.E4M3)
 
 

@@ -16,7 +16,13 @@ from recurrent_jax.ops.binding import Layer, Stacks
 from recurrent_jax.ops.checks import Shapes, flag, positive
 from recurrent_jax.ops.dispatch import Backend, Op
 from recurrent_jax.ops.mla import forms
-from recurrent_jax.ops.mla.operands import CACHE_DTYPES, latent_form, obstacle, projected_form
+from recurrent_jax.ops.mla.operands import (
+    CACHE_DTYPES,
+    TRAIN,
+    latent_form,
+    obstacle,
+    projected_form,
+)
 from recurrent_jax.plans.metadata import (
     MAX_POSITION,
     Ints,
@@ -144,6 +150,10 @@ def _convert(
     return jnp.full_like(rows, -1).at[place].set(rows, mode="drop"), seen[:, -1]
 
 
-_ROWS = Op("sparse_mla_rows", {"reference": _convert, "xla": _convert, "pallas": select_rows})
-_LATENT = Op("sparse_latent_attention", RAGGED, limits=flash.obstacle)
-_ABSORBED = Op("sparse_mla", forms.backends(forms.absorbed), limits=obstacle)
+_ROWS = Op(
+    "sparse_mla_rows",
+    {"reference": _convert, "xla": _convert, "pallas": select_rows},
+    derivative=TRAIN,
+)
+_LATENT = Op("sparse_latent_attention", RAGGED, derivative=TRAIN, limits=flash.obstacle)
+_ABSORBED = Op("sparse_mla", forms.backends(forms.absorbed), derivative=TRAIN, limits=obstacle)

@@ -195,5 +195,6 @@ _PREPARE = Op(
         "pallas": prepare.prepare,
         "triton": _triton,
     },
+    derivative="layers.Inkling.dense",
     limits=obstacle,
 )

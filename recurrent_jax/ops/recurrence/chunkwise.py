@@ -13,7 +13,18 @@ from jax import Array, lax
 from pallas_kernels.batch import Batch
 from pallas_kernels.stepwise import Operands
 from pallas_kernels.tiles import cdiv, iota
-from recurrent_jax.ops.packed import float32, put, read_states, repeat, take, write_states
+from recurrent_jax.ops.packed import (
+    Tiling,
+    every_request,
+    float32,
+    keep,
+    put,
+    read_states,
+    repeat,
+    split_time,
+    take,
+    write_states,
+)
 
 # (one chunk's operands, which of its rows exist, state, rule) → (output, state).
 ChunkFormula: TypeAlias = Callable[[Any, Array, Array, Any], tuple[Array, Array]]
@@ -24,28 +35,42 @@ def dense(
 ) -> tuple[Array, Array]:
     time = inputs.values.shape[1]
     size = min(_chunk_size(inputs), time)
-    padded = inputs.map_tokens(
-        lambda x: jnp.pad(x, [(0, 0), (0, -time % size)] + [(0, 0)] * (x.ndim - 2))
-    )
-    chunks = padded.map_tokens(lambda x: x.reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1))
-    # Only the operands with token axes are scanned and mapped; the parameters are shared.
-    leaves, tree = jax.tree.flatten(chunks)
-    scanned = [new is not old for new, old in zip(leaves, jax.tree.leaves(inputs), strict=True)]
-    axes = jax.tree.unflatten(tree, [0 if flag else None for flag in scanned])
+    chunks = inputs.map_tokens(jax.vmap(lambda x: split_time(x, size), out_axes=1))
+    valid = (iota(time + -time % size) < time).reshape(-1, size)
+    axes = jax.tree.map(lambda scanned: 0 if scanned else None, _has_tokens(inputs))
 
-    @jax.checkpoint
-    def advance(state: Array, chunk: tuple[list[Array | None], Array]) -> tuple[Array, Array]:
-        pieces, valid = chunk
-        own = [leaf if piece is None else piece for leaf, piece in zip(leaves, pieces, strict=True)]
+    def advance(state: Array, chunk: Operands, valid: Array) -> tuple[Array, Array]:
         each = jax.vmap(lambda x, state: formula(x, valid, state, rule), in_axes=(axes, 0))
-        y, state = each(jax.tree.unflatten(tree, own), state)
+        y, state = each(chunk, state)
         return state, y
 
-    valid = (iota(time + -time % size) < time).reshape(-1, size)
-    pieces = [leaf if flag else None for leaf, flag in zip(leaves, scanned, strict=True)]
-    final, y = lax.scan(advance, float32(state), (pieces, valid))
+    final, y = _scan(advance, float32(state), chunks, valid)
     y = y.swapaxes(0, 1).reshape(len(state), -1, *y.shape[3:])
     return y[:, :time], final.astype(state.dtype)
+
+
+def documents(
+    formula: ChunkFormula, inputs: Operands, states: Array, batch: Batch, *, rule: Any
+) -> tuple[Array, Array]:
+    """`prefill` with a state for each request, in a form that reverse mode can differentiate.
+
+    The states are gathered and picked outside the loop. Inside it, the derivative of each look-up
+    would cost as much as all the states.
+    """
+    tiling = Tiling.of(batch, len(inputs.values), min(_chunk_size(inputs), batch.longest))
+    starts = tiling.valid[:, 0] & (tiling.rows[:, 0] == batch.rows(tiling.request)[0])
+    initial = float32(take(states, tiling.request, starts))
+
+    def advance(state: Array, chunk: Operands, more: tuple[Array, ...]) -> tuple[Array, Any]:
+        valid, starts, initial = more
+        y, state = formula(chunk, valid, jnp.where(starts | ~valid[0], initial, state), rule)
+        return state, (y, state.astype(states.dtype))
+
+    chunks = inputs.map_tokens(tiling.split)
+    _, (y, leaving) = _scan(advance, initial[0], chunks, (tiling.valid, starts, initial))
+    start, end = batch.rows(every_request(batch))
+    last = tiling.places[end - 1] // tiling.rows.shape[1]
+    return tiling.join(y), take(leaving, last, end > start) + keep(end == start, states)
 
 
 def prefill(
@@ -78,6 +103,26 @@ def prefill(
         return y, write_states(pool, slots, state)
 
     return repeat(batch.count, serve, (jnp.zeros_like(inputs.values), pool))
+
+
+def _scan(advance: Callable[..., Any], state: Array, chunks: Any, more: Any) -> tuple[Array, Any]:
+    """Scans the operands that have token axes, and `more`. Gradients recompute each chunk."""
+    leaves, tree = jax.tree.flatten(chunks)
+    scanned = jax.tree.leaves(_has_tokens(chunks))
+
+    @jax.checkpoint
+    def step(state: Array, chunk: tuple[list[Array | None], Any]) -> Any:
+        pieces, more = chunk
+        own = [leaf if piece is None else piece for leaf, piece in zip(leaves, pieces, strict=True)]
+        return advance(state, jax.tree.unflatten(tree, own), more)
+
+    pieces = [leaf if flag else None for leaf, flag in zip(leaves, scanned, strict=True)]
+    return lax.scan(step, state, (pieces, more))
+
+
+def _has_tokens(inputs: Operands) -> Any:
+    """True for the operands that have token axes, and False for the parameters."""
+    return jax.tree.map(lambda _: False, inputs).map_tokens(lambda _: True)
 
 
 def _chunk_size(inputs: Operands) -> int:

@@ -175,5 +175,6 @@ def _kernels(
 _COMMIT = Op(
     "recoverssm_commit",
     {"reference": _formula, "xla": _formula, "pallas": _kernels},
+    derivative="packed_ssd or packed_delta_rule",
     limits=lambda _states, _windows, batch, _accepted: window_obstacle(batch),
 )

@@ -117,4 +117,5 @@ def _triton(*arrays: Any, layout: Layout) -> tuple[Array, Array]:
 _EXPORT = Op(
     "export_checkpoints",
     {"reference": _formula, "xla": _formula, "pallas": export, "triton": _triton},
+    derivative="packed_ssd or packed_delta_rule",
 )

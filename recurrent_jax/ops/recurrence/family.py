@@ -1,9 +1,10 @@
-"""The four ops of a recurrence, on every backend, from its formulas and its kernels."""
+"""The ops of a recurrence, on every backend, from its formulas and its kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -13,9 +14,15 @@ from pallas_kernels.stepwise import LoadToken, Operands
 from pallas_kernels.verify import verify as verify_kernels
 from recurrent_jax.ops.binding import Binding
 from recurrent_jax.ops.checks import Shapes
-from recurrent_jax.ops.dispatch import Implementation, Op
+from recurrent_jax.ops.dispatch import Op
+from recurrent_jax.ops.packed import float32
 from recurrent_jax.ops.recurrence import chunkwise, tokenwise
 from recurrent_jax.ops.recurrence.commit import Records
+from recurrent_jax.ops.sequence import Axis
+from recurrent_jax.ops.transforms import Implementation
+
+# (the dense op, operands, float32 initial state, rule, axis) → (output, final state).
+Across: TypeAlias = Callable[[Implementation, Any, Array, Any, Axis], tuple[Array, Array]]
 
 
 class Family:
@@ -26,6 +33,7 @@ class Family:
         token, chunk: The recurrence over one token and over one chunk, in `jax.numpy`.
         load_token: The same as `token`, inside a kernel. It gives decode and RecoverSSM.
         prefill: The chunked kernel.
+        across: The dense op on a sequence that is cut over devices.
         limits: Says why the kernels cannot take some operands, or returns None.
     """
 
@@ -38,6 +46,7 @@ class Family:
         chunk: chunkwise.ChunkFormula,
         load_token: LoadToken,
         prefill: Implementation,
+        across: Across,
         limits: Callable[[Any], str | None],
     ) -> None:
         decode, reference = partial(stepwise.decode, load_token), partial(tokenwise.packed, token)
@@ -49,36 +58,72 @@ class Family:
             y, state = kernel(rows, state, dense_batch(size, time), rule=rule)
             return y.reshape(inputs.values.shape), state
 
-        def op(
-            suffix: str,
-            *implementations: Implementation,
-            limits: Callable[..., str | None] = lambda inputs, *_: limits(inputs),
-        ) -> Op:
+        def op(name: str, *implementations: Implementation, **options: Any) -> Op:
             backends = dict(zip(("reference", "xla", "pallas"), implementations, strict=True))
-            return Op(name + suffix, backends, limits=limits, differentiable=not suffix)
+            options.setdefault("limits", lambda inputs, *_: limits(inputs))
+            return Op(name, backends, **options)
 
         def verify_limits(inputs: Operands, _: Array, batch: Batch) -> str | None:
             return limits(inputs) or stepwise.window_obstacle(batch)
 
-        dense = partial(tokenwise.dense, token), partial(chunkwise.dense, chunk), dense_kernel
+        dense, ragged = partial(chunkwise.dense, chunk), partial(chunkwise.prefill, chunk)
         verify = partial(tokenwise.verify, token)
-        self._dims = state_dims
-        self._dense = op("", *dense)
-        self._prefill = op("_prefill", reference, partial(chunkwise.prefill, chunk), prefill)
-        self._decode = op("_decode", reference, partial(tokenwise.decode, token), decode)
-        self._verify = op(
-            "_verify", verify, verify, partial(verify_kernels, load_token), limits=verify_limits
+        serving = partial(op, derivative=f"{name} or packed_{name}")
+        self._dims, self._across = state_dims, across
+        self._dense = op(
+            name,
+            partial(tokenwise.dense, token),
+            dense,
+            dense_kernel,
+            derivative=dense,
+            map_batch=lambda fn, inputs, state: (inputs.map_tokens(fn), fn(state)),
+        )
+        self._packed = op(
+            f"packed_{name}",
+            reference,
+            ragged,
+            prefill,
+            derivative=partial(chunkwise.documents, chunk),
+        )
+        self._prefill = serving(f"{name}_prefill", reference, ragged, prefill)
+        self._decode = serving(
+            f"{name}_decode", reference, partial(tokenwise.decode, token), decode
+        )
+        self._verify = serving(
+            f"{name}_verify",
+            verify,
+            verify,
+            partial(verify_kernels, load_token),
+            limits=verify_limits,
         )
 
     def dense(
-        self, backend: str, shapes: Shapes, inputs: Operands, initial_state: Any, rule: Any
+        self,
+        backend: str,
+        shapes: Shapes,
+        inputs: Operands,
+        initial_state: Any,
+        rule: Any,
+        sequence_axis: Hashable | None,
     ) -> tuple[Array, Array]:
-        dims = f"batch {self._dims}"
-        state = shapes.optional("initial_state", initial_state, dims)
-        if state is None:
-            state = jnp.zeros([shapes[dim] for dim in dims.split()], jnp.float32)
-        y, state = self._dense(backend, inputs, state, rule=rule)
-        return y, state
+        initial = shapes.or_zeros(
+            "initial_state", initial_state, f"batch {self._dims}", jnp.float32
+        )
+        run = partial(self._dense, backend, rule=rule)
+        if sequence_axis is None:
+            y, state = run(inputs, initial)
+        else:
+            axis = Axis.named(sequence_axis)
+            with jax.numpy_rank_promotion("allow"):
+                y, state = self._across(run, inputs, float32(initial), rule, axis)
+        return y, state.astype(initial.dtype)
+
+    def packed(
+        self, backend: str, binding: Binding, inputs: Operands, initial_state: Any, rule: Any
+    ) -> tuple[Array, Array]:
+        states = binding.states(initial_state, self._dims, jnp.float32)
+        y, states = self._packed(backend, inputs, states, binding.batch, rule=rule)
+        return y, states
 
     def prefill(
         self, backend: str, binding: Binding, inputs: Operands, pool: Array, rule: Any

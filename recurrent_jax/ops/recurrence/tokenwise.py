@@ -42,14 +42,15 @@ def packed(
         request = owners(batch, row)
         (start, end), slots = batch.rows(request), batch.slots(request)
         state = jnp.where(row == start, float32(read_states(pool, slots)), state)
-        y, state, _ = formula(float32(inputs.map_tokens(lambda x: x[row])), state, rule)
+        token = inputs.map_tokens(lambda x: take(x, row, slots.live))
+        y, state, _ = formula(float32(token), state, rule)
         if batch.checkpoints:
             checkpoint = batch.checkpoint(request)
             pool = put(pool, checkpoint.slot, checkpoint.saves & (row + 1 == checkpoint.row), state)
         pool = put(pool, slots.target, slots.live & (row + 1 == end), state)
         return (state, pool), keep(slots.live, y).astype(inputs.values.dtype)
 
-    blank = jnp.zeros(pool.shape[1:], jnp.float32)
+    blank = jnp.zeros_like(pool[0], jnp.float32)
     (_, pool), y = lax.scan(advance, (blank, pool), iota(len(inputs.values)))
     return y, pool
 

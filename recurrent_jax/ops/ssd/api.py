@@ -1,6 +1,7 @@
 """The public Mamba-2 ops."""
 
 import math
+from collections.abc import Hashable
 
 from jax import Array
 from jaxtyping import Float
@@ -32,6 +33,7 @@ def ssd(
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] = _NO_LIMIT,
     initial_state: Float[Array, "batch heads dim state"] | None = None,
+    sequence_axis: Hashable | None = None,
     backend: Backend = "auto",
 ) -> tuple[Float[Array, "batch time heads dim"], Float[Array, "batch heads dim state"]]:
     """The Mamba-2 recurrence. For each token and head::
@@ -45,13 +47,49 @@ def ssd(
         B, C: In the dtype of `x`. Head h uses group h // (heads / groups).
         dt_softplus: Whether to apply the softplus. Models do.
         initial_state: Zeros by default.
+        sequence_axis: Inside `jax.shard_map`, the mesh axis over which time is cut. The initial
+            and final states are the whole sequence's, the same on every device.
 
     Returns:
         y in the dtype of `x`, and the final state in that of `initial_state`, or else float32.
     """
     shapes = Shapes()
     inputs = _checked(shapes, "batch time", Inputs(x, dt, A, B, C, D, z, dt_bias))
-    return _FAMILY.dense(backend, shapes, inputs, initial_state, _step_size(dt_softplus, dt_limit))
+    rule = _step_size(dt_softplus, dt_limit)
+    return _FAMILY.dense(backend, shapes, inputs, initial_state, rule, sequence_axis)
+
+
+def packed_ssd(
+    x: Float[Array, "tokens heads dim"],
+    dt: Float[Array, "tokens heads"],
+    A: Float[Array, " heads"],
+    B: Float[Array, "tokens groups state"],
+    C: Float[Array, "tokens groups state"],
+    plan: Plan,
+    *,
+    D: Float[Array, " heads"] | Float[Array, "heads dim"] | None = None,
+    z: Float[Array, "tokens heads dim"] | None = None,
+    dt_bias: Float[Array, " heads"] | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = _NO_LIMIT,
+    initial_state: Float[Array, "requests heads dim state"] | None = None,
+    backend: Backend = "auto",
+) -> tuple[Float[Array, "tokens heads dim"], Float[Array, "requests heads dim state"]]:
+    """`ssd` within each packed request, with no pool. It is differentiable.
+
+    Only the plan's lengths are read.
+
+    Args:
+        initial_state: One for each request of the capacity; zeros by default.
+
+    Returns:
+        y, which is zero for padding rows, and the final states. An empty request keeps its own.
+    """
+    binding = Binding(plan)
+    inputs = _checked(binding.shapes, "tokens", Inputs(x, dt, A, B, C, D, z, dt_bias))
+    return _FAMILY.packed(
+        backend, binding, inputs, initial_state, _step_size(dt_softplus, dt_limit)
+    )
 
 
 def ssd_prefill(
@@ -178,5 +216,6 @@ _FAMILY = Family(
     chunk=formulas.chunk,
     load_token=load_token,
     prefill=prefill,
+    across=formulas.across,
     limits=_limits,
 )

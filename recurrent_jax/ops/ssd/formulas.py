@@ -1,4 +1,4 @@
-"""The Mamba-2 recurrence over one token and over one chunk, in `jax.numpy`."""
+"""The Mamba-2 recurrence over one token, one chunk and one device's part, in `jax.numpy`."""
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,8 @@ from pallas_kernels.ssd.inputs import Inputs, StepSize
 from pallas_kernels.stepwise import Step
 from recurrent_jax.ops.packed import einsum, float32, keep
 from recurrent_jax.ops.recurrence.tokenwise import repeat_heads
+from recurrent_jax.ops.sequence import Axis
+from recurrent_jax.ops.transforms import Implementation
 
 
 def token(inputs: Inputs, state: Array, rule: StepSize) -> tuple[Array, Array, Step]:
@@ -47,6 +49,19 @@ def chunk(inputs: Inputs, valid: Array, state: Array, rule: StepSize) -> tuple[A
     leaving = jnp.exp(a[..., -1, None, None]) * entering
     leaving += einsum("ghsp,sgn->ghpn", weighted, inputs.B, like=x)
     return y.astype(x.dtype), leaving.reshape(state.shape)
+
+
+def across(
+    run: Implementation, inputs: Inputs, initial: Array, rule: StepSize, axis: Axis
+) -> tuple[Array, Array]:
+    """The state S that enters this part adds exp(Σ_{s≤t} A·Δₛ)·S Cₜ to token t, before the gate."""
+    y, own = run(inputs, jnp.zeros_like(initial))
+    decay = jnp.exp(float32(inputs.A) * jnp.cumsum(rule(inputs.dt, inputs.dt_bias), axis=1))
+    entering, final = axis.pass_states(initial, own, decay[:, -1, :, None, None], jnp.multiply)
+    grouped = entering.reshape(len(y), inputs.C.shape[2], -1, *entering.shape[2:])
+    recalled = einsum("btgn,bghpn->btghp", inputs.C, grouped, like=y).reshape(y.shape)
+    added = _skip_and_gate(inputs._replace(D=None), decay[..., None] * recalled)
+    return (float32(y) + added).astype(y.dtype), final
 
 
 def _skip_and_gate(inputs: Inputs, y: Array) -> Array:

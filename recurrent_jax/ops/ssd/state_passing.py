@@ -11,6 +11,7 @@ from pallas_kernels.ssd.state_passing import state_passing
 from recurrent_jax.ops.checks import Shapes, float_dtype
 from recurrent_jax.ops.dispatch import Backend, Op
 from recurrent_jax.ops.packed import float32, keep, take
+from recurrent_jax.ops.varying import vary
 from recurrent_jax.plans.metadata import Ints, device_vector, first_where, integer_array, is_traced
 
 
@@ -64,7 +65,8 @@ def _formula(
         state = jnp.exp(float32(log_decay))[:, None] * state + new
         return (state, owner), keep(owner >= 0, state).astype(out_dtype)
 
-    return lax.scan(advance, (zeros, jnp.int32(-1)), (states, sums[..., -1].T, owners))[1]
+    blank = vary((zeros, jnp.int32(-1)), like=states)
+    return lax.scan(advance, blank, (states, sums[..., -1].T, owners))[1]
 
 
 def _triton(*arrays: Any, out_dtype: DTypeLike) -> Array:
@@ -76,5 +78,5 @@ def _triton(*arrays: Any, out_dtype: DTypeLike) -> Array:
 _OP = Op(
     "ssd_state_passing",
     {"reference": _formula, "xla": _formula, "pallas": state_passing, "triton": _triton},
-    differentiable=True,
+    derivative=_formula,
 )

@@ -1,0 +1,118 @@
+"""A layer on a mesh, with its heads or its requests split over devices."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from recurrent_jax.layers.base import Cache, Layer
+from recurrent_jax.layers.weights import Arrays
+from recurrent_jax.ops.checks import flag
+from recurrent_jax.plans.capacity import Capacity
+
+
+class Shards:
+    """What `jax.shard_map` needs to run a layer: the part for each device, and the specs.
+
+    Args:
+        heads: The mesh axis that splits the heads. Its size must divide their number, and that of
+            the groups, key heads or KV heads.
+        requests: The mesh axis that splits the batch. Each shard has its own slots, pages and plan.
+
+    Attributes:
+        local: The layer to call inside `shard_map`. It sums its output over the `heads` axis.
+    """
+
+    def __init__(
+        self, layer: Layer, mesh: Mesh, *, heads: str | None = None, requests: str | None = None
+    ) -> None:
+        if not isinstance(layer, Layer):
+            raise TypeError(f"layer must be a Layer, got {type(layer).__name__}")
+        if not isinstance(mesh, Mesh):
+            raise TypeError(f"mesh must be a jax.sharding.Mesh, got {type(mesh).__name__}")
+        if layer.heads_axis is not None:
+            raise ValueError(f"layer is already a shard along {layer.heads_axis!r}")
+        for name, axis in (("heads", heads), ("requests", requests)):
+            if axis is not None and axis not in mesh.axis_names:
+                raise ValueError(f"{name} must be one of the axes {mesh.axis_names}, got {axis!r}")
+        if heads is not None and heads == requests:
+            raise ValueError(f"heads and requests must be different axes, got {heads!r} for both")
+        self._whole, self._mesh, self._heads, self._requests = layer, mesh, heads, requests
+        self._count = 1 if heads is None else mesh.shape[heads]
+        self._fused = {} if heads is None else layer._fused_widths()
+        sizes: dict[str, Any] = {}
+        for field in layer._HEAD_FIELDS:
+            sizes[field], rest = divmod(getattr(layer, field), self._count)
+            if rest:
+                raise ValueError(
+                    f"{layer._name(field)} is {getattr(layer, field)}, which the {self._count} "
+                    f"devices along {heads!r} do not divide"
+                )
+        self.local = dataclasses.replace(layer, **sizes, heads_axis=heads)
+
+    def weight_specs(self, *, stacked: bool = False) -> dict[str, PartitionSpec]:
+        """The spec of each array from `place`. `stacked` is for a leading axis of layers."""
+        whole, stack = self._whole._parameters(), [None] * flag("stacked", stacked)
+        return {
+            name: PartitionSpec(*stack, None, self._heads, None)
+            if name in self._fused
+            else PartitionSpec(*stack, *map(self._axis, whole[name].shape, own.shape))
+            for name, own in self.local._parameters().items()
+        }
+
+    def cache_specs(self, *, stacked: bool = False) -> dict[str, PartitionSpec]:
+        """The spec of each array from `init_cache`."""
+        whole, stack = self._whole._cache_shapes(), [None] * flag("stacked", stacked)
+        return {
+            name: PartitionSpec(*stack, self._requests, *map(self._axis, whole[name][1:], own[1:]))
+            for name, own in self.local._cache_shapes().items()
+        }
+
+    def place(self, weights: Arrays, *, stacked: bool = False) -> dict[str, Array]:
+        """Puts the whole layer's weights on the mesh.
+
+        A projection that fuses several, as Inkling's does, becomes `[hidden, shards, columns]`.
+        """
+        self._whole._check_weights(weights, stacked=flag("stacked", stacked))
+        placed = {}
+        for name, spec in self.weight_specs(stacked=stacked).items():
+            array: Any = weights[name]
+            if name in self._fused:
+                parts = jnp.split(array, np.cumsum(self._fused[name][:-1]), axis=-1)
+                array = jnp.concatenate(
+                    [x.reshape(*x.shape[:-1], self._count, -1) for x in parts], axis=-1
+                )
+            placed[name] = jax.device_put(array, NamedSharding(self._mesh, spec))
+        return placed
+
+    def collect(self, weights: Arrays) -> dict[str, Array]:
+        """Undoes `place`, for weights or their gradients. Every device gets the whole of each."""
+        self._whole._check_names("weights", weights, self._whole._parameters())
+        whole = jax.device_put(dict(weights), NamedSharding(self._mesh, PartitionSpec()))
+        for name, widths in self._fused.items():
+            if whole[name].shape[-2:] != (own := (self._count, sum(widths) // self._count)):
+                raise ValueError(
+                    f"weights[{name!r}] must come from place, with a shape that ends in {own}; "
+                    f"got {whole[name].shape}"
+                )
+            parts = jnp.split(whole[name], np.cumsum(widths[:-1]) // self._count, axis=-1)
+            whole[name] = jnp.concatenate([x.reshape(*x.shape[:-2], -1) for x in parts], axis=-1)
+        return dict(whole)
+
+    def init_cache(self, capacity: Capacity, **options: Any) -> Cache:
+        """`Layer.init_cache`, with each device making its own part. `capacity` is one shard's."""
+        make = jax.shard_map(
+            functools.partial(self.local.init_cache, capacity, **options),
+            mesh=self._mesh,
+            in_specs=(),
+            out_specs=self.cache_specs(stacked=options.get("layers") is not None),
+        )
+        return dict(jax.jit(make)())
+
+    def _axis(self, whole: int | str, own: int | str) -> str | None:
+        return None if whole == own else self._heads

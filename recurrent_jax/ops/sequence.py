@@ -1,0 +1,55 @@
+"""One sequence cut over the devices of a mesh axis, in order.
+
+A part of a recurrence maps the state that enters it to S·transition + own. Such maps compose, so
+each device runs its part from zeros, and a prefix scan over the devices finds the entering states.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+class Axis(NamedTuple):
+    name: Hashable
+    size: int
+
+    @classmethod
+    def named(cls, name: Hashable) -> "Axis":
+        try:
+            return cls(name, lax.axis_size(name))
+        except (NameError, TypeError) as error:
+            raise ValueError(
+                f"sequence_axis must name a mesh axis of an enclosing jax.shard_map, got {name!r}"
+            ) from error
+
+    def shift(self, x: Array, otherwise: Array | float = 0, steps: int = 1) -> Array:
+        """The `x` of the device so many steps earlier; `otherwise` where there is none."""
+        pairs = [(i, (i + steps) % self.size) for i in range(self.size)]
+        earlier = lax.ppermute(x, self.name, pairs)
+        return jnp.where(lax.axis_index(self.name) >= steps, earlier, otherwise)
+
+    def last(self, x: Array) -> Array:
+        """The last device's `x`, on all of them."""
+        is_last = lax.axis_index(self.name) == self.size - 1
+        return jnp.asarray(lax.psum(jnp.where(is_last, x, 0), self.name))
+
+    def pass_states(
+        self, initial: Array, own: Array, transition: Array, apply: Callable[[Array, Array], Array]
+    ) -> tuple[Array, Array]:
+        """The state that enters this device's part, and the one that ends the sequence.
+
+        Args:
+            apply: Multiplies a state, or an earlier transition, by a transition.
+        """
+        is_first = lax.axis_index(self.name) == 0
+        leaving = own + apply(jnp.where(is_first, initial, 0), transition)
+        for doubling in range((self.size - 1).bit_length()):
+            earlier = jax.tree.map(
+                lambda x, steps=1 << doubling: self.shift(x, steps=steps), (leaving, transition)
+            )
+            leaving += apply(earlier[0], transition)
+            transition = apply(earlier[1], transition)
+        return self.shift(leaving, initial), self.last(leaving)

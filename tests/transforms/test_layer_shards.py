@@ -1,0 +1,145 @@
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+from jax import P
+
+import recurrent_jax as rj
+from recurrent_jax.layers import Shards
+from tests.layers import small
+from tests.layers.stepping import LENGTHS, MIXED, pack, plan_for, quick_jit
+from tests.support import F32, normal, same_bits
+from tests.transforms.cases import assert_trees_close, cases, loss_of
+from tests.transforms.meshes import collectives, mesh_of
+
+pytestmark = [pytest.mark.transforms, pytest.mark.usefixtures("on_cpu")]
+
+LAYERS = {
+    name: dataclasses.replace(layer, bias=True) if hasattr(layer, "bias") else layer
+    for name, layer in small.LAYERS.items()
+}
+# For each of two shards of requests: a prefill, and then a mixed batch that reads the cache.
+SCHEDULES = (((19, 1, 0), (40, 1, 29)), ((3, 4, 30), (1, 0, 2)))
+
+
+def sharded(name):
+    mesh = mesh_of(data=2, model=2)
+    shards = Shards(LAYERS[name], mesh, heads="model", requests="data")
+    return mesh, shards, small.weights(LAYERS[name])
+
+
+def steps(capacity, **more):
+    """Each step's rows and plans, for each shard."""
+    for step in range(2):
+        xs, plans = [], []
+        for seed, schedule in enumerate(SCHEDULES):
+            new, computed = schedule[step], schedule[0] if step else (0,) * len(LENGTHS)
+            xs.append(np.nan_to_num(pack(small.sequences(seed), new, computed, capacity)))
+            flags = {name: [step > 0 and 0 < n <= 2 for n in new] for name in more}
+            plans.append(plan_for(new, computed, capacity, **flags))
+        yield xs, plans
+
+
+def serve(name, method, backend, capacity, **more):
+    """Checks `method(layer, weights, x, cache, plan)`, and returns it compiled for the mesh."""
+    mesh, shards, weights = sharded(name)
+    on_mesh = jax.shard_map(
+        functools.partial(method, shards.local, backend=backend),
+        mesh=mesh,
+        in_specs=(shards.weight_specs(), P("data"), shards.cache_specs(), P("data")),
+        out_specs=(P("data"), shards.cache_specs()),
+    )
+    alone = quick_jit(functools.partial(method, LAYERS[name], backend="xla"))
+    placed, cache, compiled = shards.place(weights), shards.init_cache(capacity), None
+    caches = [LAYERS[name].init_cache(capacity)] * 2
+    for xs, plans in steps(capacity, **more):
+        arguments = placed, np.concatenate(xs), cache, rj.join_plans(plans)
+        compiled = compiled or quick_jit(on_mesh, donate_argnums=2).lower(*arguments).compile()
+        y, cache = compiled(*arguments)
+        ys, caches = zip(*map(functools.partial(alone, weights), xs, caches, plans), strict=True)
+        expected = np.concatenate(ys), jax.tree.map(lambda *x: np.concatenate(x), *caches)
+        assert_trees_close((y, cache), expected)
+    return compiled
+
+
+@pytest.mark.parametrize("backend", cases(["xla", "pallas"], fast=["xla"]))
+@pytest.mark.parametrize("name", cases(LAYERS, fast=["Inkling"]))
+def test_steps_equal_unsharded_ones_and_only_the_output_crosses(name, backend):
+    compiled = serve(
+        name, lambda layer, *arrays, **options: layer.step(*arrays, **options), backend, MIXED
+    )
+    assert collectives(compiled) == [("all-reduce", MIXED.tokens * small.HIDDEN)]
+
+
+@pytest.mark.parametrize("name", cases(["Mamba-2", "KDA"]))
+def test_speculation(name):
+    def speculate(layer, weights, x, cache, plan, backend):
+        y, cache, records = layer.verify(weights, x, cache, plan, backend=backend)
+        return y, layer.commit(records, cache, plan, [1] * 4, backend=backend)
+
+    serve(
+        name, speculate, "xla", dataclasses.replace(MIXED, speculative_tokens=2), speculative=True
+    )
+
+
+@pytest.mark.parametrize("name", cases(LAYERS))
+def test_training_under_checkpoint_equals_one_device(name):
+    mesh, shards, weights = sharded(name)
+    x = normal(np.random.default_rng(0), 2, 20, small.HIDDEN)
+    specs = shards.weight_specs(), P("data")
+    dense = jax.shard_map(
+        jax.checkpoint(shards.local.dense), mesh=mesh, in_specs=specs, out_specs=P("data")
+    )
+
+    def gradients(dense, weights):
+        return quick_jit(jax.grad(loss_of(lambda *x: [dense(*x)]), (0, 1)))(weights, x)
+
+    of_weights, of_x = gradients(dense, shards.place(weights))
+    expected = gradients(functools.partial(LAYERS[name].dense, backend="reference"), weights)
+    assert_trees_close((shards.collect(of_weights), of_x), expected)
+
+
+@pytest.mark.parametrize(
+    "make_mesh",
+    [
+        lambda: mesh_of(model=2),
+        lambda: jax.make_mesh((2,), ("model",), devices=jax.devices("cpu")[:2]),
+    ],
+)
+def test_stacks_are_placed_and_collected_whole(make_mesh):
+    layer = LAYERS["Inkling"]
+    shards = Shards(layer, make_mesh(), heads="model")
+    stack = jax.tree.map(lambda *x: np.stack(x), *(small.weights(layer, seed) for seed in range(3)))
+    placed, cache = shards.place(stack, stacked=True), shards.init_cache(MIXED, layers=3)
+    assert placed["qkvr_proj"].addressable_shards[0].data.shape == (3, 32, 1, 72)
+    assert cache["k"].addressable_shards[0].data.shape == (3, 12, 16, 1, 16)
+    assert all(same_bits(x, stack[name]) for name, x in shards.collect(placed).items())
+    with pytest.raises(ValueError, match="must come from place"):
+        shards.collect(stack)
+    with pytest.raises(ValueError, match="pass one layer's, not the stack"):
+        shards.place(stack)
+    with pytest.raises(ValueError, match="must be a stack"):
+        shards.place(small.weights(layer), stacked=True)
+
+
+def test_inkling_refuses_columns_that_were_not_placed():
+    layer = LAYERS["Inkling"]
+    local = Shards(layer, mesh_of(model=2), heads="model").local
+    weights = small.weights(local) | {"qkvr_proj": small.weights(layer)["qkvr_proj"][:, :72]}
+    with pytest.raises(ValueError, match=r"qkvr_proj.*must have shape \(32, 1, 72\)"):
+        local.dense(weights, np.ones((1, 3, 32), F32))
+
+
+@pytest.mark.parametrize(
+    ("axes", "message"),
+    [
+        ({"heads": "model"}, "Mamba2.groups is 2, which the 4 devices along 'model' do not divide"),
+        ({"requests": "batch"}, "requests must be one of the axes .*'batch'"),
+        ({"heads": "data", "requests": "data"}, "must be different axes"),
+    ],
+)
+def test_bad_axes(axes, message):
+    with pytest.raises(ValueError, match=message):
+        Shards(LAYERS["Mamba-2"], mesh_of(data=1, model=4), **axes)

@@ -1,0 +1,74 @@
+"""One sequence cut over devices."""
+
+import jax
+import numpy as np
+import pytest
+from jax import P
+
+import recurrent_jax as rj
+from tests.layers.stepping import quick_jit
+from tests.support import BF16, F32
+from tests.transforms.cases import CASES, assert_trees_close, cases, loss_of
+from tests.transforms.meshes import collectives, mesh_of
+
+pytestmark = [pytest.mark.transforms, pytest.mark.usefixtures("on_cpu")]
+
+NAMES = ("conv", "ssd", "kda", "bounded", "gdn")
+
+
+def cut(case, arrays, backend, mesh):
+    specs = {key: P(None, "time") if key in case.tokens else P() for key in arrays}
+    return jax.shard_map(
+        case.on(backend, sequence_axis="time"),
+        mesh=mesh,
+        in_specs=(specs,),
+        out_specs=[P(None, "time"), P()],
+    )
+
+
+def wide(arrays):
+    return {key: x.astype(np.float64) for key, x in arrays.items()}
+
+
+@pytest.mark.parametrize("name", cases(NAMES, fast=["ssd"]))
+def test_outputs_and_gradients_equal_those_of_one_device(name, backend):
+    case = CASES[name]()
+    run = cut(case, case.arrays, backend, mesh_of(time=4))
+    assert_trees_close(quick_jit(run)(case.arrays), case.oracle(wide(case.arrays)))
+    got, expected = (
+        quick_jit(jax.grad(loss_of(f)))(case.arrays) for f in (run, case.on("reference"))
+    )
+    assert_trees_close(got, expected)
+
+
+@pytest.mark.parametrize("devices", cases([1, 3], fast=[3]))
+@pytest.mark.parametrize("name", cases(NAMES, fast=["conv", "gdn"]))
+def test_16_bit_tokens_with_no_initial_state(name, devices):
+    case = CASES[name]()
+    arrays = case.params | {key: x.astype(BF16) for key, x in case.tokens.items()}
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        got = quick_jit(cut(case, arrays, "pallas", mesh_of(time=devices)))(arrays)
+    assert [x.dtype for x in got] == [BF16, BF16 if name == "conv" else F32]
+    assert_trees_close(got, case.oracle(wide(arrays | {"initial_state": 0 * case.state})), BF16)
+
+
+@pytest.mark.parametrize("name", cases(NAMES))
+def test_only_states_and_transitions_cross(name):
+    case = CASES[name]()
+    compiled = (
+        quick_jit(cut(case, case.arrays, "xla", mesh_of(time=4))).lower(case.arrays).compile()
+    )
+    kinds, sizes = zip(*collectives(compiled), strict=True)
+    assert set(kinds) == {"collective-permute", "all-reduce"}
+    assert max(sizes) == case.state.size
+
+
+def test_a_part_shorter_than_the_filters_history_is_refused():
+    def conv(x):
+        return rj.causal_conv(x, np.ones((1, 4), F32), sequence_axis="time")[0]
+
+    run = jax.shard_map(
+        conv, mesh=mesh_of(time=4), in_specs=P(None, "time"), out_specs=P(None, "time")
+    )
+    with pytest.raises(ValueError, match=r"needs 3 tokens on each device.*got 2"):
+        run(np.ones((1, 8, 1), F32))

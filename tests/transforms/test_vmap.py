@@ -1,0 +1,119 @@
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+from pallas_kernels import compat
+from tests.layers.stepping import quick_jit
+from tests.transforms.cases import CASES, DENSE, assert_trees_close, cases, loss_of
+
+pytestmark = pytest.mark.transforms
+
+
+def mapped_over(name, keys, axis=0):
+    """Two entries that differ in `keys`; those stacked; and vmap's `in_axes`."""
+    first, other = (CASES[name](seed=seed).arrays for seed in (0, 1))
+    entries = first, first | {key: other[key] * np.float32(0.9) for key in keys}
+    stacked = first | {key: np.stack([x[key] for x in entries], axis) for key in keys}
+    return entries, stacked, ({key: axis if key in keys else None for key in first},)
+
+
+def check(run, name, keys, axis=0):
+    entries, stacked, axes = mapped_over(name, keys, axis)
+    expected = jax.tree.map(lambda *x: np.stack(x), *map(quick_jit(run), entries))
+    assert_trees_close(quick_jit(jax.vmap(run, axes))(stacked), expected)
+
+
+def launches(fn, *arrays):
+    """How many kernels `fn` holds, and how many loops lie around them."""
+    equations = list(compat.equations(jax.make_jaxpr(fn)(*arrays)))
+
+    def kernels(equations):
+        return [x for x in equations if x.primitive.name == "pallas_call"]
+
+    loops = (x for x in equations if x.primitive.name == "scan")
+    return len(kernels(equations)), sum(
+        bool(kernels(compat.equations(x.params["jaxpr"]))) for x in loops
+    )
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas"])
+@pytest.mark.parametrize("name", cases(CASES, fast=["conv", "norm"]))
+def test_mapped_calls_equal_separate_ones(name, backend):
+    case = CASES[name]()
+    run, keys = case.on(backend), list(case.arrays)
+    for subset in {tuple(keys), (keys[0],), (keys[-1],)}:
+        check(run, name, subset, axis=int(len(subset) == 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["xla", "pallas"])
+@pytest.mark.parametrize("name", ["conv", "norm", "state passing"])
+def test_every_subset_of_the_arguments(name, backend):
+    case = CASES[name]()
+    run = case.on(backend)
+    for size in range(2, len(case.arrays)):
+        for subset in itertools.combinations(case.arrays, size):
+            check(run, name, subset)
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "keys"),
+    [
+        ("conv", "pallas", ["weight"]),  # The final state does not depend on it.
+        ("state passing", "pallas", ["states"]),  # Its formula puts the mapped axis second.
+        *(
+            pytest.param(name, backend, None, marks=pytest.mark.slow)
+            for name, backend in [
+                *((name, "pallas") for name in DENSE if name != "state passing"),
+                *((f"packed {name}", "xla") for name in ("ssd", "attention")),
+            ]
+        ),
+    ],
+)
+def test_vmap_and_grad_compose_in_either_order(name, backend, keys):
+    case = CASES[name]()
+    keys, gradient = keys or list(case.tokens), jax.grad(loss_of(case.on(backend)))
+    check(gradient, name, keys)
+
+    entries, stacked, axes = mapped_over(name, keys)
+    mapped = jax.vmap(loss_of(case.on(backend)), axes)
+    each = list(map(quick_jit(gradient), entries))
+    expected = {key: (np.stack if key in keys else sum)([x[key] for x in each]) for key in stacked}
+    assert_trees_close(quick_jit(jax.grad(lambda x: mapped(x).sum()))(stacked), expected)
+
+
+@pytest.mark.parametrize("name", ["conv", "ssd", "kda", "attention", "norm"])
+def test_mapped_tokens_become_one_larger_batch(name):
+    case = CASES[name]()
+    run = case.on("pallas")
+    kernels, _ = launches(run, case.arrays)
+    for keys, loops in ((list(case.tokens)[:1], 0), (list(case.params)[:1], 1)):
+        if keys:
+            _, stacked, axes = mapped_over(name, keys)
+            assert launches(jax.vmap(run, axes), stacked) == (kernels, loops)
+
+
+def test_nested_and_empty_maps():
+    case = CASES["conv"]()
+    x, weight = (np.stack([case.arrays[key] * i for i in (1, 2, 3)]) for key in ("x", "weight"))
+
+    def nested(backend):
+        def run(x, weight):
+            return case.on(backend)(case.arrays | {"x": x, "weight": weight})
+
+        return quick_jit(jax.vmap(jax.vmap(run, (0, None)), (None, 0)))
+
+    assert_trees_close(nested("pallas")(x, weight), nested("reference")(x, weight))
+    assert nested("pallas")(x[:0], weight)[0].shape == (3, 0, *x.shape[1:])
+
+
+@pytest.mark.gpu
+def test_a_triton_kernel_is_mapped_and_sharded():
+    run = CASES["state passing"]().on("triton")
+    check(run, "state passing", ["states"])
+    mesh, arrays = jax.make_mesh((1,), ("x",)), CASES["state passing"]().arrays
+    sharded = jax.shard_map(run, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    placed = jax.device_put(arrays, jax.NamedSharding(mesh, jax.P("x")))
+    assert_trees_close(jax.jit(sharded)(placed), run(arrays))
