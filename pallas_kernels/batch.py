@@ -100,6 +100,8 @@ class Batch:
     def with_fields(self, fields: Mapping[int, Array]) -> "Batch":
         """The batch with the first columns of some fields replaced, outside a kernel."""
         table = self.table
+        if jax.sharding.get_abstract_mesh().explicit_axes:  # A table from the host has no mesh.
+            table = jax.sharding.reshard(table, jax.P())
         for field, values in fields.items():
             first = (field * (self.requests + 1),)
             table = lax.dynamic_update_slice(table, values.astype(jnp.int32), first)

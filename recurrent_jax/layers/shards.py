@@ -54,22 +54,25 @@ class Shards:
                     f"devices along {heads!r} do not divide"
                 )
         self.local = dataclasses.replace(layer, **sizes, heads_axis=heads)
+        # The dimensions to split are those that grow with the heads, even on a lone device.
+        doubled: dict[str, Any] = {field: 2 * size for field, size in sizes.items()}
+        self._wider = dataclasses.replace(self.local, **doubled)
 
     def weight_specs(self, *, stacked: bool = False) -> dict[str, PartitionSpec]:
         """The spec of each array from `place`. `stacked` is for a leading axis of layers."""
-        whole, stack = self._whole._parameters(), [None] * flag("stacked", stacked)
+        wider, stack = self._wider._parameters(), [None] * flag("stacked", stacked)
         return {
             name: PartitionSpec(*stack, None, self._heads, None)
             if name in self._fused
-            else PartitionSpec(*stack, *map(self._axis, whole[name].shape, own.shape))
+            else PartitionSpec(*stack, *map(self._axis, wider[name].shape, own.shape))
             for name, own in self.local._parameters().items()
         }
 
     def cache_specs(self, *, stacked: bool = False) -> dict[str, PartitionSpec]:
         """The spec of each array from `init_cache`."""
-        whole, stack = self._whole._cache_shapes(), [None] * flag("stacked", stacked)
+        wider, stack = self._wider._cache_shapes(), [None] * flag("stacked", stacked)
         return {
-            name: PartitionSpec(*stack, self._requests, *map(self._axis, whole[name][1:], own[1:]))
+            name: PartitionSpec(*stack, self._requests, *map(self._axis, wider[name][1:], own[1:]))
             for name, own in self.local._cache_shapes().items()
         }
 
@@ -90,7 +93,7 @@ class Shards:
             placed[name] = jax.device_put(array, NamedSharding(self._mesh, spec))
         return placed
 
-    def collect(self, weights: Arrays) -> dict[str, Array]:
+    def collect(self, weights: Arrays, *, stacked: bool = False) -> dict[str, Array]:
         """Undoes `place`, for weights or their gradients. Every device gets the whole of each."""
         self._whole._check_names("weights", weights, self._whole._parameters())
         whole = jax.device_put(dict(weights), NamedSharding(self._mesh, PartitionSpec()))
@@ -102,6 +105,7 @@ class Shards:
                 )
             parts = jnp.split(whole[name], np.cumsum(widths[:-1]) // self._count, axis=-1)
             whole[name] = jnp.concatenate([x.reshape(*x.shape[:-2], -1) for x in parts], axis=-1)
+        self._whole._check_weights(whole, stacked=flag("stacked", stacked))
         return dict(whole)
 
     def init_cache(self, capacity: Capacity, **options: Any) -> Cache:
@@ -114,5 +118,5 @@ class Shards:
         )
         return dict(jax.jit(make)())
 
-    def _axis(self, whole: int | str, own: int | str) -> str | None:
-        return None if whole == own else self._heads
+    def _axis(self, wider: int | str, own: int | str) -> str | None:
+        return None if wider == own else self._heads

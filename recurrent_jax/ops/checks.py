@@ -70,7 +70,12 @@ class Shapes:
 
 def as_array(name: str, value: Any, dtypes: Sequence[Any]) -> Array:
     check_array(name, value, dtypes)
-    return jnp.asarray(value)
+    array = jnp.asarray(value)
+    if any(spec := jax.typeof(array).sharding.spec):
+        raise ValueError(
+            f"{name} is split over explicit mesh axes, as {spec}: call this inside jax.shard_map"
+        )
+    return array
 
 
 def check_array(name: str, value: Any, dtypes: Sequence[Any]) -> None:

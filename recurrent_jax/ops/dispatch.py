@@ -139,7 +139,7 @@ class Op:
 
         def call(*arrays: Any) -> Any:
             with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-                return run(*vary(arrays, like=arrays))
+                return _with_auto_axes(run)(*vary(arrays, like=arrays))
 
         call.__name__ = call.__qualname__ = f"{_PREFIX}{self._name}.{backend}"
         return jax.jit(call)
@@ -173,6 +173,12 @@ def _depth_of_caller() -> int:
     return 1 + len(
         list(itertools.takewhile(lambda name: name.startswith(f"{_PREFIX}ops"), modules))
     )
+
+
+def _with_auto_axes(run: Implementation) -> Implementation:
+    """No argument is split over an explicit mesh axis, and the backends state no shardings."""
+    axes = jax.sharding.get_abstract_mesh().explicit_axes
+    return jax.sharding.auto_axes(run, axes=axes, out_sharding=jax.P()) if axes else run
 
 
 def _on_device_of(arrays: tuple[Any, ...]) -> contextlib.AbstractContextManager[Any]:

@@ -4,26 +4,30 @@ A part of a recurrence maps the state that enters it to S·transition + own. Suc
 each device runs its part from zeros, and a prefix scan over the devices finds the entering states.
 """
 
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+import contextlib
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+AxisName: TypeAlias = str | tuple[str, ...]
+
 
 class Axis(NamedTuple):
-    name: Hashable
+    name: AxisName
     size: int
 
     @classmethod
-    def named(cls, name: Hashable) -> "Axis":
-        try:
-            return cls(name, lax.axis_size(name))
-        except (NameError, TypeError) as error:
-            raise ValueError(
-                f"sequence_axis must name a mesh axis of an enclosing jax.shard_map, got {name!r}"
-            ) from error
+    def named(cls, name: AxisName) -> "Axis":
+        names = name if isinstance(name, tuple) else (name,)
+        if names and all(isinstance(each, str) for each in names):
+            with contextlib.suppress(NameError):
+                return cls(name, lax.axis_size(name))
+        raise ValueError(
+            f"sequence_axis must name a mesh axis of an enclosing jax.shard_map, got {name!r}"
+        )
 
     def shift(self, x: Array, otherwise: Array | float = 0, steps: int = 1) -> Array:
         """The `x` of the device so many steps earlier; `otherwise` where there is none."""

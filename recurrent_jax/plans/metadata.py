@@ -132,6 +132,7 @@ def check_unjoined(name: str, table: Any, size: int) -> None:
     """Or every device would follow the first shard's plan."""
     if len(table) != size:
         raise ValueError(
-            f"{name} holds the tables of {len(table) / size:g} shards, not one: give jax.shard_map "
-            "the spec P(axis) for the result of join_plans, and P() for a lone plan"
+            f"{name} holds the tables of {len(table) / size:g} shards, not one. In jax.shard_map, "
+            "join_plans needs a plan for each device of an axis, and the spec P(axis); a lone plan "
+            "needs P()"
         )

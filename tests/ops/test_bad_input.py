@@ -97,6 +97,7 @@ BAD_VALUES = [
     (rj.packed_delta_rule, {"plan": rj.join_plans([BARE] * 2)}, "tables of 2 shards"),
     (rj.qkvr_prep, {"plan": rj.join_plans([QKVR["plan"]] * 3)}, "tables of 3 shards"),
     (rj.mla_prefill, {"chunks": rj.join_plans([CHUNKS] * 2)}, "chunks holds the tables of 2"),
+    (rj.ssd, {"sequence_axis": 0}, "sequence_axis must name a mesh axis.*got 0"),
     *(
         (op, {"sequence_axis": "time"}, "sequence_axis must name a mesh axis.*'time'")
         for op in (rj.causal_conv, rj.ssd, rj.delta_rule)

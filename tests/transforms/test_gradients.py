@@ -112,6 +112,15 @@ def test_no_gradient_crosses_between_documents(name, backend):
         assert [bool(x.any()) for x in clean["initial_state"]] == [i == 2 for i in range(5)]
 
 
+@pytest.mark.parametrize("name", ["ssd", "kda", "packed ssd", "packed gdn"])
+def test_a_gradient_keeps_one_state_for_each_chunk(name):
+    case = CASES[name]()
+    kept = jax.tree.leaves(jax.eval_shape(lambda x: jax.vjp(case.on("pallas"), x)[1], case.arrays))
+    states = [x.shape for x in kept if x.shape[-3:] == case.state.shape[1:]]
+    chunks = {"ssd": (2, 2), "kda": (5, 2)}.get(name, (6,))
+    assert [shape[:-3] for shape in states if shape != case.state.shape] == [chunks]
+
+
 def delta_probe(backend, gate, g, beta, v, plan=None):
     """The gradients of the summed output, with q = k = e₀."""
     k = np.tile(np.eye(1, 4, dtype=F32), (len(v), 1, 1))

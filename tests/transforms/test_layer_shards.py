@@ -115,13 +115,23 @@ def test_stacks_are_placed_and_collected_whole(make_mesh):
     placed, cache = shards.place(stack, stacked=True), shards.init_cache(MIXED, layers=3)
     assert placed["qkvr_proj"].addressable_shards[0].data.shape == (3, 32, 1, 72)
     assert cache["k"].addressable_shards[0].data.shape == (3, 12, 16, 1, 16)
-    assert all(same_bits(x, stack[name]) for name, x in shards.collect(placed).items())
+    assert all(
+        same_bits(x, stack[name]) for name, x in shards.collect(placed, stacked=True).items()
+    )
     with pytest.raises(ValueError, match="must come from place"):
-        shards.collect(stack)
+        shards.collect(stack, stacked=True)
+    with pytest.raises(ValueError, match=r"k_norm.*must be a stack of shape"):
+        shards.collect(placed | {"k_norm": np.ones(1, F32)}, stacked=True)
     with pytest.raises(ValueError, match="pass one layer's, not the stack"):
         shards.place(stack)
     with pytest.raises(ValueError, match="must be a stack"):
         shards.place(small.weights(layer), stacked=True)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_lone_device_along_the_heads_has_the_same_specs(name):
+    one, two = (Shards(LAYERS[name], mesh_of(model=n), heads="model") for n in (1, 2))
+    assert (one.weight_specs(), one.cache_specs()) == (two.weight_specs(), two.cache_specs())
 
 
 def test_inkling_refuses_columns_that_were_not_placed():

@@ -58,6 +58,58 @@ def test_the_checks_pass_whichever_argument_varies(name, backend):
         assert [x.shape for x in got] == [(4 * len(x), *x.shape[1:]) for x in own]
 
 
+def explicit_mesh(**sizes):
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), devices=jax.devices("cpu"))
+
+
+@pytest.mark.parametrize("backend", ["xla", "pallas"])
+@pytest.mark.parametrize("name", cases(EVERY_OP, fast=["packed_conv"]))
+def test_replicated_arrays_under_an_explicit_mesh(name, backend):
+    """Also with only one of its axes manual."""
+    *_, run, (arrays, *_) = on_shards(name, backend, split=())
+    expected = [x.shape for x in jax.tree.leaves(jax.eval_shape(run, arrays))]
+    with jax.set_mesh(explicit_mesh(x=2, y=2)):
+        partly = jax.shard_map(lambda: run(arrays), in_specs=(), out_specs=P(), axis_names={"x"})
+        for lowered in (jax.jit(run).lower(arrays), jax.jit(partly).lower()):
+            assert [x.shape for x in jax.tree.leaves(lowered.out_info)] == expected
+
+
+@pytest.mark.parametrize("name", cases(["conv", "packed ssd", "packed attention"]))
+def test_gradients_under_an_explicit_mesh(name):
+    case = CASES[name]()
+    gradient = jax.grad(loss_of(case.on("pallas")))
+    with jax.set_mesh(explicit_mesh(x=4)):
+        got = quick_jit(gradient)(case.arrays)
+    assert_trees_close(got, quick_jit(gradient)(case.arrays))
+
+
+def test_a_plan_advances_under_an_explicit_mesh():
+    plan = rj.plan_batch([3, 2], capacity=rj.Capacity(tokens=6, requests=2))
+    with jax.set_mesh(explicit_mesh(x=4)):
+        assert jax.jit(lambda plan: plan.advance().computed)(plan).tolist() == [3, 2]
+
+
+def test_an_explicitly_split_array_is_refused_outside_shard_map():
+    x = jax.device_put(np.ones((4, 3, 2), F32), jax.NamedSharding(explicit_mesh(x=4), P("x")))
+    with pytest.raises(ValueError, match=r"x is split over explicit mesh axes.*jax.shard_map"):
+        jax.jit(rj.causal_conv)(x, np.ones((2, 2), F32))
+
+
+def test_each_shard_gets_its_own_mla_chunks():
+    arrays, options = random_arguments("mla_prefill")
+    capacity, each = arrays["plan"].capacity, []
+    for lengths in ([5, 1], [2, 3]):
+        plan = rj.plan_batch(lengths, slots=[0, 1], page_table=[[0, 2], [1]], capacity=capacity)
+        each.append({"plan": plan, "chunks": rj.plan_mla_chunks(lengths, capacity=capacity)})
+
+    def run(plans):
+        return rj.mla_prefill(**arrays | plans, **options)
+
+    sharded = jax.shard_map(run, mesh=mesh_of(x=2), in_specs=P("x"), out_specs=P("x"))
+    joined = {key: rj.join_plans([plans[key] for plans in each]) for key in each[0]}
+    assert_trees_close(quick_jit(sharded)(joined), np.concatenate(list(map(quick_jit(run), each))))
+
+
 def head_axis(name, x):
     if name in ("A", "D", "A_log", "dt_bias", "weight", "bias", "dA_cumsum"):
         return 0

@@ -6,7 +6,15 @@ import pytest
 
 from pallas_kernels import compat
 from tests.layers.stepping import quick_jit
-from tests.transforms.cases import CASES, DENSE, assert_trees_close, cases, loss_of
+from tests.transforms.cases import (
+    CASES,
+    DENSE,
+    EVERY_OP,
+    assert_trees_close,
+    cases,
+    loss_of,
+    random_arguments,
+)
 
 pytestmark = pytest.mark.transforms
 
@@ -93,6 +101,20 @@ def test_mapped_tokens_become_one_larger_batch(name):
         if keys:
             _, stacked, axes = mapped_over(name, keys)
             assert launches(jax.vmap(run, axes), stacked) == (kernels, loops)
+
+
+@pytest.mark.parametrize("name", cases(["ssd_prefill", "write_kv_cache", "sparse_mla"]))
+def test_ops_that_serve_are_mapped_too(name):
+    (first, options), (second, _) = (random_arguments(name, seed) for seed in (0, 1))
+
+    def run(arrays):
+        return EVERY_OP[name][0](**arrays, **options, backend="pallas")
+
+    stacked, expected = (
+        jax.tree.map(lambda *x: np.stack(x), *pair)
+        for pair in ((first, second), map(quick_jit(run), (first, second)))
+    )
+    assert_trees_close(quick_jit(jax.vmap(run))(stacked), expected)
 
 
 def test_nested_and_empty_maps():

@@ -1,6 +1,5 @@
 """The public convolution ops."""
 
-from collections.abc import Hashable
 from typing import Any, Literal
 
 from jax import Array
@@ -14,7 +13,7 @@ from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import Shapes, one_of
 from recurrent_jax.ops.conv import formula
 from recurrent_jax.ops.dispatch import Backend, Op
-from recurrent_jax.ops.sequence import Axis
+from recurrent_jax.ops.sequence import Axis, AxisName
 from recurrent_jax.plans.plan import Plan
 
 _ACTIVATIONS: tuple[Literal["silu"] | None, ...] = (None, "silu")
@@ -27,7 +26,7 @@ def causal_conv(
     bias: Float[Array, " channels"] | None = None,
     activation: Literal["silu"] | None = None,
     initial_state: Float[Array, "batch taps-1 channels"] | None = None,
-    sequence_axis: Hashable | None = None,
+    sequence_axis: AxisName | None = None,
     backend: Backend = "auto",
 ) -> tuple[Float[Array, "batch time channels"], Float[Array, "batch taps-1 channels"]]:
     """Causal depthwise convolution: y[t] = φ(bias + Σⱼ weight[:, j]·e[t + j]), e = state ‖ x.

@@ -1,7 +1,5 @@
 """The public delta-rule ops."""
 
-from collections.abc import Hashable
-
 from jax import Array
 from jaxtyping import Float
 
@@ -14,6 +12,7 @@ from recurrent_jax.ops.delta import formulas
 from recurrent_jax.ops.dispatch import Backend
 from recurrent_jax.ops.recurrence.commit import Records
 from recurrent_jax.ops.recurrence.family import Family
+from recurrent_jax.ops.sequence import AxisName
 from recurrent_jax.plans.plan import Plan
 
 
@@ -33,7 +32,7 @@ def delta_rule(
     activate_beta: bool = True,
     negative_eigenvalues: bool = False,
     initial_state: Float[Array, "batch heads value_dim key_dim"] | None = None,
-    sequence_axis: Hashable | None = None,
+    sequence_axis: AxisName | None = None,
     backend: Backend = "auto",
 ) -> tuple[
     Float[Array, "batch time heads value_dim"], Float[Array, "batch heads value_dim key_dim"]

@@ -1,6 +1,6 @@
 """Any recurrence a chunk at a time, in `jax.numpy`: the `xla` backend.
 
-One chunk is alive at a time, so time and memory are linear in the tokens.
+One chunk is alive at a time, so time and memory are linear in the tokens. Gradients recompute it.
 """
 
 from collections.abc import Callable
@@ -41,7 +41,7 @@ def dense(
 
     def advance(state: Array, chunk: Operands, valid: Array) -> tuple[Array, Array]:
         each = jax.vmap(lambda x, state: formula(x, valid, state, rule), in_axes=(axes, 0))
-        y, state = each(chunk, state)
+        y, state = jax.checkpoint(each)(chunk, state)
         return state, y
 
     final, y = _scan(advance, float32(state), chunks, valid)
@@ -59,18 +59,20 @@ def documents(
     """
     tiling = Tiling.of(batch, len(inputs.values), min(_chunk_size(inputs), batch.longest))
     starts = tiling.valid[:, 0] & (tiling.rows[:, 0] == batch.rows(tiling.request)[0])
-    initial = float32(take(states, tiling.request, starts))
+    pick = jax.checkpoint(take)  # Or its mask is kept, as large as the states.
+    initial = float32(pick(states, tiling.request, starts))
 
     def advance(state: Array, chunk: Operands, more: tuple[Array, ...]) -> tuple[Array, Any]:
         valid, starts, initial = more
-        y, state = formula(chunk, valid, jnp.where(starts | ~valid[0], initial, state), rule)
+        state = lax.select(starts | ~valid[0], initial, state)
+        y, state = jax.checkpoint(formula, static_argnums=3)(chunk, valid, state, rule)
         return state, (y, state.astype(states.dtype))
 
     chunks = inputs.map_tokens(tiling.split)
     _, (y, leaving) = _scan(advance, initial[0], chunks, (tiling.valid, starts, initial))
     start, end = batch.rows(every_request(batch))
     last = tiling.places[end - 1] // tiling.rows.shape[1]
-    return tiling.join(y), take(leaving, last, end > start) + keep(end == start, states)
+    return tiling.join(y), pick(leaving, last, end > start) + keep(end == start, states)
 
 
 def prefill(
@@ -106,11 +108,10 @@ def prefill(
 
 
 def _scan(advance: Callable[..., Any], state: Array, chunks: Any, more: Any) -> tuple[Array, Any]:
-    """Scans the operands that have token axes, and `more`. Gradients recompute each chunk."""
+    """Scans the operands that have token axes, and `more`."""
     leaves, tree = jax.tree.flatten(chunks)
     scanned = jax.tree.leaves(_has_tokens(chunks))
 
-    @jax.checkpoint
     def step(state: Array, chunk: tuple[list[Array | None], Any]) -> Any:
         pieces, more = chunk
         own = [leaf if piece is None else piece for leaf, piece in zip(leaves, pieces, strict=True)]

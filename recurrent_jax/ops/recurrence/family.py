@@ -1,6 +1,6 @@
 """The ops of a recurrence, on every backend, from its formulas and its kernels."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -18,7 +18,7 @@ from recurrent_jax.ops.dispatch import Op
 from recurrent_jax.ops.packed import float32
 from recurrent_jax.ops.recurrence import chunkwise, tokenwise
 from recurrent_jax.ops.recurrence.commit import Records
-from recurrent_jax.ops.sequence import Axis
+from recurrent_jax.ops.sequence import Axis, AxisName
 from recurrent_jax.ops.transforms import Implementation
 
 # (the dense op, operands, float32 initial state, rule, axis) → (output, final state).
@@ -104,7 +104,7 @@ class Family:
         inputs: Operands,
         initial_state: Any,
         rule: Any,
-        sequence_axis: Hashable | None,
+        sequence_axis: AxisName | None,
     ) -> tuple[Array, Array]:
         initial = shapes.or_zeros(
             "initial_state", initial_state, f"batch {self._dims}", jnp.float32

@@ -1,7 +1,6 @@
 """The public Mamba-2 ops."""
 
 import math
-from collections.abc import Hashable
 
 from jax import Array
 from jaxtyping import Float
@@ -14,6 +13,7 @@ from recurrent_jax.ops.checks import Shapes, flag, number
 from recurrent_jax.ops.dispatch import Backend
 from recurrent_jax.ops.recurrence.commit import Records
 from recurrent_jax.ops.recurrence.family import Family
+from recurrent_jax.ops.sequence import AxisName
 from recurrent_jax.ops.ssd import formulas
 from recurrent_jax.plans.plan import Plan
 
@@ -33,7 +33,7 @@ def ssd(
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] = _NO_LIMIT,
     initial_state: Float[Array, "batch heads dim state"] | None = None,
-    sequence_axis: Hashable | None = None,
+    sequence_axis: AxisName | None = None,
     backend: Backend = "auto",
 ) -> tuple[Float[Array, "batch time heads dim"], Float[Array, "batch heads dim state"]]:
     """The Mamba-2 recurrence. For each token and head::
