@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer and chat template."""
 
 import datetime
+import functools
 import json
 from collections.abc import Callable
 from typing import Any
@@ -40,12 +41,16 @@ class Text:
             self.stop.update(ends if isinstance(ends, list) else [ends])
         self.stop.discard(None)
 
+    @functools.cached_property
+    def _chat(self) -> jinja2.Template:
+        jinja = jinja2.sandbox.SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
+        return jinja.from_string(self._template)
+
     def encode(self, prompt: str) -> list[int]:
         """The prompt as a user's turn, if the model has a chat template."""
         if self._template:
-            jinja = jinja2.sandbox.SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
             try:
-                prompt = jinja.from_string(self._template).render(
+                prompt = self._chat.render(
                     messages=[{"role": "user", "content": prompt}],
                     add_generation_prompt=True,
                     strftime_now=datetime.datetime.now().strftime,

@@ -29,8 +29,7 @@ _PADDING_PROGRAMS_PER_CORE = 8
 
 def obstacle(inputs: Inputs, batch: Batch | None = None) -> str | None:
     """Why the kernels cannot take these operands, if they cannot."""
-    flat = dataclasses.replace(inputs, **_as_rows(inputs))
-    call = Attention.of(flat, Mask(None, None), 1.0)
+    call = _sizes(inputs)
     if call.latent and call.v_dim > MAX_RANK:
         return f"the latent rank is {call.v_dim}, and the kernel takes {MAX_RANK}"
     widest = call.qk_dim - call.v_dim if call.latent else max(call.qk_dim, call.v_dim)
@@ -48,9 +47,8 @@ def hopper_obstacle(inputs: Inputs, batch: Batch | None = None) -> str | None:
     """The same for the Mosaic kernel."""
     from pallas_kernels.hopper.attention import kernel
 
-    call = Attention.of(dataclasses.replace(inputs, **_as_rows(inputs)), Mask(None, None), 1.0)
     page_size = 0 if batch is None else batch.page_size
-    return kernel.obstacle(call, inputs, page_size) or obstacle(inputs, batch)
+    return kernel.obstacle(_sizes(inputs), inputs, page_size) or obstacle(inputs, batch)
 
 
 def hopper_is_faster(inputs: Inputs, batch: Batch | None = None) -> bool:
@@ -90,7 +88,7 @@ def attention_into(
 
 def blank_output(inputs: Inputs, batch: Batch) -> Float[Array, "tokens heads v_dim"]:
     """An output for `attention_into`. Its padding rows are zero, and the others are not written."""
-    call = Attention.of(inputs, Mask(None, None), 1.0)
+    call = _sizes(inputs)
     programs = _PADDING_PROGRAMS_PER_CORE * current_device().cores
 
     def kernel(program: Array, batch: Batch, outputs: Outputs) -> None:
@@ -132,12 +130,13 @@ def _tiling(call: Attention, longest: int) -> Tiling:
     return tiling
 
 
-def _as_rows(inputs: Inputs) -> dict[str, Any]:
-    """The shapes of q and k, with a dense call's batch and time axes merged."""
-    return {
+def _sizes(inputs: Inputs) -> Attention:
+    """The call without its mask and scale. A dense call's batch and time axes are merged."""
+    rows: dict[str, Any] = {
         name: jax.ShapeDtypeStruct((math.prod(x.shape[:-2]), *x.shape[-2:]), x.dtype)
         for name, x in (("q", inputs.q), ("k", inputs.k))
     }
+    return Attention.of(dataclasses.replace(inputs, **rows), Mask(None, None), 1.0)
 
 
 def _operands(call: Attention, inputs: Inputs) -> Inputs:

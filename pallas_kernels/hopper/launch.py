@@ -127,7 +127,7 @@ def launch(
         with tracing_kernel(interpret):
             lax.cond(group < CONSUMERS, consumer, producer)
 
-    def run(operands: list[Array], updated: list[Ref]) -> Any:
+    def run(updated: list[Ref]) -> Any:
         return plgpu.kernel(
             functools.partial(body, updated),
             out_type=fresh,
@@ -146,13 +146,11 @@ def launch(
             ),
         )(*operands)
 
-    def call(operands: list[Array], updated: list[Array]) -> Any:
-        def apply(state: tuple[list[Ref], list[Ref]]) -> None:
-            for ref, value in zip(state[0], run(operands, state[1]), strict=True):
-                ref[...] = value
+    def apply(state: tuple[list[Ref], list[Ref]]) -> None:
+        for ref, value in zip(state[0], run(state[1]), strict=True):
+            ref[...] = value
 
-        # In a scan XLA would hand the kernel slices of the stacks, and forget which alias.
-        state = [lax.empty(x.shape, x.dtype) for x in fresh], lax.optimization_barrier(updated)
-        return lax.optimization_barrier(pl.run_state(apply)(state))
-
-    return merged(*call(operands, [x for x in results if not isinstance(x, jax.ShapeDtypeStruct)]))
+    updated = [x for x in results if not isinstance(x, jax.ShapeDtypeStruct)]
+    # In a scan XLA would hand the kernel slices of the stacks, and forget which alias.
+    state = [lax.empty(x.shape, x.dtype) for x in fresh], lax.optimization_barrier(updated)
+    return merged(*lax.optimization_barrier(pl.run_state(apply)(state)))

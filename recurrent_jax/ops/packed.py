@@ -30,8 +30,8 @@ def put(x: Array, rows: Array, valid: Array, values: Array) -> Array:
     return x.at[jnp.where(valid, rows, len(x))].set(values.astype(x.dtype), mode="drop")
 
 
-def put_first(pool: Array, slots: Array, valid: Array, values: Array) -> Array:
-    """`put` for a pool whose second axis may be longer than that of `values`."""
+def put_histories(pool: Array, slots: Array, valid: Array, values: Array) -> Array:
+    """`put` for a conv pool, whose slots may have more rows than `values`."""
     place = jnp.where(valid, slots, len(pool)), slice(values.shape[1])
     return pool.at[place].set(values.astype(pool.dtype), mode="drop")
 
@@ -53,6 +53,20 @@ def repeat(count: Array, body: Callable[[Array, _Carry], _Carry], carry: _Carry)
     first, carry = vary((jnp.int32(0), carry), like=count)
     result: _Carry = lax.fori_loop(first, count.astype(jnp.int32), body, carry)
     return result
+
+
+def scan_some(
+    body: Callable[[_Carry, Any], tuple[_Carry, Any]], carry: _Carry, tree: Any, scanned: Any
+) -> tuple[_Carry, Any]:
+    """`lax.scan` over the leaves of `tree` that `scanned` flags. `body` gets the others whole."""
+    leaves, structure = jax.tree.flatten(tree)
+    pieces = [x if flag else None for x, flag in zip(leaves, jax.tree.leaves(scanned), strict=True)]
+
+    def step(carry: _Carry, own: list[Array | None]) -> tuple[_Carry, Any]:
+        merged = (x if piece is None else piece for x, piece in zip(leaves, own, strict=True))
+        return body(carry, jax.tree.unflatten(structure, merged))
+
+    return lax.scan(step, carry, pieces)
 
 
 def over_requests(batch: Batch, body: Callable[[Array, _Carry], _Carry], carry: _Carry) -> _Carry:

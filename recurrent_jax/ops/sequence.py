@@ -8,7 +8,6 @@ import contextlib
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -51,9 +50,7 @@ class Axis(NamedTuple):
         is_first = lax.axis_index(self.name) == 0
         leaving = own + apply(jnp.where(is_first, initial, 0), transition)
         for doubling in range((self.size - 1).bit_length()):
-            earlier = jax.tree.map(
-                lambda x, steps=1 << doubling: self.shift(x, steps=steps), (leaving, transition)
-            )
-            leaving += apply(earlier[0], transition)
-            transition = apply(earlier[1], transition)
+            steps = 1 << doubling
+            leaving += apply(self.shift(leaving, steps=steps), transition)
+            transition = apply(self.shift(transition, steps=steps), transition)
         return self.shift(leaving, initial), self.last(leaving)

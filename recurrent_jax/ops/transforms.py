@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from recurrent_jax.ops.packed import scan_some
+
 Implementation: TypeAlias = Callable[..., Any]
 # (fn, *arrays) → the arrays, with `fn` applied to those whose first axis is the batch.
 MapBatch: TypeAlias = Callable[..., tuple[Any, ...]]
@@ -57,7 +59,7 @@ def with_vmap(
                     lambda y: y.reshape(size, -1, *y.shape[1:]), wrapped(*merged)
                 )
         if results is None:
-            results = _in_turn(wrapped, arrays, mapped)
+            _, results = scan_some(lambda _, entry: (None, wrapped(*entry)), None, arrays, mapped)
         return results, jax.tree.map(lambda _: True, results)
 
     return wrapped
@@ -68,14 +70,3 @@ def _merge(size: int, x: Array, mapped: bool, batched: bool) -> Array:
         return x
     entries = x if mapped else jnp.broadcast_to(x, (size, *x.shape))
     return lax.collapse(entries, 0, 2)
-
-
-def _in_turn(run: Implementation, arrays: tuple[Any, ...], mapped: tuple[Any, ...]) -> Any:
-    leaves, tree = jax.tree.flatten(arrays)
-    pieces = [x if flag else None for x, flag in zip(leaves, jax.tree.leaves(mapped), strict=True)]
-
-    def entry(own: list[Array | None]) -> Any:
-        merged = (x if piece is None else piece for x, piece in zip(leaves, own, strict=True))
-        return run(*jax.tree.unflatten(tree, merged))
-
-    return lax.map(entry, pieces)

@@ -8,7 +8,7 @@ from jax import Array, lax
 from pallas_kernels.batch import START, Batch, owners
 from pallas_kernels.conv import Filter, Inputs
 from pallas_kernels.tiles import iota
-from recurrent_jax.ops.packed import every_request, float32, keep, put_first, without_padding
+from recurrent_jax.ops.packed import every_request, float32, keep, put_histories, without_padding
 
 
 def dense(inputs: Inputs, state: Array, *, activation: str | None) -> tuple[Array, Array]:
@@ -29,7 +29,7 @@ def packed(
         saved.append(batch.checkpoint(requests))
     for slot, row, wanted in saved:
         kept = extended(requests[:, None], row[:, None] - width + iota(width))
-        pool = put_first(pool, slot, wanted, kept)
+        pool = put_histories(pool, slot, wanted, kept)
     return y, pool
 
 

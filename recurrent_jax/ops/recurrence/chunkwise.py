@@ -21,6 +21,7 @@ from recurrent_jax.ops.packed import (
     put,
     read_states,
     repeat,
+    scan_some,
     split_time,
     take,
     write_states,
@@ -109,16 +110,8 @@ def prefill(
 
 def _scan(advance: Callable[..., Any], state: Array, chunks: Any, more: Any) -> tuple[Array, Any]:
     """Scans the operands that have token axes, and `more`."""
-    leaves, tree = jax.tree.flatten(chunks)
-    scanned = jax.tree.leaves(_has_tokens(chunks))
-
-    def step(state: Array, chunk: tuple[list[Array | None], Any]) -> Any:
-        pieces, more = chunk
-        own = [leaf if piece is None else piece for leaf, piece in zip(leaves, pieces, strict=True)]
-        return advance(state, jax.tree.unflatten(tree, own), more)
-
-    pieces = [leaf if flag else None for leaf, flag in zip(leaves, scanned, strict=True)]
-    return lax.scan(step, state, (pieces, more))
+    scanned = _has_tokens(chunks), jax.tree.map(lambda _: True, more)
+    return scan_some(lambda state, own: advance(state, *own), state, (chunks, more), scanned)
 
 
 def _has_tokens(inputs: Operands) -> Any:

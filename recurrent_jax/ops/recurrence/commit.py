@@ -15,7 +15,7 @@ from pallas_kernels.stepwise import Step, window_obstacle
 from pallas_kernels.tiles import iota
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.dispatch import Backend, Op
-from recurrent_jax.ops.packed import float32, over_requests, put, put_first, read_states, repeat
+from recurrent_jax.ops.packed import float32, over_requests, put, put_histories, read_states, repeat
 from recurrent_jax.ops.recurrence.tokenwise import repeat_heads
 from recurrent_jax.plans.metadata import Ints
 from recurrent_jax.plans.plan import Plan, accepted_counts
@@ -151,7 +151,7 @@ def _compact(pool: Array, windows: Array, batch: Batch, requests: Array, places:
     history = iota(windows.shape[1] - batch.speculative_tokens)
     for slot, count, wanted in places:
         kept = windows[iota(len(requests))[:, None], count[:, None] + history]
-        pool = put_first(pool, slot, wanted, kept)
+        pool = put_histories(pool, slot, wanted, kept)
     return pool
 
 

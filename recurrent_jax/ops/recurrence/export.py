@@ -12,7 +12,7 @@ from pallas_kernels.tiles import iota
 from recurrent_jax.ops.binding import Layer, Stacks
 from recurrent_jax.ops.checks import Shapes
 from recurrent_jax.ops.dispatch import Backend, Op
-from recurrent_jax.ops.packed import put, put_first
+from recurrent_jax.ops.packed import put, put_histories
 from recurrent_jax.plans.metadata import (
     Ints,
     counts,
@@ -104,7 +104,7 @@ def _formula(
 ) -> tuple[Array, Array]:
     slot, first, saves_state, saves_history = layout.locate(inputs, iota(len(inputs.slots)))
     history = jnp.take(inputs.raw, first[:, None] + iota(layout.history), axis=0, mode="clip")
-    conv_pool = put_first(conv_pool, slot, saves_history, history)
+    conv_pool = put_histories(conv_pool, slot, saves_history, history)
     return conv_pool, put(pool, slot, saves_state, inputs.checkpoint)
 
 
