@@ -43,7 +43,7 @@ def obstacle(inputs: Inputs, batch: Batch | None = None) -> str | None:
     return fp8.obstacle(operands, (call.qk_dim, call.v_dim))
 
 
-def hopper_obstacle(inputs: Inputs, batch: Batch | None = None) -> str | None:
+def hopper_obstacle(inputs: Inputs, batch: Batch | None = None, **_: Any) -> str | None:
     """The same for the Mosaic kernel."""
     from pallas_kernels.hopper.attention import kernel
 

@@ -15,8 +15,10 @@ from pallas_kernels import compat
 from pallas_kernels.device import current_device
 from recurrent_jax.ops.checks import one_of
 from recurrent_jax.ops.transforms import (
+    Backward,
     Implementation,
     MapBatch,
+    with_backward,
     with_derivatives,
     with_vmap,
     without_derivatives,
@@ -40,7 +42,7 @@ class FallbackWarning(UserWarning):
 
 
 class Hopper(NamedTuple):
-    """An op's `mosaic` backend. The two tests take the call's arrays."""
+    """An op's `mosaic` backend. The two tests take the call's arrays, and `limits` its options."""
 
     run: Implementation
     limits: Callable[..., str | None]
@@ -56,6 +58,7 @@ class Op:
         limits: Takes the same arrays, and says why the kernels cannot, or returns None.
         derivative: The formula through which the op is differentiated, on every backend but
             `reference`. For an op that only serves, the name of the call to use instead.
+        backward: Takes that formula's place on the kernel backends, within its limits.
         map_batch: Finds the arrays that have a batch axis, into which `vmap` merges its own.
     """
 
@@ -67,9 +70,10 @@ class Op:
         derivative: Implementation | str,
         limits: Callable[..., str | None] = lambda *_: None,
         hopper: Hopper | None = None,
+        backward: Backward | None = None,
         map_batch: MapBatch | None = None,
     ) -> None:
-        self._name, self._hopper = name, hopper
+        self._name, self._hopper, self._backward = name, hopper, backward
         self._implementations = {**implementations, **({"mosaic": hopper.run} if hopper else {})}
         self._limits, self._derivative, self._map_batch = limits, derivative, map_batch
         self._jitted = functools.lru_cache(maxsize=256)(self._jit)
@@ -78,19 +82,25 @@ class Op:
         one_of("backend", backend, BACKENDS)
         with _on_device_of(arrays):
             if backend == "auto":
-                backend = self._choose(arrays)
-            elif reason := self._obstacle(backend, arrays):
+                backend = self._choose(arrays, options)
+            elif reason := self._obstacle(backend, arrays, options):
                 raise NotImplementedError(f"{self._name} cannot run on {backend!r}: {reason}")
-            return self._jitted(backend, **options)(*arrays)
+            return self._jitted(backend, self._is_fused(backend, arrays), **options)(*arrays)
 
-    def _choose(self, arrays: tuple[Any, ...]) -> str:
+    def _is_fused(self, backend: str, arrays: tuple[Any, ...]) -> bool:
+        """Whether the call's derivative would come from the backward kernels."""
+        if self._backward is None or backend in _PORTABLE or self._obstacle("pallas", arrays, {}):
+            return False
+        return self._backward.limits(*arrays) is None
+
+    def _choose(self, arrays: tuple[Any, ...], options: Mapping[str, Any]) -> str:
         if not current_device().is_nvidia:
             return "xla"
         kernels, reasons = [name for name in self._implementations if name not in _PORTABLE], []
         if self._hopper and self._hopper.is_faster(*arrays):
             kernels.insert(0, kernels.pop())
         for backend in kernels:
-            if (reason := self._obstacle(backend, arrays)) is None:
+            if (reason := self._obstacle(backend, arrays, options)) is None:
                 return backend
             reasons.append(f"{backend}: {reason}")
         message = f"{self._name} runs on 'xla', which is slower ({'; '.join(reasons)})"
@@ -99,7 +109,9 @@ class Op:
             warnings.warn(message, FallbackWarning, stacklevel=_depth_of_caller())
         return "xla"
 
-    def _obstacle(self, backend: str, arrays: tuple[Any, ...]) -> str | None:
+    def _obstacle(
+        self, backend: str, arrays: tuple[Any, ...], options: Mapping[str, Any]
+    ) -> str | None:
         if backend in _PORTABLE:
             return None
         if backend not in self._implementations:
@@ -108,7 +120,7 @@ class Op:
         if self._hopper and backend == "mosaic":
             if device.capability not in (None, _HOPPER):
                 return f"it needs a Hopper GPU, and the device is {device.kind}"
-            return compat.mosaic_failure() or self._hopper.limits(*arrays)
+            return compat.mosaic_failure() or self._hopper.limits(*arrays, **options)
         if device.capability is None:
             if backend != "pallas":
                 return f"it needs an NVIDIA GPU, and the device is {device.kind}"
@@ -118,17 +130,26 @@ class Op:
             return failure
         return self._limits(*arrays)
 
-    def _jit(self, backend: str, **options: Any) -> Implementation:
+    def _jit(self, backend: str, fused: bool, **options: Any) -> Implementation:
         """A jitted function whose name records the choice, in jaxprs and in profiles."""
         implementation = self._implementations[backend]
 
-        def plain(*arrays: Any) -> Any:
+        def bound(function: Implementation, *arrays: Any) -> Any:
             operands = arrays if backend in _PORTABLE else unmarked(arrays)
-            return vary(implementation(*operands, **options), like=arrays)
+            return vary(function(*operands, **options), like=arrays)
 
-        run: Implementation = plain
-        mapped = with_vmap(plain, self._map_batch, lambda *x: not self._obstacle(backend, x))
-        if isinstance(self._derivative, str):
+        def mappable(function: Implementation, map_batch: MapBatch | None) -> Implementation:
+            kernel = functools.partial(bound, function)
+            return with_vmap(kernel, map_batch, lambda *x: not self._obstacle(backend, x, options))
+
+        plain: Implementation = functools.partial(bound, implementation)
+        run, mapped = plain, mappable(implementation, self._map_batch)
+        if fused and self._backward:
+            forward = functools.partial(self._backward.forward, implementation)
+            # Merging entries would sum their parameters' gradients.
+            backward = mappable(self._backward.run, None)
+            run = with_backward(mapped, mappable(forward, self._map_batch), backward)
+        elif isinstance(self._derivative, str):
             run = without_derivatives(
                 plain if backend in _PORTABLE else mapped,
                 f"{self._name} is for inference, and has no derivative; "

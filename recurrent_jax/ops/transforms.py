@@ -1,7 +1,7 @@
 """Gives an op's implementations their rules for differentiation and for `jax.vmap`."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,39 @@ from recurrent_jax.ops.packed import scan_some
 Implementation: TypeAlias = Callable[..., Any]
 # (fn, *arrays) → the arrays, with `fn` applied to those whose first axis is the batch.
 MapBatch: TypeAlias = Callable[..., tuple[Any, ...]]
+
+
+def _keep_nothing(run: Implementation, *arrays: Any, **options: Any) -> tuple[Any, None]:
+    return run(*arrays, **options), None
+
+
+class Backward(NamedTuple):
+    """An op's backward kernels, which serve all its kernel backends.
+
+    Attributes:
+        run: (arrays, kept, the results' cotangents, **options) → the arrays' cotangents, with None
+            for integers.
+        limits: Takes the arrays, and says why the kernels cannot, or returns None.
+        forward: (the backend, *arrays, **options) → (results, what `run` needs beside the arrays).
+    """
+
+    run: Implementation
+    limits: Callable[..., str | None]
+    forward: Implementation = _keep_nothing
+
+
+def with_backward(
+    run: Implementation, forward: Implementation, backward: Implementation
+) -> Implementation:
+    """`run`, with the two halves of a `Backward`. All three must come from `with_vmap`."""
+
+    def save(*arrays: Any) -> tuple[Any, Any]:
+        results, kept = forward(*arrays)
+        return results, (arrays, kept)
+
+    wrapped = jax.custom_vjp(lambda *arrays: run(*arrays))
+    wrapped.defvjp(save, lambda saved, cotangents: tuple(backward(*saved, cotangents)))
+    return wrapped
 
 
 def with_derivatives(run: Implementation, formula: Implementation) -> Implementation:

@@ -69,7 +69,7 @@ def obstacle(operands: Operands, batch: Batch, chunks: Any = None) -> str | None
     return flash.obstacle(_expanded(operands), batch)
 
 
-def hopper_obstacle(operands: Operands, batch: Batch, chunks: Any) -> str | None:
+def hopper_obstacle(operands: Operands, batch: Batch, chunks: Any, **_: Any) -> str | None:
     """Only the expanded attention is a Mosaic kernel; the other steps are those of `pallas`."""
     missing = compat.import_failure(compat.PALLAS_TRITON)
     return (

@@ -9,17 +9,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels import stepwise
-from pallas_kernels.batch import Batch, dense_batch
+from pallas_kernels.batch import Batch
 from pallas_kernels.stepwise import LoadToken, Operands
 from pallas_kernels.verify import verify as verify_kernels
 from recurrent_jax.ops.binding import Binding
 from recurrent_jax.ops.checks import Shapes
-from recurrent_jax.ops.dispatch import Op
+from recurrent_jax.ops.dispatch import Hopper, Op
 from recurrent_jax.ops.packed import float32
-from recurrent_jax.ops.recurrence import chunkwise, tokenwise
+from recurrent_jax.ops.recurrence import as_packed, chunkwise, tokenwise
 from recurrent_jax.ops.recurrence.commit import Records
 from recurrent_jax.ops.sequence import Axis, AxisName
-from recurrent_jax.ops.transforms import Implementation
+from recurrent_jax.ops.transforms import Backward, Implementation
 
 # (the dense op, operands, float32 initial state, rule, axis) → (output, final state).
 Across: TypeAlias = Callable[[Implementation, Any, Array, Any, Axis], tuple[Array, Array]]
@@ -35,6 +35,8 @@ class Family:
         prefill: The chunked kernel.
         across: The dense op on a sequence that is cut over devices.
         limits: Says why the kernels cannot take some operands, or returns None.
+        hopper: `prefill` on the `mosaic` backend.
+        backward: The derivative of `prefill`, where request i has slot i and no other.
     """
 
     def __init__(
@@ -48,15 +50,14 @@ class Family:
         prefill: Implementation,
         across: Across,
         limits: Callable[[Any], str | None],
+        hopper: Hopper | None = None,
+        backward: Backward | None = None,
     ) -> None:
         decode, reference = partial(stepwise.decode, load_token), partial(tokenwise.packed, token)
 
         def dense_kernel(inputs: Operands, state: Array, *, rule: Any) -> tuple[Array, Array]:
-            size, time = inputs.values.shape[:2]
-            rows = inputs.map_tokens(lambda x: x.reshape(size * time, *x.shape[2:]))
-            kernel = decode if time == 1 else prefill
-            y, state = kernel(rows, state, dense_batch(size, time), rule=rule)
-            return y.reshape(inputs.values.shape), state
+            kernel = decode if inputs.values.shape[1] == 1 else prefill
+            return as_packed.run(kernel, inputs, state, rule=rule)
 
         def op(name: str, *implementations: Implementation, **options: Any) -> Op:
             backends = dict(zip(("reference", "xla", "pallas"), implementations, strict=True))
@@ -76,6 +77,8 @@ class Family:
             dense,
             dense_kernel,
             derivative=dense,
+            hopper=hopper and as_packed.hopper(hopper),
+            backward=backward and as_packed.backward(backward),
             map_batch=lambda fn, inputs, state: (inputs.map_tokens(fn), fn(state)),
         )
         self._packed = op(
@@ -84,8 +87,10 @@ class Family:
             ragged,
             prefill,
             derivative=partial(chunkwise.documents, chunk),
+            hopper=hopper,
+            backward=backward,
         )
-        self._prefill = serving(f"{name}_prefill", reference, ragged, prefill)
+        self._prefill = serving(f"{name}_prefill", reference, ragged, prefill, hopper=hopper)
         self._decode = serving(
             f"{name}_decode", reference, partial(tokenwise.decode, token), decode
         )
