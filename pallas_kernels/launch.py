@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import jax
 from jax.experimental import pallas as pl
@@ -13,22 +13,22 @@ from pallas_kernels.device import current_device
 
 Ref: TypeAlias = Any
 
-_INTERPRETING = contextvars.ContextVar("interpreting", default=True)
+_COMPILER = contextvars.ContextVar[str | None]("compiler", default=None)
 _UNMARKED = jax.sharding.ManualAxisType()  # In `shard_map`, the caller says how results vary.
 
 
-def compiling_kernel() -> bool:
-    """Whether the code being traced is the body of a kernel for a GPU."""
-    return not _INTERPRETING.get()
+def compiling_kernel(compiler: Literal["triton", "mosaic"] | None = None) -> bool:
+    """Whether the code being traced is the body of a kernel for a GPU, and for this compiler."""
+    return _COMPILER.get() == compiler if compiler else _COMPILER.get() is not None
 
 
 @contextlib.contextmanager
-def tracing_kernel(interpret: bool) -> Iterator[None]:
-    token = _INTERPRETING.set(interpret)
+def tracing_kernel(interpret: bool, compiler: str = "triton") -> Iterator[None]:
+    token = _COMPILER.set(None if interpret else compiler)
     try:
         yield
     finally:
-        _INTERPRETING.reset(token)
+        _COMPILER.reset(token)
 
 
 def launch(

@@ -43,10 +43,17 @@ def exp2(x: Array) -> Array:
     return _instruction("ex2.approx.ftz.f32", x) if _takes_asm(x) else jnp.exp2(x)
 
 
+def exp(x: Array) -> Array:
+    return exp2(LOG2_E * x) if compiling_kernel("mosaic") else jnp.exp(x)
+
+
+def reciprocal(x: Array) -> Array:
+    """1 / x to 1 ulp."""
+    return _instruction("rcp.approx.ftz.f32", x) if _takes_asm(x) else 1 / x
+
+
 def sigmoid(x: Array) -> Array:
-    if _takes_asm(x):
-        return _instruction("rcp.approx.ftz.f32", 1 + exp2(-LOG2_E * x))
-    return jax.nn.sigmoid(x)
+    return reciprocal(1 + exp2(-LOG2_E * x)) if _takes_asm(x) else jax.nn.sigmoid(x)
 
 
 def silu(x: Array) -> Array:
@@ -55,14 +62,13 @@ def silu(x: Array) -> Array:
 
 def softplus(x: Array) -> Array:
     """ln(1 + eˣ) up to 20, and x above."""
-    if compiling_kernel() and x.ndim == 2:  # libdevice is too slow for a whole tile.
+    # libdevice is too slow for a whole tile, and Mosaic has no log1p.
+    if compiling_kernel("mosaic") or (compiling_kernel() and x.ndim == 2):
         # Adding 1 would round a small e away, so it takes the series. Both are good to 4e-6.
-        e = exp2(-LOG2_E * jnp.abs(x))
+        e = exp2(-LOG2_E * _instruction("abs.f32", x))
         series = e * (1 - e * (1 / 2 - e * (1 / 3 - e / 4)))
-        tail = jnp.where(
-            e < 1 / 16, series, _instruction("lg2.approx.ftz.f32", 1 + e) * math.log(2)
-        )
-        return jnp.where(x > 0, x, 0) + tail
+        log2 = _instruction("lg2.approx.ftz.f32", 1 + e)
+        return jnp.where(x > 0, x, 0) + jnp.where(e < 1 / 16, series, log2 * math.log(2))
     return jnp.where(x > 20, x, jnp.log1p(jnp.exp(jnp.minimum(x, 20))))
 
 
@@ -71,12 +77,16 @@ def activate(x: Array, activation: str | None) -> Array:
 
 
 def _takes_asm(x: Array) -> bool:
-    """Pallas lowers inline assembly on tiles only, not on scalars."""
-    return compiling_kernel() and x.ndim > 0
+    """Triton takes assembly on tiles only. A warp of Mosaic's has no other special functions."""
+    return compiling_kernel("mosaic") or (compiling_kernel() and x.ndim > 0)
 
 
 def _instruction(name: str, *operands: Array) -> Array:
     """One float32 instruction. libdevice's special functions add several around theirs."""
+    if compiling_kernel("mosaic"):
+        from pallas_kernels.hopper.ptx import elementwise
+
+        return elementwise(name, *operands)
     (result,) = compat.pallas_triton().elementwise_inline_asm(
         f"{name} {', '.join(f'${i}' for i in range(len(operands) + 1))};",
         args=operands,

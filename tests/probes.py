@@ -58,7 +58,7 @@ def mean(backend, form, queries, keys, *, window=None, nan_before=0, heads=(1, 1
     """Each query's output, `[queries, heads · dim]`. Memory past the keys is NaN."""
     rows, dtype = -(-keys // 16) * 16, F32
     if backend == "mosaic":  # It takes neither float32 nor narrow heads.
-        dim, dtype = -(-dim // 64) * 64, F16
+        dim, dtype = 192 if form in ("latent", "sparse") else -(-dim // 64) * 64, F16
     v = np.broadcast_to(np.arange(rows, dtype=dtype)[:, None, None], (rows, heads[1], dim)).copy()
     v[:nan_before] = v[keys:] = np.nan
     q, options = np.zeros((queries, heads[0], dim), dtype), {"window": window, "backend": backend}
@@ -81,7 +81,7 @@ def _relative(q, cache, plan, **options):
 def _latent(q, cache, plan, **options):
     """In float16, which holds the positions exactly, and takes the two-pass kernels."""
     q, cache = q.astype(F16), cache[:, :, 0].astype(F16)
-    return rj.latent_attention(q, cache, plan, rank=q.shape[-1], scale=1, **options)
+    return rj.latent_attention(q, cache, plan, rank=min(q.shape[-1], 128), scale=1, **options)
 
 
 def _expanded(q, cache, plan, **options):
@@ -95,8 +95,14 @@ def _expanded(q, cache, plan, **options):
 
 def _sparse(q, cache, plan, *, window, backend):
     indices = np.asarray(plan.positions)[:, None] - np.arange(window or 200)
-    rows = rj.sparse_mla_rows(indices, plan.owners, plan.page_table, page_size=16, backend=backend)
-    options = {"rank": q.shape[-1] - 2, "scale": 1, "backend": backend}
+    rows = rj.sparse_mla_rows(
+        indices,
+        plan.owners,
+        plan.page_table,
+        page_size=16,
+        backend=backend.replace("mosaic", "auto"),
+    )
+    options = {"rank": min(q.shape[-1] - 2, 128), "scale": 1, "backend": backend}
     return rj.sparse_latent_attention(q, cache[:, :, 0], *rows, **options)
 
 

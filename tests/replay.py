@@ -211,7 +211,12 @@ def _sparse_mla(inputs, params, backend):
     arrays = _rows(inputs, "q", "indices", "request")
     selection = {"indices": arrays["indices"], "owners": arrays["request"]}
     selection |= _rows(inputs, "page_table")
-    rows, counts = _run(rj.sparse_mla_rows, backend, selection, page_size=inputs["cache"].shape[1])
+    rows, counts = _run(
+        rj.sparse_mla_rows,
+        backend.replace("mosaic", "auto"),
+        selection,
+        page_size=inputs["cache"].shape[1],
+    )
     arrays = {"q": arrays["q"], "cache": inputs["cache"], "rows": rows, "counts": counts}
     out = _run(rj.sparse_latent_attention, backend, arrays, **_given(params, "rank", "scale"))
     return {"out": out[: len(inputs["q"])]}

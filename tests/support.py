@@ -7,6 +7,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import recurrent_jax as rj
 
@@ -16,6 +17,10 @@ BF16, F16, F32, FP8 = map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32, jnp
 
 # On the worst row's relative error. TF32 products would give about 3e-4, and fail float32's.
 TOLERANCE = {F32: 5e-5, F16: 2e-3, BF16: 1.5e-2}
+
+
+def only(mark, *cases):
+    return [pytest.param(*case, marks=mark) for case in cases]
 
 
 def normal(rng, *shape, dtype=F32):

@@ -11,10 +11,14 @@ CASES = Path(__file__).with_name("cases")
 MOSAIC_CASES = [
     "attention-gqa",
     "attention-window",
+    "kda-bounded-prefill",
+    "mla-decode",
+    "mla-decode-fp8",
     "mla-mixed",
     "mla-mixed-fp8",
     "rel-attention-global",
     "rel-attention-local",
+    "sparse-mla",
 ]
 
 

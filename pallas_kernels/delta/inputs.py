@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from pallas_kernels.maths import sigmoid, softplus
+from pallas_kernels.maths import exp, sigmoid, softplus
 from pallas_kernels.tiles import Axis, div, load_f32
 
 MAX_KEY_DIM = 256  # A tile of the state spans all its columns.
@@ -91,7 +91,7 @@ class Rule:
         if not self.activate_gate:
             return gate
         gate = gate if bias is None else gate + bias
-        rate = 1.0 if a_log is None else jnp.exp(a_log)
+        rate = 1.0 if a_log is None else exp(a_log)
         if self.lower_bound is None:
             return -rate * softplus(gate)
         return self.lower_bound * sigmoid(rate * gate)

@@ -1,7 +1,7 @@
 """What Hopper kernels need beyond Pallas. Each has a plain twin, for the interpreter."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +20,19 @@ from pallas_kernels.hopper.ptx import (
     TILE,
     address,
     as_tile,
-    elements,
+    assemble,
     inline,
     numbered,
     ptx,
     ptx_type,
     registers,
+    shared_address,
+    thread,
+    vector,
+    words,
 )
 from pallas_kernels.launch import Ref, compiling_kernel
+from pallas_kernels.tiles import Index
 
 ROWS = 64
 _SWIZZLED_ROWS = 0x40000040  # A descriptor's top half: 128-byte rows, in groups of 8.
@@ -83,55 +88,152 @@ def load_tile(ref: Ref) -> Array:
     return jnp.asarray(inline(emit, [SWIZZLED], like, TILE)(ref))
 
 
-def finish_loads() -> None:
-    """Call it before releasing a slot that was loaded into registers: a copy can overtake loads."""
+def load_matrix(ref: Ref) -> Array:
+    """Plain memory of 64 rows, as a tile."""
+    return jnp.asarray(plgpu.load(ref, layout=TILE, optimized=False))
+
+
+def load_column(ref: Ref) -> Array:
+    return jnp.asarray(plgpu.load(ref, layout=COLUMN, optimized=False))
+
+
+def load_row(ref: Ref, first: int = 0, width: int | None = None) -> Array:
+    """The tile whose every row is `ref[first:][:width]`, for float32 in shared memory."""
+    width = width or ref.shape[0]
+    if not compiling_kernel():
+        return jnp.broadcast_to(ref[pl.ds(first, width)], (ROWS, width))
+
+    def write(out: list[str], at: str) -> str:
+        return "".join(
+            f"ld.shared.v2.b32 {vector(out[i : i + 2])}, [{at} + {4 * first + 8 * i}];"
+            f"mov.b32 {out[i + 2]}, {out[i]}; mov.b32 {out[i + 3]}, {out[i + 1]};"
+            for i in range(0, len(out), 4)
+        )
+
+    like = jax.ShapeDtypeStruct((ROWS, width), jnp.float32)
+    return jnp.asarray(assemble(write, shared_address(ref) + 8 * (thread() & 3), like=like))
+
+
+def copy_rows(strip: Ref, ref: Ref, row: Array, first: Array, count: Array) -> None:
+    """`ref[row:, first:]` in global memory takes the first rows of a strip."""
+    if not compiling_kernel():
+        index = jnp.where(row_numbers() < count, row + row_numbers(), -1)
+        store_rows(ref, index, strip[...], first)
+        return
+    pitch, own, piece = 2 * ref.shape[1], thread() >> 3, thread() & 7
+
+    def write(_: list[str], memory: str, at: str, row: str, column: str, left: str) -> str:
+        code = f"""
+            .reg .pred live; .reg .b64 to; .reg .b32 x<16>;
+            mad.wide.s32 to, {row}, {pitch}, {memory}; mad.wide.s32 to, {column}, 2, to;
+        """
+        pieces = [vector([f"x{4 * i + j}" for j in range(4)]) for i in range(4)]
+        for i, x in enumerate(pieces):
+            code += f"ld.shared.v4.b32 {x}, [{at} + {2048 * i}];"
+        for i, x in enumerate(pieces):
+            code += f"setp.gt.s32 live, {left}, {16 * i};"
+            code += f"@live st.global.v4.b32 [to + {16 * i * pitch}], {x};"
+        return code
+
+    at = shared_address(strip, SWIZZLED) + 128 * own + 16 * (piece ^ (own & 7))
+    assemble(write, ref, at, row + own, first + 8 * piece, count - own)
+
+
+def fence() -> None:
+    """Orders a thread's loads and stores in shared memory before later copies and products."""
     if compiling_kernel():
         _run("fence.proxy.async.shared::cta;")
 
 
+class Columns(NamedTuple):
+    """Some of an operand's, in multiples of 16. A part, or a left operand, must be of one strip."""
+
+    operand: Ref
+    first: Index
+    width: int
+
+    def values(self) -> Array:
+        return lax.dynamic_slice_in_dim(_matrix(self.operand), self.first, self.width, axis=1)
+
+
 def multiply(
-    total: Array | None, pairs: Sequence[tuple[Array, Ref]], *, transposed: bool = False
+    total: Array | None,
+    pairs: Sequence[tuple[Array | Columns, Ref | Columns]],
+    *,
+    transposed: bool = False,
 ) -> Array:
     """Starts total + Σ a·b, or Σ a·bᵀ, of tiles a and operands b. None is a total of zero.
 
     The result must pass through `finish` before any other use. Mosaic's own `wgmma` would copy
     every a, which doubles the registers of one that a loop keeps.
     """
-    strips, rows, _ = pairs[0][1].shape
-    width = rows if transposed else strips * STRIP
+    terms = [
+        (a, b if isinstance(b, Columns) else Columns(b, 0, STRIP * b.shape[0])) for a, b in pairs
+    ]
+    right = terms[0][1]
+    width = right.operand.shape[1] if transposed else right.width
     if not compiling_kernel():
-        rights = ((a, _matrix(b).T if transposed else _matrix(b)) for a, b in pairs)
-        products = sum(jnp.dot(a, b, preferred_element_type=jnp.float32) for a, b in rights)
-        return jnp.asarray(products if total is None else total + products)
-    sums, kind = width // 2, ptx_type(pairs[0][0].dtype)
+        for a, b in terms:
+            left = a.values() if isinstance(a, Columns) else a
+            right = b.values().T if transposed else b.values()
+            product = jnp.dot(left, right, preferred_element_type=jnp.float32)
+            total = product if total is None else total + product
+        return jnp.asarray(total)
+    sums, kind = width // 2, ptx_type(right.operand.dtype)
     head = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {numbered(0, sums)}"
 
     def emit(*operands: Any) -> Any:
-        code = ".reg .b32 at, low; .reg .b64 b; wgmma.fence.sync.aligned;"
+        code = ".reg .b32 left, right, low; .reg .b64 a, b; wgmma.fence.sync.aligned;"
         values: list[Any] = []
-        adds, flips = total is not None, int(not transposed)
-        for a, memory in zip(operands[0::2], operands[1::2], strict=False):
-            # A descriptor holds an address and the stride between strips, in units of 16 bytes.
-            code += f"cvt.u32.u64 at, ${sums + len(values)}; bfe.u32 at, at, 4, 14;"
-            first = sums + len(values) + 1
-            for step in range(a.shape[1] // 16):
-                low = (
-                    step // 4 * 8 * rows + step % 4 * 2 if transposed else step * 128 + (rows << 19)
-                )
-                code += f"""
-                    add.s32 low, at, {low}; mov.b64 b, {{low, {_SWIZZLED_ROWS}}};
-                    {head}, {numbered(first + 4 * step, 4)}, b, {int(adds)}, 1, 1, {flips};
-                """
-                adds = True
-            values += [address(memory), *registers(a)]
-        start = [] if total is None else elements(operands[-1])
-        words = ptx(code + "wgmma.commit_group.sync.aligned;", *values, results=sums, start=start)
-        return as_tile(words, jnp.float32, width)
+        given, adds = iter(operands), total is not None
 
-    given = [*(x for pair in pairs for x in pair), *([] if total is None else [total])]
-    types = [TILE if isinstance(x, Array) else SWIZZLED for x in given]
+        def locate(name: str) -> tuple[str, int]:
+            """A descriptor holds an address and the stride between strips, in units of 16 bytes."""
+            memory, at = next(given), sums + len(values)
+            values.extend([address(memory), *registers(next(given))])
+            code = f"cvt.u32.u64 low, ${at}; mad.lo.s32 low, ${at + 1}, 2, low;"
+            stride = memory.type.get_strides_and_offset()[0][0] // 8
+            return code + f"bfe.u32 {name}, low, 4, 14;", stride
+
+        def describe(name: str, start: str, low: int) -> str:
+            return f"add.s32 low, {start}, {low}; mov.b64 {name}, {{low, {_SWIZZLED_ROWS}}};"
+
+        for a, _ in terms:
+            if isinstance(a, Columns):
+                code, depth = code + locate("left")[0], a.width
+            else:
+                first, depth = sums + len(values), a.shape[1]
+                values += registers(next(given))
+            text, stride = locate("right")
+            code += text
+            for step in range(depth // 16):
+                low = (
+                    step // 4 * stride + step % 4 * 2 if transposed else step * 128 + (stride << 16)
+                )
+                code += describe("b", "right", low)
+                if isinstance(a, Columns):
+                    code += f"{describe('a', 'left', 2 * step)} {head}, a, b, {int(adds)}, 1, 1, 0,"
+                else:
+                    code += f"{head}, {numbered(first + 4 * step, 4)}, b, {int(adds)}, 1, 1,"
+                code, adds = f"{code} {int(not transposed)};\n", True
+        start = [] if total is None else words(next(given))
+        results = ptx(code + "wgmma.commit_group.sync.aligned;", *values, results=sums, start=start)
+        return as_tile(results, jnp.float32, width)
+
+    arguments: list[Any] = []
+    for x in (*(x for term in terms for x in term), *([] if total is None else [total])):
+        is_tile = not isinstance(x, Columns)
+        arguments += (
+            [(x, TILE)] if is_tile else [(x.operand, SWIZZLED), (jnp.int32(x.first), SCALAR)]
+        )
+    given, types = zip(*arguments, strict=True)
     like = jax.ShapeDtypeStruct((ROWS, width), jnp.float32)
-    return jnp.asarray(inline(emit, types, like, TILE)(*given))
+    return jnp.asarray(inline(emit, list(types), like, TILE)(*given))
+
+
+def settle(*values: Array) -> tuple[Array, ...]:
+    """Computes the values here. ptxas serialises products if an accumulator is made among them."""
+    return tuple(lax.optimization_barrier(values))
 
 
 def finish(pending: int, *values: Array) -> tuple[Array, ...]:
@@ -150,6 +252,32 @@ def await_turn(consumer: Array) -> None:
 
 def pass_turn(consumer: Array) -> None:
     _barrier("bar.arrive", 1 - consumer)
+
+
+def meet() -> None:
+    """Waits for the other warps of the warpgroup, and for what they stored."""
+    if compiling_kernel():
+        inline(mgpu.utils.warpgroup_barrier, [])()
+
+
+def load_rows(ref: Ref, row: Array, first: Array, width: int) -> Array:
+    """`ref[row, first:][:width]` in global memory, as a 16-bit tile; negative rows give zeros."""
+    if not compiling_kernel():
+        return jnp.where(row[:, None] >= 0, ref[:, pl.ds(first, width)][row], 0)
+
+    def write(out: list[str], memory: str, rows: list[str], column: str) -> str:
+        code = ".reg .pred live; .reg .b64 at;"
+        for half, row in enumerate(rows):
+            code += f"""
+                setp.ge.s32 live, {row}, 0; mad.wide.s32 at, {row}, {2 * ref.shape[1]}, {memory};
+                mad.wide.s32 at, {column}, 2, at;
+            """
+            for i, word in enumerate(out[half::2]):
+                code += f"mov.b32 {word}, 0; @live ld.global.nc.b32 {word}, [at + {16 * i}];"
+        return code
+
+    like = jax.ShapeDtypeStruct((ROWS, width), ref.dtype)
+    return jnp.asarray(assemble(write, ref, row, first + 2 * (thread() & 3), like=like))
 
 
 def store_rows(ref: Ref, row: Array, tile: Array, first: Array | int = 0) -> None:
@@ -198,7 +326,7 @@ def store_each(ref: Ref, index: Array, column: Array) -> None:
     inline(emit, [PLAIN, COLUMN, COLUMN])(ref, index, column)
 
 
-def keep_rows(ref: Ref, low: Array, high: Array) -> None:
+def keep_rows(ref: Ref, low: Index, high: Index) -> None:
     """Zeroes an operand's rows outside [low, high). Both consumers may do so at once."""
     strips, rows, _ = ref.shape
     if not compiling_kernel():
@@ -212,15 +340,16 @@ def keep_rows(ref: Ref, low: Array, high: Array) -> None:
             .reg .pred drop; .reg .b32 row, at, x, zero; mov.b32 zero, 0; cvt.u32.u64 at, $0;
             mov.b32 x, %tid.x; bfe.u32 row, x, 3, 4; and.b32 x, x, 127; mad.lo.s32 at, x, 16, at;
         """
+        stride = memory.type.get_strides_and_offset()[0][0] // STRIP
         for first in range(0, rows, 16):
             code += f"""
                 add.s32 x, row, {first}; setp.lt.s32 drop, x, $1; setp.ge.or.s32 drop, x, $2, drop;
             """
-            for row in range(first, strips * rows, rows):
+            for row in range(first, strips * stride, stride):
                 code += f"@drop st.shared.v4.b32 [at + {128 * row}], {{zero, zero, zero, zero}};\n"
         ptx(code, address(memory), low.registers.item(), high.registers.item())
 
-    inline(emit, [SWIZZLED, SCALAR, SCALAR])(ref, low, high)
+    inline(emit, [SWIZZLED, SCALAR, SCALAR])(ref, jnp.int32(low), jnp.int32(high))
     plgpu.commit_smem()
 
 

@@ -1,9 +1,9 @@
-"""Launch a warp-specialised kernel: one warp fetches tiles, and two warpgroups multiply them."""
+"""Launch a warp-specialised kernel: one warpgroup fetches tiles, and others multiply them."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from pallas_kernels.tiles import Index
 CONSUMERS = 2
 STRIP = 64
 SWIZZLE = (plgpu.SwizzleTransform(128),)  # type: ignore[abstract]
-_CONSUMER_REGISTERS, _PRODUCER_REGISTERS = 240, 24
+_REGISTERS = 512  # A core's, for each thread of a warpgroup.
 
 
 def operand(slots: int, rows: tuple[int, ...], width: int, dtype: DTypeLike) -> Any:
@@ -82,21 +82,35 @@ class Ring:
         plgpu.barrier_arrive(self.empty.at[slot])
 
 
+class Role(NamedTuple):
+    """Some warpgroups, which each call `run(program, its number among them, shared, **refs)`."""
+
+    run: Callable[..., None]
+    warpgroups: int
+    registers: int
+
+
+def in_one_warp(body: Callable[[], None]) -> None:
+    plgpu.warp_map(lambda warp: pl.when(warp == 0)(body))
+
+
 def launch(
-    produce: Callable[..., None],
-    consume: Callable[..., None],
+    roles: Sequence[Role],
     *,
     name: str,
     inputs: Mapping[str, Any],
     outputs: Mapping[str, Any],
     shared: Any,
     programs: int,
+    cluster: int = 1,
 ) -> dict[str, Any]:
-    """Runs `produce(program, shared, **refs)` beside `consume(program, consumer, shared, **refs)`.
+    """Runs the roles side by side. Programs that share a cluster have consecutive numbers.
 
     Inputs and outputs are as for the other `launch`, and stay in global memory. Nothing orders the
     accesses to shared memory but the kernel's own barriers.
     """
+    warpgroups = sum(role.warpgroups for role in roles)
+    clustered: dict[str, Any] = {"cluster": (cluster,), "cluster_names": ("member",)}
     interpret = not current_device().is_nvidia
     operands, input_tree = jax.tree.flatten(dict(inputs))
     scratch, shared_tree = jax.tree.flatten(shared)
@@ -113,28 +127,29 @@ def launch(
         named |= merged(refs[len(operands) :], updated)
         memory = jax.tree.unflatten(shared_tree, refs[len(operands) + len(fresh) :])
         program, group = lax.axis_index("program"), lax.axis_index("warpgroup")
+        if cluster > 1:
+            program = program * cluster + lax.axis_index("member")
 
-        def consumer() -> None:
-            plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
-            consume(program, group, memory, **named)
+        def play(first: int, role: Role, *others: Role) -> None:
+            def own() -> None:
+                more = role.registers > _REGISTERS // warpgroups
+                plgpu.set_max_registers(role.registers, action="increase" if more else "decrease")
+                role.run(program, group - first, memory, **named)
 
-        def producer() -> None:
-            plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
-            plgpu.warp_map(
-                lambda warp: pl.when(warp == 0)(lambda: produce(program, memory, **named))
-            )
+            end = first + role.warpgroups
+            lax.cond(group < end, own, lambda: play(end, *others)) if others else own()
 
-        with tracing_kernel(interpret):
-            lax.cond(group < CONSUMERS, consumer, producer)
+        with tracing_kernel(interpret, "mosaic"):
+            play(0, *roles)
 
     def run(updated: list[Ref]) -> Any:
         return plgpu.kernel(
             functools.partial(body, updated),
             out_type=fresh,
             scratch_types=scratch,
-            grid=(programs,),
+            grid=(programs // cluster,),
             grid_names=("program",),
-            num_threads=CONSUMERS + 1,
+            num_threads=warpgroups,
             thread_name="warpgroup",
             kernel_name=name,
             interpret=plgpu.InterpretGPUParams() if interpret else None,
@@ -144,6 +159,7 @@ def launch(
                 reduction_scratch_bytes=0,
                 lowering_semantics=plgpu.LoweringSemantics.Lane,
             ),
+            **(clustered if cluster > 1 else {}),
         )(*operands)
 
     def apply(state: tuple[list[Ref], list[Ref]]) -> None:

@@ -10,17 +10,23 @@ import recurrent_jax as rj
 from tests import oracles, test_faults
 from tests.ops import test_mla
 from tests.paging import DRAFTS, HOLES, MIXED, Paged
-from tests.support import BF16, F16, assert_close, jitted, normal, pad_rows, row_slices, same_bits
+from tests.support import (
+    BF16,
+    F16,
+    assert_close,
+    jitted,
+    normal,
+    only,
+    pad_rows,
+    row_slices,
+    same_bits,
+)
 
 pytestmark = pytest.mark.mosaic
 slow, gpu = pytest.mark.slow, pytest.mark.gpu
 
 SHORT = Paged((1, 20, 0, 2), (150, 135, 5, 0), holes=((1, 7),))
 LONG = Paged((300, 1, 129, 2), (700, 900, 0, 127), page_size=128)
-
-
-def only(mark, *cases):
-    return [pytest.param(*case, marks=mark) for case in cases]
 
 
 @pytest.mark.parametrize(

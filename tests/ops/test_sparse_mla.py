@@ -57,19 +57,25 @@ def test_conversion_keeps_the_order_and_drops_what_has_no_row(backend, k):
     ],
 )
 def test_each_token_attends_its_first_rows(backend, tokens, heads, k, dtype, stored):
+    check(backend, tokens, heads, k, dtype, stored, (32, 40, 47))
+
+
+def check(backend, tokens, heads, k, dtype, stored, widths):
     """Rows repeat, and some are −1 or past the cache. Those after the count hold NaN."""
-    rng = np.random.default_rng(0)
-    q, cache = normal(rng, tokens, heads, 40, dtype=dtype), normal(rng, 300, 47, dtype=stored)
-    cache[:, 40:] = cache[0] = np.nan
+    rng, (rank, used, row) = np.random.default_rng(0), widths
+    q, cache = normal(rng, tokens, heads, used, dtype=dtype), normal(rng, 300, row, dtype=stored)
+    cache[:, used:] = cache[0] = np.nan
     rows, counts = rng.integers(1, 310, (tokens, k)), rng.integers(k // 2, k + 1, tokens)
     rows[rng.random(rows.shape) < 0.1], counts[:2] = -1, (0, k)
     rows[np.arange(k) >= counts[:, None]] = 0
-    options = {"rank": 32, "scale": 0.2, "cache_scale": 1.0 if stored == FP8 else None}
+    options = {"rank": rank, "scale": 0.2, "cache_scale": 1.0 if stored == FP8 else None}
 
     out = jitted(rj.sparse_latent_attention, backend=backend, **options)(q, cache, rows, counts)
 
     expected = [
-        oracles.latent_attention(x[None], cache[own[(own > 0) & (own < 300)], :40], 32, scale=0.2)
+        oracles.latent_attention(
+            x[None], cache[own[(own > 0) & (own < 300)], :used], rank, scale=0.2
+        )
         for x, own in zip(q, rows, strict=True)
     ]
     assert out.dtype == dtype

@@ -55,7 +55,7 @@ def consume(layout: Layout, shared: Shared, outputs: Outputs, consumer: Array) -
         ring.wait(consumer)
         entry = position + own_rows()[0] - layout.nearest(position, consumer)
         logits = bias.stored(ring.buffers.at[consumer], entry, size)
-        tc.finish_loads()
+        tc.fence()
         ring.release(consumer)
         return logits * (1 / call.scale)
 
@@ -135,7 +135,7 @@ def consume(layout: Layout, shared: Shared, outputs: Outputs, consumer: Array) -
         q = [tc.load_tile(part.at[consumer]) for part in parts]
         q += [] if features is None else [bias.load_features(features.at[consumer])]
         q = lax.optimization_barrier(q)
-        tc.finish_loads()
+        tc.fence()
         shared.q.release(consumer)
         end = state.block + blocks
         state = fold(state, q, functools.partial(write, number - 1))

@@ -14,7 +14,7 @@ from pallas_kernels.hopper.attention import bias
 from pallas_kernels.hopper.attention.consumer import consume, write_padding
 from pallas_kernels.hopper.attention.layout import Layout, Shared
 from pallas_kernels.hopper.attention.producer import produce
-from pallas_kernels.hopper.launch import CONSUMERS, STRIP, launch
+from pallas_kernels.hopper.launch import CONSUMERS, STRIP, Role, in_one_warp, launch
 from pallas_kernels.launch import Ref
 
 
@@ -47,9 +47,10 @@ def prefill(
         inputs = dataclasses.replace(inputs, rel_proj=layout.table.of(inputs.rel_proj))
 
     def producer(
-        program: Array, shared: Shared, inputs: Inputs, batch: Batch, counter: Ref, **_: Outputs
+        program: Array, _: Array, shared: Shared, inputs: Inputs, batch: Batch, **refs: Ref
     ) -> None:
-        produce(layout, shared, inputs, batch, counter, program, programs, shortest)
+        arguments = layout, shared, inputs, batch, refs["counter"], program, programs, shortest
+        in_one_warp(lambda: produce(*arguments))
 
     def consumer(
         program: Array, number: Array, shared: Shared, batch: Batch, outputs: Outputs, **_: Ref
@@ -61,8 +62,7 @@ def prefill(
             )
 
     results = launch(
-        producer,
-        consumer,
+        [Role(consumer, CONSUMERS, registers=240), Role(producer, 1, registers=24)],
         name="hopper_attention",
         inputs={"inputs": inputs, "batch": batch},
         outputs={"outputs": outputs, "counter": jnp.zeros(4, jnp.int32)},

@@ -6,10 +6,11 @@ from jaxtyping import Float
 from pallas_kernels.delta.inputs import LEAST_BOUND, MAX_KEY_DIM, Inputs, Rule
 from pallas_kernels.delta.prefill import prefill
 from pallas_kernels.delta.step import load_token
+from pallas_kernels.hopper.choices import delta_is_faster, lazily
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import Shapes, flag, number, positive
 from recurrent_jax.ops.delta import formulas
-from recurrent_jax.ops.dispatch import Backend
+from recurrent_jax.ops.dispatch import Backend, Hopper
 from recurrent_jax.ops.recurrence.commit import Records
 from recurrent_jax.ops.recurrence.family import Family
 from recurrent_jax.ops.sequence import AxisName
@@ -275,6 +276,9 @@ _FAMILY = Family(
     token=formulas.token,
     chunk=formulas.chunk,
     load_token=load_token,
+    hopper=Hopper(
+        lazily("scan.delta", "prefill"), lazily("scan.delta", "obstacle"), delta_is_faster
+    ),
     prefill=prefill,
     across=formulas.across,
     limits=_limits,

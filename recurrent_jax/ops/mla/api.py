@@ -1,7 +1,5 @@
 """The public ops of sliding-window and dense MLA, and the write of their cache."""
 
-import functools
-
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
@@ -12,13 +10,15 @@ from recurrent_jax.ops.attention.api import RAGGED
 from recurrent_jax.ops.attention.cache import Scale, checked_scale, write_op
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import positive
-from recurrent_jax.ops.dispatch import Backend, Hopper, Op
+from recurrent_jax.ops.dispatch import Backend, Op
 from recurrent_jax.ops.mla import forms
 from recurrent_jax.ops.mla.operands import (
     CACHE_DTYPES,
+    HOPPER_ABSORBED,
+    HOPPER_LATENT,
+    HOPPER_MIXED,
     TRAIN,
     check_row,
-    hopper_obstacle,
     latent_form,
     obstacle,
     projected_form,
@@ -178,12 +178,20 @@ def _mask(window: int | None) -> Mask:
 
 
 _WRITE = write_op("write_latent_cache", TRAIN)
-_LATENT = Op("latent_attention", RAGGED, derivative=TRAIN, limits=flash.obstacle)
-_DECODE = Op("mla_decode", forms.backends(forms.absorbed), derivative=TRAIN, limits=obstacle)
+_LATENT = Op(
+    "latent_attention", RAGGED, derivative=TRAIN, limits=flash.obstacle, hopper=HOPPER_LATENT
+)
+_DECODE = Op(
+    "mla_decode",
+    forms.backends(forms.absorbed),
+    derivative=TRAIN,
+    limits=obstacle,
+    hopper=HOPPER_ABSORBED,
+)
 _PREFILL = Op(
     "mla_prefill",
     forms.backends(forms.mixed),
     derivative=TRAIN,
     limits=obstacle,
-    hopper=Hopper(functools.partial(forms.mixed, forms.HOPPER), hopper_obstacle, lambda *_: True),
+    hopper=HOPPER_MIXED,
 )

@@ -16,6 +16,7 @@ from jax import Array
 from pallas_kernels.attention import flash
 from pallas_kernels.attention.problem import Inputs, Mask
 from pallas_kernels.batch import COMPUTED, COUNT, END, KEY_END, KEY_START, START, Batch, owners
+from pallas_kernels.hopper.choices import latent_is_faster, lazily
 from pallas_kernels.mla.absorb import absorb, project
 from pallas_kernels.mla.expand import expand
 from pallas_kernels.tiles import cdiv, div, iota
@@ -198,7 +199,19 @@ _XLA = Steps(
 )
 _PALLAS = Steps(absorb, flash.attention, project, flash.blank_output, expand, flash.attention_into)
 
-HOPPER = _PALLAS._replace(attend_into=functools.partial(flash.attention_into, hopper=True))
+hopper_attention = lazily("latent.kernel", "attention")
+hopper_obstacle = lazily("latent.kernel", "obstacle")
+
+
+def _fastest_attention(inputs: Inputs, batch: Batch, **options: Any) -> tuple[Array, Any]:
+    hopper = latent_is_faster(inputs, batch) and not hopper_obstacle(inputs)
+    return (hopper_attention if hopper else flash.attention)(inputs, batch, **options)
+
+
+HOPPER_ABSORBED = _PALLAS._replace(attend=hopper_attention)
+HOPPER_MIXED = _PALLAS._replace(
+    attend=_fastest_attention, attend_into=functools.partial(flash.attention_into, hopper=True)
+)
 
 
 def backends(form: Callable[..., Array]) -> dict[str, Callable[..., Array]]:

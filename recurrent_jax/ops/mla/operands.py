@@ -1,5 +1,6 @@
-"""The checks that the MLA ops share."""
+"""The checks that the MLA ops share, and the limits of their kernels."""
 
+import functools
 from typing import Any
 
 import jax
@@ -9,8 +10,11 @@ from pallas_kernels import compat, fp8
 from pallas_kernels.attention import flash
 from pallas_kernels.attention.problem import Inputs
 from pallas_kernels.batch import Batch
+from pallas_kernels.hopper.choices import latent_is_faster
 from recurrent_jax.ops.attention.cache import Scale, checked_scale
 from recurrent_jax.ops.checks import FLOATS, Shapes, positive
+from recurrent_jax.ops.dispatch import Hopper
+from recurrent_jax.ops.mla import forms
 from recurrent_jax.ops.mla.forms import Operands, latent_inputs
 from recurrent_jax.plans.metadata import integer
 
@@ -61,23 +65,39 @@ def projected_form(
 
 def obstacle(operands: Operands, batch: Batch, chunks: Any = None) -> str | None:
     """Why the kernels cannot take these operands, if they cannot."""
-    q, up, rope_dim = operands.q, operands.up, operands.rope_dim
-    moved = jax.ShapeDtypeStruct((*q.shape[:2], len(up) + rope_dim), up.dtype)
-    reason = flash.obstacle(operands.latent(moved), batch) or fp8.query_obstacle(q)
+    reason = flash.obstacle(_absorbed(operands), batch) or fp8.query_obstacle(operands.q)
     if reason or chunks is None:
         return reason
     return flash.obstacle(_expanded(operands), batch)
 
 
-def hopper_obstacle(operands: Operands, batch: Batch, chunks: Any, **_: Any) -> str | None:
-    """Only the expanded attention is a Mosaic kernel; the other steps are those of `pallas`."""
-    missing = compat.import_failure(compat.PALLAS_TRITON)
-    return (
-        missing or flash.hopper_obstacle(_expanded(operands)) or obstacle(operands, batch, chunks)
-    )
+def _hopper_obstacle(operands: Operands, batch: Batch, chunks: Any = None, **_: Any) -> str | None:
+    """Only attention is a Mosaic kernel; the other steps are those of `pallas`."""
+    if missing := compat.import_failure(compat.PALLAS_TRITON):
+        return missing
+    if chunks is None:
+        return forms.hopper_obstacle(_absorbed(operands)) or obstacle(operands, batch)
+    return flash.hopper_obstacle(_expanded(operands)) or obstacle(operands, batch, chunks)
+
+
+def _absorbed(operands: Operands) -> Inputs:
+    """Stand-ins of the shapes and dtypes that the absorbed attention gets."""
+    shape = (*operands.q.shape[:2], len(operands.up) + operands.rope_dim)
+    return operands.latent(jax.ShapeDtypeStruct(shape, operands.up.dtype))
 
 
 def _expanded(operands: Operands) -> Inputs:
-    """Stand-ins of the shapes and dtypes that the expanded attention gets."""
+    """Likewise for the expanded attention."""
     rope_keys = jax.ShapeDtypeStruct((1, 1, operands.rope_dim), operands.up.dtype)
     return operands.expanded(operands.up, rope_keys)
+
+
+HOPPER_LATENT = Hopper(forms.hopper_attention, forms.hopper_obstacle, latent_is_faster)
+HOPPER_ABSORBED = Hopper(
+    functools.partial(forms.absorbed, forms.HOPPER_ABSORBED),
+    _hopper_obstacle,
+    lambda operands, batch: latent_is_faster(_absorbed(operands), batch),
+)
+HOPPER_MIXED = Hopper(
+    functools.partial(forms.mixed, forms.HOPPER_MIXED), _hopper_obstacle, lambda *_: True
+)

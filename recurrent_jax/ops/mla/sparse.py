@@ -18,6 +18,8 @@ from recurrent_jax.ops.dispatch import Backend, Op
 from recurrent_jax.ops.mla import forms
 from recurrent_jax.ops.mla.operands import (
     CACHE_DTYPES,
+    HOPPER_ABSORBED,
+    HOPPER_LATENT,
     TRAIN,
     latent_form,
     obstacle,
@@ -155,5 +157,13 @@ _ROWS = Op(
     {"reference": _convert, "xla": _convert, "pallas": select_rows},
     derivative=TRAIN,
 )
-_LATENT = Op("sparse_latent_attention", RAGGED, derivative=TRAIN, limits=flash.obstacle)
-_ABSORBED = Op("sparse_mla", forms.backends(forms.absorbed), derivative=TRAIN, limits=obstacle)
+_LATENT = Op(
+    "sparse_latent_attention", RAGGED, derivative=TRAIN, limits=flash.obstacle, hopper=HOPPER_LATENT
+)
+_ABSORBED = Op(
+    "sparse_mla",
+    forms.backends(forms.absorbed),
+    derivative=TRAIN,
+    limits=obstacle,
+    hopper=HOPPER_ABSORBED,
+)

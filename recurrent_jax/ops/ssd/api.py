@@ -5,12 +5,13 @@ import math
 from jax import Array
 from jaxtyping import Float
 
+from pallas_kernels.hopper.choices import lazily, ssd_is_faster
 from pallas_kernels.ssd.inputs import MAX_STATE, Inputs, StepSize
 from pallas_kernels.ssd.prefill import prefill
 from pallas_kernels.ssd.step import load_token
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import Shapes, flag, number
-from recurrent_jax.ops.dispatch import Backend
+from recurrent_jax.ops.dispatch import Backend, Hopper
 from recurrent_jax.ops.recurrence.commit import Records
 from recurrent_jax.ops.recurrence.family import Family
 from recurrent_jax.ops.sequence import AxisName
@@ -215,6 +216,7 @@ _FAMILY = Family(
     token=formulas.token,
     chunk=formulas.chunk,
     load_token=load_token,
+    hopper=Hopper(lazily("scan.ssd", "prefill"), lazily("scan.ssd", "obstacle"), ssd_is_faster),
     prefill=prefill,
     across=formulas.across,
     limits=_limits,

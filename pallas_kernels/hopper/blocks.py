@@ -1,0 +1,171 @@
+"""A tile as four blocks of 16 rows, each of which one warp holds and multiplies on its own."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.hopper import instructions as tc
+from pallas_kernels.hopper.instructions import ROWS
+from pallas_kernels.hopper.ptx import SWIZZLED, assemble, ptx_type, shared_address, thread, vector
+from pallas_kernels.launch import Ref, compiling_kernel
+from pallas_kernels.tiles import iota
+
+BLOCK = 16
+BLOCKS = ROWS // BLOCK
+
+
+class Place(NamedTuple):
+    """Where blocks lie in a strip of an operand: from a row, and each so far from the last."""
+
+    row: int = 0
+    down: int = BLOCK
+    right: int = 0
+    transposed: bool = False
+
+    @classmethod
+    def transpose(cls, row: int = 0) -> "Place":
+        """The tile is the transpose of the strip's rows from this one."""
+        return cls(row, 0, BLOCK, True)
+
+    def window(self, block: int, width: int) -> tuple[pl.Slice, pl.Slice]:
+        rows, columns = (width, BLOCK) if self.transposed else (BLOCK, width)
+        return pl.ds(self.row + block * self.down, rows), pl.ds(block * self.right, columns)
+
+    def addresses(self, strip: Ref, width: int) -> list[Array]:
+        """This thread's row of 16 bytes, in each square of its warp's block."""
+        warp, lane = thread() >> 5, thread() & 31
+        second, third = (lane >> 3) & 1, lane >> 4
+        lower, further = (third, second) if self.transposed else (second, third)
+        row = self.row + warp * self.down + 8 * lower + (lane & 7)
+        piece = (warp * (self.right // 8) + further) ^ (lane & 7)
+        base = shared_address(strip, SWIZZLED) + 128 * row
+        squares = range(width // BLOCK)
+        if self.transposed:
+            return [base + 16 * piece + 128 * BLOCK * i for i in squares]
+        return [base + 16 * (piece ^ 2 * i) for i in squares]
+
+    @property
+    def instruction(self) -> str:
+        return f"matrix.sync.aligned.m8n8.x4{'.trans' * self.transposed}.shared.b16"
+
+
+def load(strip: Ref, place: Place, width: int) -> Array:
+    if not compiling_kernel():
+        parts = (strip[place.window(block, width)] for block in range(BLOCKS))
+        return jnp.concatenate([x.T if place.transposed else x for x in parts])
+
+    def write(out: list[str], *addresses: str) -> str:
+        return "".join(
+            f"ld{place.instruction} {vector(out[4 * i :][:4])}, [{at}];"
+            for i, at in enumerate(addresses)
+        )
+
+    like = jax.ShapeDtypeStruct((ROWS, width), strip.dtype)
+    return jnp.asarray(assemble(write, *place.addresses(strip, width), like=like))
+
+
+def store(strip: Ref, place: Place, tile: Array) -> None:
+    tile, width = tile.astype(strip.dtype), tile.shape[1]
+    if not compiling_kernel():
+        for block, x in enumerate(_blocks(tile)):
+            strip[place.window(block, width)] = x.T if place.transposed else x
+        return
+
+    def write(_: list[str], tile: list[str], *addresses: str) -> str:
+        return "".join(
+            f"st{place.instruction} [{at}], {vector(tile[4 * i :][:4])};"
+            for i, at in enumerate(addresses)
+        )
+
+    assemble(write, tile, *place.addresses(strip, width))
+
+
+def store_last_rows(ref: Ref, first: int, tile: Array) -> None:
+    """`ref[block, first:][:width]`, in shared memory, takes each block's last row of float32."""
+    if not compiling_kernel():
+        ref[:BLOCKS, pl.ds(first, tile.shape[1])] = _blocks(tile)[:, -1]
+        return
+
+    def write(_: list[str], at: str, lane: str, tile: list[str]) -> str:
+        return f".reg .pred last; setp.ge.s32 last, {lane}, 28;" + "".join(
+            f"@last st.shared.v2.b32 [{at} + {8 * i}], {vector(tile[i + 2 : i + 4])};"
+            for i in range(0, len(tile), 4)
+        )
+
+    element = (thread() >> 5) * ref.shape[1] + first + 2 * (thread() & 3)
+    assemble(write, shared_address(ref) + 4 * element, thread() & 31, tile)
+
+
+def pairs() -> tuple[Array, Array]:
+    """Each element's row and column within its block, in a tile of square blocks."""
+    if not compiling_kernel():
+        row = tc.across(iota(ROWS) % BLOCK, BLOCK)
+        return row, lax.broadcasted_iota(jnp.int32, row.shape, 1)
+    tile, own = tc.column_numbers(BLOCK)
+    return tc.across(tc.row_numbers() & (BLOCK - 1), BLOCK), tile + tc.across(own, BLOCK)
+
+
+def along(column: Array) -> Array:
+    """The square blocks whose every row is that block's part of a float32 column."""
+    if not compiling_kernel():
+        return jnp.repeat(column.reshape(BLOCKS, BLOCK), BLOCK, axis=0)
+
+    def write(out: list[str], column: list[str], *lanes: str) -> str:
+        return "".join(
+            f"shfl.sync.idx.b32 {out[i]}, {column[i // 4]}, {lanes[i % 2]}, 31, -1;"
+            f"mov.b32 {out[i + 2]}, {out[i]};"
+            for i in (0, 1, 4, 5)
+        )
+
+    lane, like = 8 * (thread() & 3), jax.ShapeDtypeStruct((ROWS, BLOCK), jnp.float32)
+    return jnp.asarray(assemble(write, column, lane, lane + 4, like=like))
+
+
+def product(a: Array, b: Array, start: float = 0) -> Array:
+    """start + a·b, block by block, where a's are square."""
+    if not compiling_kernel():
+        return start + _einsum("nts,nsc->ntc", a, b)
+
+    def write(out: list[str], left: list[str], right: list[str], start: str) -> str:
+        code = ".reg .b32 b<2>;"
+        for i in range(0, len(right), 2):
+            for half in (0, 1):
+                code += f"movmatrix.sync.aligned.m8n8.trans.b16 b{half}, {right[i + half]};"
+            code += _mma(a, out[2 * i :][:4], left, ["b0", "b1"], [start] * 4)
+        return code
+
+    like = jax.ShapeDtypeStruct(b.shape, jnp.float32)
+    return jnp.asarray(assemble(write, a, b, jnp.float32(start), like=like))
+
+
+def inner(a: Array, b: Array, total: Array) -> Array:
+    """total + a·bᵀ, block by block."""
+    if not compiling_kernel():
+        return total + _einsum("ntc,nsc->nts", a, b)
+
+    def write(out: list[str], left: list[str], right: list[str], sums: list[str]) -> str:
+        code = ""
+        for i in range(0, len(left), 4):
+            for half in (0, 1):
+                ours, start = (x[4 * half :][:4] for x in (out, out if i else sums))
+                code += _mma(a, ours, left[i : i + 4], right[i + half : i + 4 : 2], start)
+        return code
+
+    return jnp.asarray(assemble(write, a, b, total, like=total))
+
+
+def _mma(like: Array, *operands: list[str]) -> str:
+    kind, vectors = ptx_type(like.dtype), ", ".join(map(vector, operands))
+    return f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {vectors};"
+
+
+def _blocks(tile: Array) -> Array:
+    return tile.reshape(BLOCKS, BLOCK, -1)
+
+
+def _einsum(formula: str, *tiles: Array) -> Array:
+    operands = (_blocks(x).astype(jnp.float32) for x in tiles)
+    return jnp.einsum(formula, *operands).reshape(ROWS, -1)

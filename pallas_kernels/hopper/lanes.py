@@ -1,0 +1,102 @@
+"""Values that differ between a warp's 32 lanes: scalars on a GPU, and vectors in the interpreter."""
+
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.hopper.ptx import WORD, assemble, shared_address, thread
+from pallas_kernels.launch import Ref, compiling_kernel
+from pallas_kernels.tiles import Index, cdiv, iota
+
+LANES = 32
+
+_Tree = TypeVar("_Tree")
+
+
+def numbers() -> Array:
+    return thread() & (LANES - 1) if compiling_kernel() else iota(LANES)
+
+
+def readable(refs: _Tree) -> _Tree:
+    """Refs in global memory, in a form that each lane can index on its own."""
+    arrays: _Tree = refs if compiling_kernel() else jax.tree.map(lambda ref: ref[...], refs)
+    return arrays
+
+
+def store(ref: Ref, first: int, value: Array) -> None:
+    """`ref[first + lane] = value` in shared memory, for float32."""
+    if not compiling_kernel():
+        ref[pl.ds(first, LANES)] = jnp.broadcast_to(value, LANES)
+        return
+    at = shared_address(ref) + 4 * numbers()
+    assemble(lambda _, at, x: f"st.shared.b32 [{at} + {4 * first}], {x};", at, value)
+
+
+def take(value: Array, lane: Index) -> Array:
+    """Another lane's value."""
+    if not compiling_kernel():
+        return value[lane]
+
+    def write(out: list[str], value: str, lane: str) -> str:
+        return f"shfl.sync.idx.b32 {out[0]}, {value}, {lane}, 31, -1;"
+
+    return jnp.asarray(assemble(write, value, jnp.int32(lane), like=value))
+
+
+def running_sum(value: Array, width: int = LANES) -> Array:
+    """Within each group of `width` lanes."""
+    lane = numbers()
+    for bit in range(width.bit_length() - 1):
+        earlier = take(value, lane - (1 << bit))
+        value += jnp.where(lane & (width - 1) >= 1 << bit, earlier, 0)
+    return value
+
+
+def ballot(flag: Array) -> Array:
+    """An integer with each lane's flag as a bit."""
+    if not compiling_kernel():
+        return jnp.sum(flag.astype(jnp.int32) << numbers(), dtype=jnp.int32)
+
+    def write(out: list[str], flag: str) -> str:
+        return f".reg .pred p; setp.ne.s32 p, {flag}, 0; vote.sync.ballot.b32 {out[0]}, p, -1;"
+
+    return jnp.asarray(assemble(write, jnp.where(flag, jnp.int32(1), jnp.int32(0)), like=WORD))
+
+
+def prefetch(ref: Ref) -> None:
+    """Asks L2 for a contiguous part of global memory, of a multiple of 16 bytes."""
+
+    def write(_: list[str], memory: str, lane: str) -> str:
+        return f"""
+            .reg .pred first; setp.eq.s32 first, {lane}, 0;
+            @first cp.async.bulk.prefetch.L2.global [{memory}], {ref.size * ref.dtype.itemsize};
+        """
+
+    if compiling_kernel():
+        assemble(write, ref, numbers())
+
+
+def zero_rows(ref: Ref, rows: tuple[Array, Array], first: Index, width: int) -> None:
+    """`ref[rows[0] : rows[1], first:][:width] = 0` in global memory, 8 16-bit columns at a time."""
+
+    def write(_: list[str], memory: str, row: str, column: str, end: str) -> str:
+        return f"""
+            .reg .pred live; .reg .b64 at; .reg .b32 zero; mov.b32 zero, 0;
+            setp.lt.s32 live, {column}, {end}; mad.wide.s32 at, {row}, {2 * ref.shape[1]}, {memory};
+            mad.wide.s32 at, {column}, 2, at; @live st.global.v4.b32 [at], {{zero, zero, zero, zero}};
+        """
+
+    def zero(row: Array, _: None) -> None:
+        def some(i: Array, _: None) -> None:
+            column = first + 8 * (i * LANES + numbers())
+            assemble(write, ref, row, column, jnp.int32(first + width))
+
+        if compiling_kernel():
+            lax.fori_loop(jnp.int32(0), cdiv(width, 8 * LANES), some, None)
+        else:
+            ref[row, pl.ds(first, width)] = jnp.zeros(width, ref.dtype)
+
+    lax.fori_loop(*rows, zero, None)

@@ -1,0 +1,1 @@
+"""Latent attention on Hopper, for decode and for sparse MLA."""

@@ -1,0 +1,252 @@
+"""The delta rule's prefill on Hopper, in one kernel. A stage is four chunks of 16 tokens.
+
+Each warp of the preparing warpgroup takes one chunk. Queries and keys stay unnormalised, and their
+norms go into the small matrices. With T = (I + M)⁻¹·diag(β), and the terms of `delta.prefill`:
+
+    W = V − (k̂·exp Γ) S₀ᵀ,    U = T·W,    O = scale·((q̂·exp Γ) S₀ᵀ + (scores·T)·W)
+
+A gate for each channel must be bounded. Then exp(−Γ) is finite, one tile k·exp(−Γ) serves both the
+scores and the state, and S = (S₀ + Uᵀ (k̂·exp(−Γ)))·diag(exp Γ_last).
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.batch import Batch
+from pallas_kernels.delta.inputs import Inputs, Rule
+from pallas_kernels.hopper import blocks, lanes
+from pallas_kernels.hopper import instructions as tc
+from pallas_kernels.hopper.blocks import BLOCK, BLOCKS, Place
+from pallas_kernels.hopper.instructions import ROWS, Columns, across
+from pallas_kernels.hopper.lanes import LANES
+from pallas_kernels.hopper.launch import STRIP, operand
+from pallas_kernels.hopper.scan import pipeline
+from pallas_kernels.hopper.scan.pipeline import UNIT, Part, Stage
+from pallas_kernels.launch import Ref
+from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, exp, reciprocal
+from pallas_kernels.tiles import div
+
+# A chunk's Γ reaches −116 in base 2. Adding half of that to it, and taking as much from the state's
+# exponent, leaves a range of 2⁶⁸ either way for the keys, the values and the state.
+_SHIFT = 58
+# By token: β; the factors on S·k and S·q; and for a scalar gate Γ and Γ_last − Γ.
+_BETA, _RECALL, _READ, _SUMS, _REST = range(5)
+_KEYS, _QUERIES = Place(0, 2 * BLOCK), Place(BLOCK, 2 * BLOCK)
+
+
+class _Buffers(NamedTuple):
+    probes: Ref  # Each chunk's keys and then its queries, so that one product reads both.
+    solves: Ref  # Side by side, each chunk's T above its scores·T.
+    vectors: Ref
+    gate: Ref  # The rest is for a gate by channel. This one becomes k·exp(−Γ).
+    channels: Ref  # Each chunk's exp Γ_last; then the gate's offsets, and its slope.
+
+
+def obstacle(inputs: Inputs, *_: Any, rule: Rule) -> str | None:
+    """Why the kernel cannot take these operands, if it cannot."""
+    if inputs.v.shape[-1] % UNIT:
+        return f"it takes a value_dim of {UNIT}·n, got {inputs.v.shape[-1]}"
+    if not rule.normalize:
+        return "it needs normalize_qk"
+    if inputs.per_channel and (rule.lower_bound is None or inputs.gate.dtype != jnp.bfloat16):
+        return "a gate for each channel must be in bfloat16, and have a lower_bound"
+    return pipeline.obstacle(inputs.v, inputs.k.shape[-1])
+
+
+def prefill(inputs: Inputs, pool: Array, batch: Batch, *, rule: Rule) -> tuple[Array, Array]:
+    (tokens, heads, value_dim), (_, key_heads, width) = inputs.v.shape, inputs.k.shape
+    recurrence = _DeltaRule(rule, inputs.per_channel, width, value_dim // UNIT, heads // key_heads)
+    flat: Any = {name: getattr(inputs, name).reshape(tokens, -1) for name in ("q", "k", "gate")}
+    return pipeline.scan(recurrence, inputs._replace(**flat | {"v": None}), inputs.v, pool, batch)
+
+
+@dataclasses.dataclass(frozen=True)
+class _DeltaRule:
+    rule: Rule
+    per_channel: bool
+    width: int
+    units_per_head: int
+    heads_per_key: int
+
+    name = "hopper_delta"
+    registers = 168, 152
+
+    @property
+    def slots(self) -> int:
+        return 3 if self.per_channel else 4
+
+    @property
+    def gain(self) -> float:
+        return 2.0**-_SHIFT if self.per_channel else 1.0
+
+    @property
+    def copies(self) -> int:
+        return (2 * BLOCKS + self.per_channel) * self.width // STRIP
+
+    def buffers(self) -> _Buffers:
+        slots = self.slots
+        own = _Buffers(
+            operand(slots, (2 * ROWS,), self.width, jnp.bfloat16),
+            operand(slots, (2 * BLOCK,), STRIP, jnp.bfloat16),
+            plgpu.SMEM((slots, 5, ROWS), jnp.float32),
+            operand(slots, (ROWS,), self.width, jnp.bfloat16),
+            plgpu.SMEM((slots, BLOCKS + 2, self.width), jnp.float32),
+        )
+        return own if self.per_channel else own._replace(gate=None, channels=None)
+
+    def parts(self, inputs: Inputs, own: _Buffers, unit: Array) -> list[Part]:
+        head = div(unit, self.units_per_head)
+        column = div(head, self.heads_per_key) * self.width
+        parts = [
+            Part((inputs.k, inputs.q)[i % 2], i // 2 * BLOCK, column, _rows(own.probes, i))
+            for i in range(2 * BLOCKS)
+        ]
+        return parts + [Part(inputs.gate, 0, head * self.width, own.gate)] * self.per_channel
+
+    def activate(self, inputs: Inputs, own: _Buffers, stage: Stage) -> None:
+        head, lane = div(stage.unit, self.units_per_head), lanes.numbers()
+
+        def read(array: Ref, *index: Array) -> Any:
+            return None if array is None else array[index].astype(jnp.float32)
+
+        a_log, vectors = read(inputs.A_log, head), []
+        for first in range(0, ROWS, LANES):
+            row = jnp.minimum(stage.row + first + lane, len(inputs.beta) - 1)
+            real = first + lane < stage.tokens
+            beta = jnp.where(real, self.rule.strength(read(inputs.beta, row, head)), 0)
+            vectors.append((own.vectors.at[_BETA], first, beta))
+            if not self.per_channel:
+                gate = read(inputs.gate, row, head), a_log, read(inputs.dt_bias, head)
+                g = LOG2_E * self.rule.log_decay(*gate)
+                g = jnp.where(real, jnp.where(g < LOG2_DECAY_FLOOR, LOG2_DECAY_FLOOR, g), 0)
+                sums = lanes.running_sum(g, BLOCK)
+                rest = lanes.take(sums, lane | (BLOCK - 1)) - sums
+                vectors += [
+                    (own.vectors.at[i], first, x) for i, x in ((_SUMS, sums), (_REST, rest))
+                ]
+        if self.per_channel:
+            slope = -LOG2_E * (jnp.float32(1) if a_log is None else exp(a_log))
+            vectors.append((own.channels.at[BLOCKS + 1], 0, slope))
+            for first in range(0, self.width, LANES):
+                bias = read(inputs.dt_bias, head, first + lane)
+                vectors.append(
+                    (own.channels.at[BLOCKS], first, slope * (0 if bias is None else bias))
+                )
+        for vector in vectors:  # After all loads, so that they wait together.
+            lanes.store(*vector)
+
+    def prepare(self, own: _Buffers, stage: Stage) -> None:
+        @pl.when(stage.tokens < ROWS)
+        def _() -> None:
+            for i in range(2 * BLOCKS):
+                tc.keep_rows(_rows(own.probes, i), 0, stage.tokens - i // 2 * BLOCK)
+            if self.per_channel:
+                tc.keep_rows(own.gate, 0, stage.tokens)
+
+        t, s = blocks.pairs()
+        products = self._decayed_products if self.per_channel else self._plain_products
+        qk, kk, *squares = products(own, stage)
+        q_norm, k_norm = map(self.rule.inverse_norm, squares)
+        recall, read, write, weights = (
+            k_norm,
+            self.rule.scale * q_norm,
+            k_norm,
+            blocks.along(k_norm),
+        )
+        if not self.per_channel:
+            sums, rest = (tc.load_column(own.vectors.at[kind]) for kind in (_SUMS, _REST))
+            recall, read, write = (
+                x * jnp.exp2(y) for x, y in ((recall, sums), (read, sums), (write, rest))
+            )
+            weights *= jnp.exp2(across(sums, BLOCK) - blocks.along(sums))
+        own.vectors[_RECALL], own.vectors[_READ] = recall, read
+
+        beta = tc.load_column(own.vectors.at[_BETA])
+        solve = _inverse(across(beta * k_norm, BLOCK) * kk * weights) * blocks.along(beta)
+        scores = jnp.where(t >= s, across(q_norm, BLOCK) * qk * weights, 0)
+        mixed = blocks.product(scores.astype(jnp.float16), solve.astype(jnp.float16))
+        blocks.store(own.solves.at[0], Place(0, 0, BLOCK), across(write, BLOCK) * solve)
+        blocks.store(own.solves.at[0], Place(BLOCK, 0, BLOCK), self.rule.scale * mixed)
+
+    def _plain_products(self, own: _Buffers, _: Stage) -> list[Array]:
+        """q·kᵀ, k·kᵀ, and the squared norms of q and k."""
+        (t, s), (qk, kk, qq) = blocks.pairs(), [tc.filled(0, BLOCK)] * 3
+        for strip in range(self.width // STRIP):
+            q, k = (blocks.load(own.probes.at[strip], at, STRIP) for at in (_QUERIES, _KEYS))
+            qk, kk, qq = blocks.inner(q, k, qk), blocks.inner(k, k, kk), blocks.inner(q, q, qq)
+        return [qk, kk, *(jnp.sum(jnp.where(t == s, x, 0), axis=1) for x in (qq, kk))]
+
+    def _decayed_products(self, own: _Buffers, stage: Stage) -> list[Array]:
+        """Likewise with the decay between the tokens, which also goes into the stage's tiles."""
+        assert self.rule.lower_bound is not None
+        (t, s), slope = blocks.pairs(), own.channels[BLOCKS + 1, 0]
+        earlier = jnp.where(s <= t, jnp.float32(1), 0).astype(jnp.float16)
+        real = tc.row_numbers() < stage.tokens
+        bound = across(jnp.where(real, jnp.float32(self.rule.lower_bound * LOG2_E), 0), STRIP)
+        (qk, kk), (qq, squares) = [tc.filled(0, BLOCK)] * 2, [tc.filled(0)] * 2
+        for strip in range(self.width // STRIP):
+            probes, gate = own.probes.at[strip], own.gate.at[strip]
+            offset = tc.load_row(own.channels.at[BLOCKS], strip * STRIP, STRIP)
+            raw = blocks.load(gate, Place(), STRIP).astype(jnp.float32)
+            q, k = (blocks.load(probes, at, STRIP).astype(jnp.float32) for at in (_QUERIES, _KEYS))
+            g = bound * reciprocal(1 + jnp.exp2(raw * slope + offset))
+            decay = jnp.exp2(blocks.product(earlier, g.astype(jnp.float16), _SHIFT))
+            qq, squares = qq + jnp.sum(q * q, axis=1), squares + jnp.sum(k * k, axis=1)
+            tiles = q * decay, k * decay, k * reciprocal(decay)
+            q, k, inverse = (x.astype(jnp.bfloat16) for x in tiles)
+            qk, kk = blocks.inner(q, inverse, qk), blocks.inner(k, inverse, kk)
+            blocks.store_last_rows(own.channels, strip * STRIP, decay * self.gain)
+            for ref, place, x in (
+                (probes, _QUERIES, q),
+                (probes, _KEYS, k),
+                (gate, Place(), inverse),
+            ):
+                blocks.store(ref, place, x)
+        return [qk, kk, qq, squares]
+
+    def advance(self, own: _Buffers, values: Ref, half: Array, state: Array) -> Array:
+        dtype = values.dtype
+        for chunk in range(BLOCKS):
+            first, place = chunk * BLOCK, Place.transpose(chunk * BLOCK)
+            probes = own.probes.at[:, pl.ds(2 * first, 2 * BLOCK)]
+            found = tc.multiply(None, [(state.astype(dtype), probes)], transposed=True)
+            v = blocks.load(values, place, BLOCK).astype(jnp.float32)
+            recall, read = (tc.load_row(own.vectors.at[i], first, BLOCK) for i in (_RECALL, _READ))
+            if not self.per_channel:
+                state *= jnp.exp2(own.vectors[_SUMS, first + BLOCK - 1])
+            (found,) = tc.finish(0, found)
+            w, state = tc.settle((v - found[:, :BLOCK] * recall).astype(dtype), state)
+            solved = tc.multiply(None, [(w, Columns(own.solves, first, BLOCK))], transposed=True)
+            (solved,) = tc.finish(0, solved)
+            keys = _rows(own.gate, chunk) if self.per_channel else _rows(own.probes, 2 * chunk)
+            output = found[:, BLOCK:] * read + solved[:, BLOCK:]
+            state = tc.multiply(state, [(solved[:, :BLOCK].astype(dtype), keys)])
+            blocks.store(values, place, output)
+            (state,) = tc.finish(0, state)
+            if self.per_channel:
+                state *= tc.load_row(own.channels.at[chunk])
+        return state
+
+
+def _rows(ref: Ref, block: int) -> Ref:
+    return ref.at[:, pl.ds(block * BLOCK, BLOCK)]
+
+
+def _inverse(m: Array) -> Array:
+    """(I + the part of m below its diagonal)⁻¹, by doubling blocks as in `delta.prepare`."""
+    t, s = blocks.pairs()
+
+    def corner(half: int) -> Array:
+        return jnp.where((t > s) & ((t ^ s) >= half) & ((t ^ s) < 2 * half), m, 0)
+
+    inverse = lax.select(t == s, tc.filled(1, BLOCK), -corner(1))
+    for half in (2, 4, 8):
+        known = inverse.astype(jnp.float16)
+        left = blocks.product(known, corner(half).astype(jnp.float16))
+        inverse -= blocks.product(left.astype(jnp.float16), known)
+    return inverse

@@ -1,0 +1,270 @@
+"""The three roles of a scan, which hand each stage of 64 tokens on through shared memory.
+
+A *unit* is 128 rows of a request's states, with their heads laid end to end. One warp claims units,
+and fetches their stages. A warpgroup does the work on a stage that needs no state. Two more hold
+half of the unit each, advance it, and leave their outputs where the stage's values were.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.batch import Batch
+from pallas_kernels.device import current_device
+from pallas_kernels.hopper import instructions as tc
+from pallas_kernels.hopper import lanes
+from pallas_kernels.hopper.instructions import ROWS
+from pallas_kernels.hopper.launch import CONSUMERS, STRIP, Ring, Role, in_one_warp, launch, operand
+from pallas_kernels.launch import Ref
+from pallas_kernels.tiles import cdiv, divide
+
+UNIT = CONSUMERS * ROWS
+_ZEROS, _GO_ON = -1, -2
+_PRODUCER_REGISTERS = 40
+
+
+class Stage(NamedTuple):
+    tokens: Array  # −1 ends the kernel.
+    row: Array
+    unit: Array
+    source: Array  # The slot that the state comes from first; or `_ZEROS`, or `_GO_ON`.
+    target: Array  # The slot that it goes to afterwards, or −1.
+
+
+class Part(NamedTuple):
+    """An operand that a stage fills from `array[its first row + row :, column:]`."""
+
+    array: Ref
+    row: int
+    column: Array
+    target: Ref
+
+
+class Recurrence(Protocol):
+    """A family's part in each role. `inputs` are refs, and `own` is one slot of its buffers."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def slots(self) -> int: ...
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """For `prepare`, and for `advance`."""
+
+    @property
+    def gain(self) -> float:
+        """The factor on the state while it is in registers."""
+
+    @property
+    def copies(self) -> int:
+        """The strips that `parts` lists."""
+
+    def buffers(self) -> Any:
+        """A named tuple."""
+
+    def parts(self, inputs: Any, own: Any, unit: Array) -> list[Part]:
+        """What a stage fetches, beside the values."""
+
+    def activate(self, inputs: Any, own: Any, stage: Stage) -> None:
+        """In the producer's warp: what is one number for each token."""
+
+    def prepare(self, own: Any, stage: Stage) -> None: ...
+
+    def advance(self, own: Any, values: Ref, half: Array, state: Array) -> Array: ...
+
+
+class _Shared(NamedTuple):
+    ring: Ring  # The values, and the family's own buffers.
+    prepared: Ref
+    notes: Ref
+
+    def at(self, slot: Array) -> Any:
+        values, own = self.ring.buffers
+        return values.at[slot], own._make(None if x is None else x.at[slot] for x in own)
+
+    def stage(self, slot: Array) -> Stage:
+        return Stage._make(self.notes[slot, i] for i in range(len(Stage._fields)))
+
+
+def obstacle(values: Array, columns: int) -> str | None:
+    """Why no scan can take these values, with a state of so many columns, if none can."""
+    if values.dtype != jnp.bfloat16:
+        return f"it takes bfloat16, got {values.dtype}"
+    if columns not in (STRIP, 2 * STRIP):
+        return f"it takes states of {STRIP} or {2 * STRIP} columns, got {columns}"
+    return None
+
+
+def scan(
+    recurrence: Recurrence, inputs: Any, values: Array, pool: Array, batch: Batch
+) -> tuple[Array, Array]:
+    tokens, programs = len(values), current_device().cores
+    rows = values.reshape(tokens, -1)
+
+    def producer(program: Array, _: Array, shared: _Shared, **refs: Any) -> None:
+        in_one_warp(lambda: _produce(recurrence, shared, program, programs, **refs))
+
+    def preparer(_: Array, __: Array, shared: _Shared, **___: Any) -> None:
+        _prepare(recurrence, shared)
+
+    def consumer(_: Array, half: Array, shared: _Shared, y: Ref, pool: Ref, **__: Any) -> None:
+        _consume(recurrence, shared, half, y, pool)
+
+    slots = recurrence.slots
+    buffers = operand(slots, (ROWS,), UNIT, values.dtype), recurrence.buffers()
+    results = launch(
+        [
+            Role(consumer, CONSUMERS, recurrence.registers[1]),
+            Role(preparer, 1, recurrence.registers[0]),
+            Role(producer, 1, _PRODUCER_REGISTERS),
+        ],
+        name=recurrence.name,
+        inputs={"inputs": inputs, "values": rows, "batch": batch},
+        outputs={
+            "y": jax.ShapeDtypeStruct(rows.shape, rows.dtype),
+            "pool": pool.reshape(len(pool), -1, ROWS, pool.shape[-1]),
+            "counter": jnp.zeros(4, jnp.int32),
+        },
+        shared=_Shared(
+            Ring.of(buffers, slots, recurrence.copies + CONSUMERS),
+            plgpu.Barrier(num_barriers=slots),
+            plgpu.SMEM((slots, len(Stage._fields)), jnp.int32),
+        ),
+        programs=programs,
+    )
+    return results["y"].reshape(values.shape), results["pool"].reshape(pool.shape)
+
+
+def _produce(
+    recurrence: Recurrence,
+    shared: _Shared,
+    program: Array,
+    programs: int,
+    *,
+    inputs: Any,
+    values: Ref,
+    batch: Batch,
+    y: Ref,
+    pool: Ref,
+    counter: Ref,
+) -> None:
+    ring, units, requests = shared.ring, y.shape[1] // UNIT, batch.count
+
+    def send(number: Array, stage: Stage) -> None:
+        slot = ring.reserve(number)
+        room, own = shared.at(slot)
+        parts = recurrence.parts(inputs, own, stage.unit)
+        for array, row, column, target in (*parts, Part(values, 0, stage.unit * UNIT, room)):
+            ring.copy_strips(
+                slot, array, (pl.ds(stage.row + row, target.shape[1]),), column, target
+            )
+        recurrence.activate(lanes.readable(inputs), own, stage)
+        for i, value in enumerate(stage):
+            shared.notes[slot, i] = value
+        ring.publish(slot)
+
+    def run(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        item, sent = carry
+        order, unit = divide(item, units)
+        request = requests - 1 - order  # Schedulers put the long requests last.
+        (start, end), slots = batch.rows(request), batch.slots(request)
+        lanes.zero_rows(y, (start, jnp.where(slots.live, start, end)), unit * UNIT, UNIT)
+        state = pool.at[slots.source, pl.ds(unit * CONSUMERS, CONSUMERS)]
+        pl.when(slots.resumes)(lambda: lanes.prefetch(state))
+        source, pause, saved = jnp.where(slots.resumes, slots.source, _ZEROS), start, slots.target
+        if batch.checkpoints:
+            checkpoint = batch.checkpoint(request)
+            pause, saved = jnp.where(checkpoint.saves, checkpoint.row, start), checkpoint.slot
+        # A checkpoint at the request's end takes a stage of its own, with no tokens to advance.
+        stop = jnp.where(slots.live, end + (pause == end).astype(jnp.int32), start)
+
+        def step(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            row, sent = carry
+            early = row < pause
+            limit = jnp.where(early, pause, end)
+            tokens = jnp.minimum(limit - row, ROWS)
+            target = jnp.where(row + tokens < limit, -1, jnp.where(early, saved, slots.target))
+            send(sent, Stage(tokens, row, unit, jnp.where(row == start, source, _GO_ON), target))
+            return row + jnp.maximum(tokens, 1), sent + 1
+
+        _, sent = lax.while_loop(lambda carry: carry[0] < stop, step, (start, sent))
+        return tc.claim(counter, item, programs), sent
+
+    _, sent = lax.while_loop(lambda c: c[0] < requests * units, run, (program, jnp.int32(0)))
+    last = ring.reserve(sent)
+    shared.notes[last, 0] = jnp.int32(-1)
+    for _ in range(recurrence.copies + CONSUMERS + 1):
+        ring.publish(last)
+
+    share = cdiv(len(y) - batch.tokens, programs)
+    first = batch.tokens + program * share
+    lanes.zero_rows(y, (first, jnp.minimum(first + share, len(y))), 0, y.shape[1])
+    ring.drain(sent + 1)
+
+
+def _prepare(recurrence: Recurrence, shared: _Shared) -> None:
+    def arrived(number: Array) -> tuple[Array, Array]:
+        slot = shared.ring.slot(number)
+        shared.ring.wait(slot)
+        return slot, shared.stage(slot).tokens
+
+    def run(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        slot, tokens = carry
+        values, own = shared.at(slot)
+        pl.when(tokens < ROWS)(lambda: tc.keep_rows(values, 0, tokens))
+        recurrence.prepare(own, shared.stage(slot))
+        tc.fence()
+        plgpu.barrier_arrive(shared.prepared.at[slot])
+        return arrived(slot + 1)
+
+    slot, _ = lax.while_loop(lambda carry: carry[1] >= 0, run, arrived(jnp.int32(0)))
+    plgpu.barrier_arrive(shared.prepared.at[slot])
+
+
+def _consume(recurrence: Recurrence, shared: _Shared, half: Array, y: Ref, pool: Ref) -> None:
+    width = pool.shape[-1]
+
+    def arrived(number: Array) -> tuple[Array, Array]:
+        slot = shared.ring.slot(number)
+        plgpu.barrier_wait(shared.prepared.at[slot])
+        return slot, shared.stage(slot).tokens
+
+    def in_pool(slot: Array, stage: Stage) -> Ref:
+        return pool.at[slot, stage.unit * CONSUMERS + half]
+
+    def run(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        slot, _, state = carry
+        stage, (values, own) = shared.stage(slot), shared.at(slot)
+
+        def begin() -> Array:
+            def read() -> Array:
+                return tc.load_matrix(in_pool(stage.source, stage)).astype(jnp.float32)
+
+            first = lax.cond(stage.source == _ZEROS, lambda: tc.filled(0, width), read)
+            return first * recurrence.gain
+
+        state = lax.cond(stage.source == _GO_ON, lambda: state, begin)
+        state = recurrence.advance(own, values.at[half], half, state)
+
+        stage = shared.stage(slot)
+        tc.meet()
+        column = stage.unit * UNIT + half * ROWS
+        tc.copy_rows(values.at[half], y, stage.row, column, stage.tokens)
+        tc.fence()
+        shared.ring.release(slot)
+
+        @pl.when(stage.target >= 0)
+        def _() -> None:
+            in_pool(stage.target, stage)[...] = (state * (1 / recurrence.gain)).astype(pool.dtype)
+
+        return *arrived(slot + 1), state
+
+    start = (*arrived(jnp.int32(0)), tc.filled(0, width))
+    slot, _, _ = lax.while_loop(lambda carry: carry[1] >= 0, run, start)
+    shared.ring.release(slot)

@@ -1,0 +1,129 @@
+"""Mamba-2 prefill on Hopper. A stage is one chunk of `ssd.chunk`, and a unit two heads of a group.
+
+Outputs are built as [dim, t], which makes the state a left operand, read from registers.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.batch import Batch
+from pallas_kernels.hopper import blocks, lanes
+from pallas_kernels.hopper import instructions as tc
+from pallas_kernels.hopper.blocks import Place
+from pallas_kernels.hopper.instructions import ROWS, across
+from pallas_kernels.hopper.lanes import LANES
+from pallas_kernels.hopper.launch import CONSUMERS, STRIP, operand
+from pallas_kernels.hopper.scan import pipeline
+from pallas_kernels.hopper.scan.pipeline import Part, Stage
+from pallas_kernels.launch import Ref
+from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, exp2
+from pallas_kernels.ssd.inputs import Inputs, StepSize
+from pallas_kernels.tiles import div
+
+# A head's vectors: Δ, a, exp a, exp(a_last − a)·Δ, and D.
+_DELTA, _SUMS, _DECAY, _WEIGHT, _SKIP = range(5)
+
+
+class _Buffers(NamedTuple):
+    b: Ref
+    c: Ref
+    scores: Ref  # A strip for each head.
+    vectors: Ref
+
+
+def obstacle(inputs: Inputs, *_: Any, rule: StepSize) -> str | None:
+    """Why the kernel cannot take these operands, if it cannot."""
+    (_, heads, dim), (_, groups, width) = inputs.x.shape, inputs.B.shape
+    if dim != ROWS or heads // groups % CONSUMERS:
+        return (
+            f"it takes heads of {ROWS}, an even number to a group; got {heads // groups} of {dim}"
+        )
+    if inputs.z is not None:
+        return "it takes no z"
+    return pipeline.obstacle(inputs.x, width)
+
+
+def prefill(inputs: Inputs, pool: Array, batch: Batch, *, rule: StepSize) -> tuple[Array, Array]:
+    tokens, groups, width = inputs.B.shape
+    recurrence = _Mamba2(rule, width, inputs.x.shape[1] // groups // CONSUMERS)
+    flat: Any = {"x": None, "B": inputs.B.reshape(tokens, -1), "C": inputs.C.reshape(tokens, -1)}
+    return pipeline.scan(recurrence, inputs._replace(**flat), inputs.x, pool, batch)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Mamba2:
+    rule: StepSize
+    width: int
+    units_per_group: int
+
+    name = "hopper_ssd"
+    slots = 3
+    registers = 120, 176
+    gain = 1.0
+
+    @property
+    def copies(self) -> int:
+        return 2 * self.width // STRIP
+
+    def buffers(self) -> _Buffers:
+        widths = self.width, self.width, CONSUMERS * STRIP
+        b, c, scores = (operand(self.slots, (ROWS,), width, jnp.bfloat16) for width in widths)
+        return _Buffers(b, c, scores, plgpu.SMEM((self.slots, CONSUMERS, 5, ROWS), jnp.float32))
+
+    def parts(self, inputs: Inputs, own: _Buffers, unit: Array) -> list[Part]:
+        column = div(unit, self.units_per_group) * self.width
+        return [Part(inputs.B, 0, column, own.b), Part(inputs.C, 0, column, own.c)]
+
+    def activate(self, inputs: Inputs, own: _Buffers, stage: Stage) -> None:
+        steps = [first + lanes.numbers() for first in range(0, ROWS, LANES)]
+        rows = [jnp.minimum(stage.row + step, len(inputs.dt) - 1) for step in steps]
+        heads = [stage.unit * CONSUMERS + half for half in range(CONSUMERS)]
+        raw = [[inputs.dt[row, head] for row in rows] for head in heads]
+        for half, head in enumerate(heads):
+            rate = inputs.A[head].astype(jnp.float32) * LOG2_E
+            bias = None if inputs.dt_bias is None else inputs.dt_bias[head]
+            last, found = jnp.float32(0), []
+            for step, dt in zip(steps, raw[half], strict=True):
+                delta = jnp.where(step < stage.tokens, self.rule(dt, bias), 0)
+                a = last + lanes.running_sum(jnp.maximum(rate * delta, LOG2_DECAY_FLOOR))
+                last = lanes.take(a, LANES - 1)
+                found.append((delta, a))
+            for i, (delta, a) in enumerate(found):
+                skip = jnp.float32(0)
+                if inputs.D is not None:
+                    skip = inputs.D[(head, steps[i])[: inputs.D.ndim]].astype(jnp.float32)
+                for kind, x in enumerate((delta, a, exp2(a), exp2(last - a) * delta, skip)):
+                    lanes.store(own.vectors.at[half, kind], i * LANES, x)
+
+    def prepare(self, own: _Buffers, stage: Stage) -> None:
+        pl.when(stage.tokens < ROWS)(lambda: tc.keep_rows(own.b, 0, stage.tokens))
+        products = tc.multiply(None, [(tc.load_tile(own.c), own.b)], transposed=True)
+        (products,) = tc.finish(0, products)
+        column, offset = tc.column_numbers(ROWS)
+        earlier = column <= across(tc.row_numbers() - offset, ROWS)
+        for half in range(CONSUMERS):
+            delta, sums = (own.vectors.at[half, kind] for kind in (_DELTA, _SUMS))
+            decay = jnp.exp2(across(tc.load_column(sums), ROWS) - tc.load_row(sums))
+            scores = jnp.where(earlier, products * (decay * tc.load_row(delta)), 0)
+            blocks.store(own.scores.at[half], Place(), scores)
+
+    def advance(self, own: _Buffers, values: Ref, half: Array, state: Array) -> Array:
+        decay, weight, skip = (own.vectors.at[half, kind] for kind in (_DECAY, _WEIGHT, _SKIP))
+        y = tc.multiply(None, [(state.astype(values.dtype), own.c)], transposed=True)
+        x = blocks.load(values, Place.transpose(), ROWS)
+        state *= decay[ROWS - 1]
+        (y,) = tc.finish(0, y)
+        wide = x.astype(jnp.float32)
+        y = y * tc.load_row(decay) + across(tc.load_column(skip), ROWS) * wide
+        weighted = (wide * tc.load_row(weight)).astype(x.dtype)
+        y, weighted, state = tc.settle(y, weighted, state)
+        y = tc.multiply(y, [(x, own.scores.at[pl.ds(half, 1)])], transposed=True)
+        state = tc.multiply(state, [(weighted, own.b)])
+        (y,) = tc.finish(1, y)
+        blocks.store(values, Place.transpose(), y)
+        return tc.finish(0, state)[0]
