@@ -1,6 +1,6 @@
 """Any recurrence a token at a time, inside a kernel; and the decode kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
@@ -63,28 +63,16 @@ class Token(NamedTuple):
     skip: Array | None = None
     gate: Array | None = None
 
+    def update(self, read_key: Callable[[], Array]) -> Array:
+        return self.value if self.erase is None else self.value - self.erase * read_key()
+
+    def output(self, read: Array) -> Array:
+        read = read if self.skip is None else read + self.skip
+        return read if self.gate is None else read * self.gate
+
 
 # Loads a token, given (inputs, row, whether it exists, tile, rule).
 LoadToken: TypeAlias = Callable[[Any, Array, Array, Tile, Any], Token]
-
-
-def advance(slices: Sequence[Token], states: Sequence[Array]) -> tuple[Array, Array, list[Array]]:
-    """A token's output, its update and the new state, for a state cut into slices of columns."""
-
-    def read(states: Sequence[Array], vectors: Sequence[Array]) -> Array:
-        total = states[0] * vectors[0]
-        for state, vector in zip(states[1:], vectors[1:], strict=True):
-            total = fma(state, vector, total)
-        return jnp.sum(total, axis=-1)
-
-    token, keys = slices[0], [part.key for part in slices]
-    states = [state * part.decay for state, part in zip(states, slices, strict=True)]
-    update = token.value if token.erase is None else token.value - token.erase * read(states, keys)
-    states = [fma(update[..., None], key, state) for state, key in zip(states, keys, strict=True)]
-    output = read(states, [part.query for part in slices])
-    if token.skip is not None:
-        output += token.skip
-    return output if token.gate is None else output * token.gate, update, states
 
 
 def window_obstacle(batch: Batch) -> str | None:
@@ -113,9 +101,11 @@ def decode(
         def run(request: Array) -> None:
             (row, end), slots = batch.rows(request), batch.slots(request)
             state = load_f32(pool, slots.source, *tile, where=slots.resumes)
-            output, _, (state,) = advance(
-                [load_token(inputs, row, slots.live, tile, rule)], [state]
-            )
+            token = load_token(inputs, row, slots.live, tile, rule)
+            decayed = state * token.decay
+            update = token.update(lambda: jnp.sum(decayed * token.key, axis=-1))
+            state = fma(update[:, None], token.key, decayed)
+            output = token.output(jnp.sum(state * token.query, axis=-1))
             finish_reads()
             store(pool, slots.target, *tile, value=state, where=slots.live)
             store(y, row, *tile[:2], value=jnp.where(slots.live, output, 0), where=end > row)

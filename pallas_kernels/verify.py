@@ -1,10 +1,15 @@
 """RecoverSSM's verify, for any recurrence: a few tokens from one read of the state.
 
-A first kernel activates each token's keys, queries and decays once, for the records. The second can
-then give each thread many columns of the state, which leaves few sums to take across threads.
+The state is never advanced. With G_t the product of the decays up to token t, and x a key or query:
+
+    S_t x = S₀ (G_t ⊙ x) + Σ_{s ≤ t} update_s · ⟨key_s ⊙ the decays after s up to t, x⟩
+
+A first kernel activates the tokens and finds those overlaps, once for each head. The second can
+then give each thread many columns of S₀, which leaves few sums to take across threads.
 """
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +20,9 @@ from jaxtyping import Float
 from pallas_kernels.batch import Batch
 from pallas_kernels.device import current_device
 from pallas_kernels.launch import Ref, launch
+from pallas_kernels.maths import fma
 from pallas_kernels.schedule import count_lanes, fill_rows, for_each
-from pallas_kernels.stepwise import LoadToken, Operands, Step, Token, advance, decay_axis
+from pallas_kernels.stepwise import LoadToken, Operands, Step, Token, decay_axis
 from pallas_kernels.tiles import (
     Axis,
     block,
@@ -33,7 +39,15 @@ from pallas_kernels.tiles import (
 
 _TILE_ELEMENTS = 1024
 _SLICES, _FOLD = 4, 4  # A warp covers a slice of 32 columns in 4 rows at once.
-_BUSY_ROWS_PER_CORE = 768
+_PROGRAMS_PER_CORE = 16
+_HELD_COLUMNS = 1024  # Of all the probes together: so many fit in registers.
+
+
+class _Probe(NamedTuple):
+    """What reads the states with each token's key, or with its query."""
+
+    vectors: Ref  # [requests, t, heads, columns]: G ⊙ x. With a scalar G, x for each key head.
+    overlaps: Ref  # [requests, t, heads, 1 + s]: what is left of G, and then each overlap.
 
 
 def verify(
@@ -47,12 +61,11 @@ def verify(
     """Each speculative request's outputs, and a record of each token. Unused records are zeros."""
     values, window = inputs.values, batch.speculative_tokens
     _, heads, height, width = pool.shape
-    key_heads, decay_size = inputs.step_sizes
     size = tile_size(width, _SLICES) // _SLICES
     step = tile_size(height, _FOLD, max(_FOLD, _TILE_ELEMENTS // tile_size(width)))
     # A program takes several tiles of rows, fetching one ahead, unless that leaves cores idle.
-    busy = batch.requests * heads * height >= _BUSY_ROWS_PER_CORE * current_device().cores
-    share = tile_size(height, step, step * (8 if busy else 2))
+    tiles = batch.requests * heads * height // (step * _PROGRAMS_PER_CORE * current_device().cores)
+    share = tile_size(height, step, step * tile_size(tiles, 2, 16))
     blocks = pl.cdiv(height, share)
     lanes = count_lanes(batch.requests, heads * blocks, 128)
 
@@ -61,13 +74,13 @@ def verify(
         inputs: Operands,
         batch: Batch,
         pool: Ref,
-        vectors: Any,
+        probes: dict[str, _Probe],
         y: Ref,
         updates: Ref,
     ) -> None:
         lane, rest = divide(program, heads * blocks)
         head, number = divide(rest, blocks)
-        key_head, all_rows = div(head, heads // key_heads), block(number, share, height)
+        all_rows = block(number, share, height)
         first, stop = number * share, jnp.minimum((number + 1) * share, height)
         # Rows are folded, and vectors repeated, as a warp lays out a slice. Each thread then loads
         # the very entries that it needs, and none pass through shared memory.
@@ -94,24 +107,30 @@ def verify(
                     token._replace(query=None, key=None, decay=None) for token in tokens
                 ]
 
-            def sliced(token: Token, t: int) -> list[Token]:
-                return [
-                    token._replace(
-                        query=load(vectors["query"], request, t, key_head, part),
-                        key=load(vectors["key"], request, t, key_head, part),
-                        decay=load(
-                            vectors["decay"], request, t, head, 0 if decay_size == 1 else part
-                        ),
-                    )
-                    for part in repeated
-                ]
+            def probe(name: str, t: int) -> tuple[list[Array], list[Array]]:
+                vectors, overlaps = probes[name]
+                own = div(head, heads // vectors.shape[2])
+                return (
+                    [load(vectors, request, t, own, part) for part in repeated],
+                    [load(overlaps, request, t, head, s) for s in range(t + 1 + (name == "query"))],
+                )
+
+            fits = len(probes) * window * width <= _HELD_COLUMNS
+            held = {(name, t): probe(name, t) for name in probes for t in range(window) if fits}
 
             def serve(i: Array, fetched: Any) -> Any:
-                following, (states, tokens), results = fetch(i + 1), fetched, []
+                following, (states, tokens) = fetch(i + 1), fetched
+                outputs: list[Array] = []
+                found: list[Array] = []
+
+                def read(name: str, t: int) -> Array:
+                    vectors, overlaps = held[name, t] if fits else probe(name, t)
+                    return _products([jnp.sum(_products(states, vectors), -1), *found], overlaps)
+
                 for t, token in enumerate(tokens):
-                    output, update, states = advance(sliced(token, t), states)
-                    results.append((output, update))
-                for t, (output, update) in enumerate(results):
+                    found.append(token.update(functools.partial(read, "key", t)))
+                    outputs.append(token.output(read("query", t)))
+                for t, (output, update) in enumerate(zip(outputs, found, strict=True)):
                     store(y, start + t, head, rows_at(i), value=output, where=start + t < end)
                     store(
                         updates,
@@ -140,7 +159,7 @@ def verify(
     results = launch(
         kernel,
         name=f"{rule.family}_verify",
-        inputs={"inputs": inputs, "batch": batch, "pool": pool, "vectors": vectors},
+        inputs={"inputs": inputs, "batch": batch, "pool": pool, "probes": vectors["probes"]},
         outputs={
             "y": jax.ShapeDtypeStruct(values.shape, values.dtype),
             "updates": _by_token(batch, heads, height),
@@ -151,40 +170,62 @@ def verify(
     return results["y"], Step(results["updates"], vectors["key"], vectors["decay"])
 
 
+def _products(left: list[Array], right: list[Array]) -> Array:
+    total = left[0] * right[0]
+    for pair in zip(left[1:], right[1:], strict=True):
+        total = fma(*pair, total)
+    return total
+
+
 def _activate(
     load_token: LoadToken, inputs: Operands, batch: Batch, rule: Any, heads: int, width: int
-) -> dict[str, Array]:
+) -> dict[str, Any]:
     key_heads, decay_size = inputs.step_sizes
-    lanes = count_lanes(batch.requests, heads, 32)
+    lanes, window = count_lanes(batch.requests, heads, 32), batch.speculative_tokens
+    probe_heads = key_heads if decay_size == 1 else heads
 
     def kernel(
-        program: Array, inputs: Operands, batch: Batch, query: Ref, key: Ref, decay: Ref
+        program: Array, inputs: Operands, batch: Batch, key: Ref, decay: Ref, probes: Any
     ) -> None:
         lane, head = divide(program, heads)
-        key_head, member = divide(head, heads // key_heads)
         columns = block(0, tile_size(width), width)
         tile = (head, block(0, 1, 1), columns)
 
         def run(request: Array) -> None:
+            def store_once(ref: Ref, t: int, value: Array) -> None:
+                own, member = divide(head, heads // ref.shape[2])
+                store(ref, request, t, own, columns, value=value, where=member == 0)
+
             (start, end), live = batch.rows(request), batch.slots(request).live
-            real = [live & (start + t < end) for t in range(batch.speculative_tokens)]
+            real = [live & (start + t < end) for t in range(window)]
             tokens = [
                 load_token(inputs, start + t, exists, tile, rule) for t, exists in enumerate(real)
             ]
+            total, keys = jnp.float32(1), list[Array]()
             for t, token in enumerate(tokens):
                 q, k, g = (jnp.where(real[t], x, 0) for x in (token.query, token.key, token.decay))
-                store(query, request, t, key_head, columns, value=q, where=member == 0)
-                store(key, request, t, key_head, columns, value=k, where=member == 0)
+                store_once(key, t, k)
                 store(decay, request, t, head, decay_axis(tile, decay_size), value=g)
+                total, keys = total * g, [*(x * g for x in keys), k]
+                inside, outside = (1.0, total) if decay_size == 1 else (total, 1.0)
+                for name, (vectors, overlaps) in probes.items():
+                    x, earlier = (q, keys) if name == "query" else (k, keys[:-1])
+                    store_once(vectors, t, x * inside)
+                    for s, overlap in enumerate([outside, *(jnp.sum(x * y) for y in earlier)]):
+                        store(overlaps, request, t, head, s, value=overlap)
 
         for_each(lane, lanes, batch.requests, run, batch.requests)
 
-    keys = _by_token(batch, key_heads, width)
+    probe = _Probe(_by_token(batch, probe_heads, width), _by_token(batch, heads, 1 + window))
     return launch(
         kernel,
         name=f"{rule.family}_activate",
         inputs={"inputs": inputs, "batch": batch},
-        outputs={"query": keys, "key": keys, "decay": _by_token(batch, heads, decay_size)},
+        outputs={
+            "key": _by_token(batch, key_heads, width),
+            "decay": _by_token(batch, heads, decay_size),
+            "probes": dict.fromkeys(["query", "key"][: 1 + rule.erases], probe),
+        },
         programs=lanes * heads,
         warps=1,
     )

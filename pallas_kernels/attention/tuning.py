@@ -70,7 +70,7 @@ def choose_passes(call: Attention, batch: Batch) -> Passes | None:
     passes = Passes(rows, 64, Pass(64, 4, 4), values)
     blocks = passes.blocks(call, batch)
     if roomy and tiles * blocks <= device.cores and rows <= 64:
-        passes = dataclasses.replace(passes, weights=Pass(tile_size(call.v_dim, 16, 256), 4, 3))
+        passes = dataclasses.replace(passes, weights=Pass(tile_size(call.v_dim, 16, 128), 4, 6))
     keys = blocks * passes.keys
     small = keys <= call.v_dim or 2 * call.tokens * call.heads * keys <= _WEIGHT_BYTES
     return passes if small and blocks <= _MOST_BLOCKS else None

@@ -67,6 +67,7 @@ class Rule:
     """How raw operands become k̂, q̂, g and β. All of it is float32."""
 
     family: ClassVar[str] = "delta"
+    erases: ClassVar[bool] = True
 
     scale: float
     normalize: bool

@@ -11,28 +11,33 @@ from pallas_kernels.hopper import instructions as tc
 from pallas_kernels.hopper.instructions import ROWS
 from pallas_kernels.hopper.ptx import SWIZZLED, assemble, ptx_type, shared_address, thread, vector
 from pallas_kernels.launch import Ref, compiling_kernel
-from pallas_kernels.tiles import iota
+from pallas_kernels.tiles import Index, iota
 
 BLOCK = 16
 BLOCKS = ROWS // BLOCK
 
 
 class Place(NamedTuple):
-    """Where blocks lie in a strip of an operand: from a row, and each so far from the last."""
+    """Where blocks lie in a strip of an operand: from a row, and each so far from the last.
 
-    row: int = 0
+    A first `column` must be a multiple of the tile's width.
+    """
+
+    row: Index = 0
     down: int = BLOCK
     right: int = 0
     transposed: bool = False
+    column: int = 0
 
     @classmethod
-    def transpose(cls, row: int = 0) -> "Place":
+    def transpose(cls, row: Index = 0) -> "Place":
         """The tile is the transpose of the strip's rows from this one."""
         return cls(row, 0, BLOCK, True)
 
     def window(self, block: int, width: int) -> tuple[pl.Slice, pl.Slice]:
         rows, columns = (width, BLOCK) if self.transposed else (BLOCK, width)
-        return pl.ds(self.row + block * self.down, rows), pl.ds(block * self.right, columns)
+        row, column = self.row + block * self.down, self.column + block * self.right
+        return pl.ds(row, rows), pl.ds(column, columns)
 
     def addresses(self, strip: Ref, width: int) -> list[Array]:
         """This thread's row of 16 bytes, in each square of its warp's block."""
@@ -40,7 +45,7 @@ class Place(NamedTuple):
         second, third = (lane >> 3) & 1, lane >> 4
         lower, further = (third, second) if self.transposed else (second, third)
         row = self.row + warp * self.down + 8 * lower + (lane & 7)
-        piece = (warp * (self.right // 8) + further) ^ (lane & 7)
+        piece = (self.column // 8 + warp * (self.right // 8) + further) ^ (lane & 7)
         base = shared_address(strip, SWIZZLED) + 128 * row
         squares = range(width // BLOCK)
         if self.transposed:
@@ -83,7 +88,7 @@ def store(strip: Ref, place: Place, tile: Array) -> None:
     assemble(write, tile, *place.addresses(strip, width))
 
 
-def store_last_rows(ref: Ref, first: int, tile: Array) -> None:
+def store_last_rows(ref: Ref, first: Index, tile: Array) -> None:
     """`ref[block, first:][:width]`, in shared memory, takes each block's last row of float32."""
     if not compiling_kernel():
         ref[:BLOCKS, pl.ds(first, tile.shape[1])] = _blocks(tile)[:, -1]

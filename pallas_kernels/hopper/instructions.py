@@ -18,6 +18,7 @@ from pallas_kernels.hopper.ptx import (
     SCALAR,
     SWIZZLED,
     TILE,
+    WORD,
     address,
     as_tile,
     assemble,
@@ -76,6 +77,20 @@ def across(column: Array, width: int) -> Array:
     return lax.broadcast_in_dim(column, (ROWS, width), (0,))
 
 
+def any_row(flags: Array) -> Array:
+    """Whether any of a column's flags is set, among at least this warp's rows."""
+    if not compiling_kernel():
+        return jnp.any(flags)
+
+    def write(out: list[str], flags: list[str]) -> str:
+        return f"""
+            .reg .pred p; or.b32 {out[0]}, {flags[0]}, {flags[1]}; setp.ne.s32 p, {out[0]}, 0;
+            vote.sync.ballot.b32 {out[0]}, p, -1;
+        """
+
+    return jnp.asarray(assemble(write, jnp.where(flags, jnp.int32(1), 0), like=WORD)) != 0
+
+
 def load_tile(ref: Ref) -> Array:
     """An operand of 64 rows, which may be held as two axes."""
     if not compiling_kernel():
@@ -97,7 +112,7 @@ def load_column(ref: Ref) -> Array:
     return jnp.asarray(plgpu.load(ref, layout=COLUMN, optimized=False))
 
 
-def load_row(ref: Ref, first: int = 0, width: int | None = None) -> Array:
+def load_row(ref: Ref, first: Index = 0, width: int | None = None) -> Array:
     """The tile whose every row is `ref[first:][:width]`, for float32 in shared memory."""
     width = width or ref.shape[0]
     if not compiling_kernel():
@@ -105,13 +120,14 @@ def load_row(ref: Ref, first: int = 0, width: int | None = None) -> Array:
 
     def write(out: list[str], at: str) -> str:
         return "".join(
-            f"ld.shared.v2.b32 {vector(out[i : i + 2])}, [{at} + {4 * first + 8 * i}];"
+            f"ld.shared.v2.b32 {vector(out[i : i + 2])}, [{at} + {8 * i}];"
             f"mov.b32 {out[i + 2]}, {out[i]}; mov.b32 {out[i + 3]}, {out[i + 1]};"
             for i in range(0, len(out), 4)
         )
 
     like = jax.ShapeDtypeStruct((ROWS, width), jnp.float32)
-    return jnp.asarray(assemble(write, shared_address(ref) + 8 * (thread() & 3), like=like))
+    at = shared_address(ref) + 8 * (thread() & 3) + 4 * first
+    return jnp.asarray(assemble(write, at, like=like))
 
 
 def copy_rows(strip: Ref, ref: Ref, row: Array, first: Array, count: Array) -> None:

@@ -79,6 +79,26 @@ def prefetch(ref: Ref) -> None:
         assemble(write, ref, numbers())
 
 
+def prefetch_each(ref: Ref, rows: Array, column: Array) -> None:
+    """Asks L2 for `ref[rows, column]`. Rows past the end stand for the last, here and below."""
+    size = ref.dtype.itemsize
+
+    def write(_: list[str], memory: str, row: str, column: str) -> str:
+        return f"""
+            .reg .b64 at; mad.wide.s32 at, {row}, {size * ref.shape[1]}, {memory};
+            mad.wide.s32 at, {column}, {size}, at; prefetch.global.L2 [at];
+        """
+
+    if compiling_kernel():
+        assemble(write, ref, jnp.minimum(rows, len(ref) - 1), column)
+
+
+def read_tokens(ref: Ref, rows: Array, column: Array, ahead: int) -> Array:
+    """`ref[rows, column]` in global memory, as float32. It prefetches so many rows `ahead`."""
+    prefetch_each(ref, rows + ahead, column)
+    return jnp.asarray(readable(ref)[jnp.minimum(rows, len(ref) - 1), column]).astype(jnp.float32)
+
+
 def zero_rows(ref: Ref, rows: tuple[Array, Array], first: Index, width: int) -> None:
     """`ref[rows[0] : rows[1], first:][:width] = 0` in global memory, 8 16-bit columns at a time."""
 

@@ -19,7 +19,7 @@ from pallas_kernels.tiles import Index
 CONSUMERS = 2
 STRIP = 64
 SWIZZLE = (plgpu.SwizzleTransform(128),)  # type: ignore[abstract]
-_REGISTERS = 512  # A core's, for each thread of a warpgroup.
+REGISTERS = 512  # A core's, for each thread of a warpgroup.
 
 
 def operand(slots: int, rows: tuple[int, ...], width: int, dtype: DTypeLike) -> Any:
@@ -132,7 +132,7 @@ def launch(
 
         def play(first: int, role: Role, *others: Role) -> None:
             def own() -> None:
-                more = role.registers > _REGISTERS // warpgroups
+                more = role.registers > REGISTERS // warpgroups
                 plgpu.set_max_registers(role.registers, action="increase" if more else "decrease")
                 role.run(program, group - first, memory, **named)
 

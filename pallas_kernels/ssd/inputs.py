@@ -48,6 +48,7 @@ class StepSize:
     """How dt becomes Δ."""
 
     family: ClassVar[str] = "ssd"
+    erases: ClassVar[bool] = False
 
     softplus: bool
     low: float

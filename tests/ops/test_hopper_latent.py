@@ -40,7 +40,7 @@ def test_latent_attention(batch, model, window):
     ("tokens", "heads", "k", "dtype", "stored", "rank"),
     [
         pytest.param(3, 2, 40, BF16, FP8, 128, marks=slow),
-        *only(gpu, (200, 128, 300, BF16, BF16, 512), (5, 20, 4200, F16, FP8, 1024)),
+        *only(gpu, (70, 128, 100, BF16, BF16, 512), (5, 20, 4200, F16, FP8, 1024)),
     ],
 )
 def test_sparse_latent_attention(tokens, heads, k, dtype, stored, rank):

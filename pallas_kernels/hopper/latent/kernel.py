@@ -21,6 +21,7 @@ from pallas_kernels.device import current_device
 from pallas_kernels.fp8 import E4M3
 from pallas_kernels.hopper import instructions as tc
 from pallas_kernels.hopper import blocks, lanes
+from pallas_kernels.hopper.blocks import Place
 from pallas_kernels.hopper.instructions import ROWS, Columns, across
 from pallas_kernels.hopper.latent.exchange import Exchange
 from pallas_kernels.hopper.latent.gather import KEYS, Gather
@@ -28,10 +29,13 @@ from pallas_kernels.hopper.launch import CONSUMERS, STRIP, Ring, Role, launch, o
 from pallas_kernels.launch import Ref
 from pallas_kernels.maths import LOG2_E
 from pallas_kernels.schedule import bisect_request
-from pallas_kernels.tiles import cdiv, div, divide
+from pallas_kernels.tiles import Index, cdiv, div, divide
 
 _RANKS = 128, 256, 512, 1024
 _PROGRAM_RANK, _SLOTS = 512, 4
+_LAG = 2  # Blocks on their way. The consumers hold the others.
+_SPILLED = 32  # Columns of a consumer's queries for which it has no registers.
+_HEADROOM = 8  # Weights may reach 2⁸ before a row's maximum moves, so the output seldom shrinks.
 _SEEN, _IS_LAST = 0, 1  # A block's notes: a bit for each key, and whether it ends its tile.
 
 _Carry = TypeVar("_Carry")
@@ -39,7 +43,7 @@ _Carry = TypeVar("_Carry")
 
 class _Shared(NamedTuple):
     keys: Ring
-    rope: Ref  # Each consumer's part of the queries' last columns, for which it has no registers.
+    queries: Ref  # Each consumer's spilled columns, and then its part of the rotary ones.
     exchange: Exchange
     notes: Ref
 
@@ -119,8 +123,7 @@ class _Kernel:
     def produce(
         self, program: Array, _: Array, shared: _Shared, inputs: Inputs, batch: Batch, out: Ref
     ) -> None:
-        """A block is published once the ring's other slots are on their way."""
-        call, ring, lag = self.call, shared.keys, shared.keys.size - 1
+        call, ring = self.call, shared.keys
         team, member = divide(program, self.cluster)
         gather = Gather(inputs.k, member * self.width, self.width, call.v_dim)
         shared.exchange.open(True)
@@ -131,7 +134,6 @@ class _Kernel:
                 slot = ring.slot(number)
                 gather.wait(pending)
                 gather.widen(ring.buffers.at[slot])
-                tc.fence()
                 ring.publish(slot)
 
         def fetch(token: Array, head: Array, sent: Array) -> Array:
@@ -141,7 +143,7 @@ class _Kernel:
             def send(i: Array, sent: Array) -> Array:
                 position = low + i * KEYS + lanes.numbers()
                 row, seen = lanes.readable(batch).cache_rows(request, position)
-                publish(sent - lag, lag - 1)
+                publish(sent - _LAG, _LAG - 1)
                 seen &= position < high
                 slot = ring.reserve(sent)
                 gather.start(jnp.where(seen, row, -1), ring.buffers.at[slot])
@@ -155,7 +157,7 @@ class _Kernel:
             return jnp.asarray(lax.fori_loop(jnp.int32(0), count, send, sent))
 
         sent = self._each_tile(team, fetch, jnp.int32(0))
-        lax.fori_loop(sent - lag, sent, lambda number, _: publish(number, 0), None)
+        lax.fori_loop(sent - _LAG, sent, lambda number, _: publish(number, 0), None)
         ring.drain(sent)
 
     def consume(
@@ -163,7 +165,7 @@ class _Kernel:
     ) -> None:
         call, ring, width = self.call, shared.keys, self.width // CONSUMERS
         (team, member), rope = divide(program, self.cluster), STRIP // (CONSUMERS * self.cluster)
-        share = member * CONSUMERS + consumer
+        share, strips = member * CONSUMERS + consumer, width // STRIP
         scale, gain = (
             jnp.float32(1) if x is None else x[0] for x in (inputs.k_scale, inputs.v_scale)
         )
@@ -176,48 +178,76 @@ class _Kernel:
                 limit = jnp.where(token < tokens, jnp.int32(call.heads), 0)
                 return jnp.where(heads < limit, token * call.heads + heads, -1)
 
-            q, rope_q = (
-                tc.load_rows(inputs.q, rows(batch.tokens), first + share * size, size)
-                for first, size in ((0, width), (call.v_dim, rope))
+            held, queries = width - _SPILLED, shared.queries.at[consumer]
+            q, spilled, rope_q = (
+                tc.load_rows(inputs.q, rows(batch.tokens), first, size)
+                for first, size in (
+                    (share * width, held),
+                    (share * width + held, _SPILLED),
+                    (call.v_dim + share * rope, rope),
+                )
             )
-            blocks.store(shared.rope.at[consumer, 0], blocks.Place(), rope_q)
-            rope_q = Columns(shared.rope.at[consumer], 0, rope)
+            blocks.store(queries.at[0], Place(), spilled)
+            blocks.store(queries.at[0], Place(column=_SPILLED), rope_q)
             tc.fence()
             tc.meet()
 
-            def fold(carry: Any) -> Any:
-                number, _, output, maximum, total = carry
-                slot, strips = ring.slot(number), width // STRIP
-                own = ring.buffers.at[slot, pl.ds(consumer * strips, strips)]
-                rope_k = Columns(
-                    ring.buffers.at[slot, pl.ds(CONSUMERS * strips, 1)], share * rope, rope
+            def keys(number: Array, first: Index = consumer * strips, count: int = strips) -> Ref:
+                return ring.buffers.at[ring.slot(number), pl.ds(first, count)]
+
+            def score(number: Array) -> Array:
+                last, rotary = (
+                    keys(number, i, 1) for i in ((consumer + 1) * strips - 1, CONSUMERS * strips)
                 )
-                ring.wait(slot)
-                scores = tc.multiply(None, [(q, own), (rope_q, rope_k)], transposed=True)
-                scores = shared.exchange.total(number, consumer, *tc.finish(0, scores))
-                seen = shared.notes[slot, _SEEN]
+                terms = [
+                    (q, Columns(keys(number), 0, held)),
+                    (Columns(queries, 0, _SPILLED), Columns(last, STRIP - _SPILLED, _SPILLED)),
+                    (Columns(queries, _SPILLED, rope), Columns(rotary, share * rope, rope)),
+                ]
+                ring.wait(ring.slot(number))
+                tc.fence()  # In the producer it would wait for every copy on its way.
+                return tc.multiply(None, terms, transposed=True)
+
+            def weigh(number: Array, scores: Array, maximum: Array) -> tuple[Array, Array]:
+                scores = shared.exchange.total(number, consumer, scores)
+                seen = shared.notes[ring.slot(number), _SEEN]
                 scores = lax.cond(seen == -1, lambda x: x, lambda x: _hide(seen, x), scores)
+                peak = jnp.max(scores, axis=1) * scale
+                peak = jnp.where(peak > maximum + _HEADROOM, peak, maximum)
+                return jnp.exp2(scores * scale - across(peak, KEYS)), peak
 
-                peak = jnp.maximum(maximum, jnp.max(scores, axis=1) * scale)
-                weights, shrink = (
-                    jnp.exp2(scores * scale - across(peak, KEYS)),
-                    jnp.exp2(maximum - peak),
-                )
+            def fold(carry: Any) -> Any:
+                """A block's values are multiplied while the next one's weights are found."""
+                number, _, weights, output, maximum, total = carry
+                scores = score(number + 1)
+                output = tc.multiply(output, [(weights, keys(number))])
+                weights, peak = weigh(number + 1, *tc.finish(1, scores), maximum)
+                shrink, moved = jnp.exp2(maximum - peak), tc.any_row(peak != maximum)
                 total = total * shrink + jnp.sum(weights, axis=1)
-                output, weights = tc.settle(
-                    output * across(shrink, width), weights.astype(call.dtype)
+                weights, total = tc.settle(weights, total)
+                # ptxas moves a wait to the top of its block, so each branch has one. LLVM would
+                # merge the two, but for the idle wait.
+                output = lax.cond(
+                    moved,
+                    lambda x: tc.finish(0, *tc.finish(1, x))[0] * across(shrink, width),
+                    lambda x: tc.finish(0, x)[0],
+                    output,
                 )
-                output = tc.multiply(output, [(weights, own)])
-                is_last = shared.notes[slot, _IS_LAST]
-                (output,) = tc.finish(0, output)
-                ring.release(slot)
-                return number + 1, is_last, output, peak, total
+                ring.release(ring.slot(number))
+                return following(number + 1, weights, output, peak, total)
 
-            start = number, jnp.int32(0), tc.filled(0, width), tc.filled(NO_MAXIMUM), tc.filled(0)
-            number, _, output, _, total = lax.while_loop(lambda carry: carry[1] == 0, fold, start)
+            def following(number: Array, weights: Array, output: Array, *rest: Array) -> Any:
+                is_last = shared.notes[ring.slot(number), _IS_LAST]
+                return number, is_last, *tc.settle(weights.astype(call.dtype), output), *rest
+
+            weights, peak = weigh(number, *tc.finish(0, score(number)), tc.filled(NO_MAXIMUM))
+            start = following(number, weights, tc.filled(0, width), peak, jnp.sum(weights, axis=1))
+            number, _, weights, output, _, total = lax.while_loop(lambda c: c[1] == 0, fold, start)
+            (output,) = tc.finish(0, tc.multiply(output, [(weights, keys(number))]))
+            ring.release(ring.slot(number))
             output *= across(gain / jnp.where(total == 0, 1, total), width)
             tc.store_rows(out, rows(call.tokens), output.astype(call.dtype), share * width)
-            return number
+            return number + 1
 
         self._each_tile(team, attend, jnp.int32(0))
 

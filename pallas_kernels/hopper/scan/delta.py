@@ -10,6 +10,7 @@ scores and the state, and S = (S₀ + Uᵀ (k̂·exp(−Γ)))·diag(exp Γ_last)
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -26,14 +27,15 @@ from pallas_kernels.hopper.instructions import ROWS, Columns, across
 from pallas_kernels.hopper.lanes import LANES
 from pallas_kernels.hopper.launch import STRIP, operand
 from pallas_kernels.hopper.scan import pipeline
-from pallas_kernels.hopper.scan.pipeline import UNIT, Part, Stage
+from pallas_kernels.hopper.scan.pipeline import Part, Stage
 from pallas_kernels.launch import Ref
 from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, exp, reciprocal
-from pallas_kernels.tiles import div
+from pallas_kernels.tiles import Index, div
 
 # A chunk's Γ reaches −116 in base 2. Adding half of that to it, and taking as much from the state's
 # exponent, leaves a range of 2⁶⁸ either way for the keys, the values and the state.
 _SHIFT = 58
+UNROLL = False, False
 # By token: β; the factors on S·k and S·q; and for a scalar gate Γ and Γ_last − Γ.
 _BETA, _RECALL, _READ, _SUMS, _REST = range(5)
 _KEYS, _QUERIES = Place(0, 2 * BLOCK), Place(BLOCK, 2 * BLOCK)
@@ -49,8 +51,8 @@ class _Buffers(NamedTuple):
 
 def obstacle(inputs: Inputs, *_: Any, rule: Rule) -> str | None:
     """Why the kernel cannot take these operands, if it cannot."""
-    if inputs.v.shape[-1] % UNIT:
-        return f"it takes a value_dim of {UNIT}·n, got {inputs.v.shape[-1]}"
+    if inputs.v.shape[-1] % ROWS:
+        return f"it takes a value_dim of {ROWS}·n, got {inputs.v.shape[-1]}"
     if not rule.normalize:
         return "it needs normalize_qk"
     if inputs.per_channel and (rule.lower_bound is None or inputs.gate.dtype != jnp.bfloat16):
@@ -60,7 +62,9 @@ def obstacle(inputs: Inputs, *_: Any, rule: Rule) -> str | None:
 
 def prefill(inputs: Inputs, pool: Array, batch: Batch, *, rule: Rule) -> tuple[Array, Array]:
     (tokens, heads, value_dim), (_, key_heads, width) = inputs.v.shape, inputs.k.shape
-    recurrence = _DeltaRule(rule, inputs.per_channel, width, value_dim // UNIT, heads // key_heads)
+    consumers = pipeline.count_consumers(inputs.v, batch, value_dim)
+    units = value_dim // (consumers * ROWS)
+    recurrence = _DeltaRule(rule, inputs.per_channel, width, consumers, units, heads // key_heads)
     flat: Any = {name: getattr(inputs, name).reshape(tokens, -1) for name in ("q", "k", "gate")}
     return pipeline.scan(recurrence, inputs._replace(**flat | {"v": None}), inputs.v, pool, batch)
 
@@ -70,11 +74,15 @@ class _DeltaRule:
     rule: Rule
     per_channel: bool
     width: int
+    consumers: int
     units_per_head: int
     heads_per_key: int
 
     name = "hopper_delta"
-    registers = 168, 152
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        return 168 if self.consumers == 2 else 160, 152
 
     @property
     def slots(self) -> int:
@@ -108,37 +116,37 @@ class _DeltaRule:
         ]
         return parts + [Part(inputs.gate, 0, head * self.width, own.gate)] * self.per_channel
 
-    def activate(self, inputs: Inputs, own: _Buffers, stage: Stage) -> None:
+    def activate(self, refs: Inputs, stage: Stage) -> Callable[[_Buffers], None]:
         head, lane = div(stage.unit, self.units_per_head), lanes.numbers()
 
-        def read(array: Ref, *index: Array) -> Any:
-            return None if array is None else array[index].astype(jnp.float32)
+        def read(ref: Ref, *index: Array) -> Any:
+            return None if ref is None else lanes.readable(ref)[index].astype(jnp.float32)
 
-        a_log, vectors = read(inputs.A_log, head), []
+        a_log, vectors, channels = read(refs.A_log, head), [], []
         for first in range(0, ROWS, LANES):
-            row = jnp.minimum(stage.row + first + lane, len(inputs.beta) - 1)
-            real = first + lane < stage.tokens
-            beta = jnp.where(real, self.rule.strength(read(inputs.beta, row, head)), 0)
-            vectors.append((own.vectors.at[_BETA], first, beta))
+            place, real = (stage.row + first + lane, head), first + lane < stage.tokens
+            beta = self.rule.strength(lanes.read_tokens(refs.beta, *place, pipeline.AHEAD))
+            vectors.append((_BETA, first, jnp.where(real, beta, 0)))
             if not self.per_channel:
-                gate = read(inputs.gate, row, head), a_log, read(inputs.dt_bias, head)
-                g = LOG2_E * self.rule.log_decay(*gate)
+                gate = lanes.read_tokens(refs.gate, *place, pipeline.AHEAD)
+                g = LOG2_E * self.rule.log_decay(gate, a_log, read(refs.dt_bias, head))
                 g = jnp.where(real, jnp.where(g < LOG2_DECAY_FLOOR, LOG2_DECAY_FLOOR, g), 0)
                 sums = lanes.running_sum(g, BLOCK)
                 rest = lanes.take(sums, lane | (BLOCK - 1)) - sums
-                vectors += [
-                    (own.vectors.at[i], first, x) for i, x in ((_SUMS, sums), (_REST, rest))
-                ]
+                vectors += [(_SUMS, first, sums), (_REST, first, rest)]
         if self.per_channel:
             slope = -LOG2_E * (jnp.float32(1) if a_log is None else exp(a_log))
-            vectors.append((own.channels.at[BLOCKS + 1], 0, slope))
+            channels.append((BLOCKS + 1, 0, slope))
             for first in range(0, self.width, LANES):
-                bias = read(inputs.dt_bias, head, first + lane)
-                vectors.append(
-                    (own.channels.at[BLOCKS], first, slope * (0 if bias is None else bias))
-                )
-        for vector in vectors:  # After all loads, so that they wait together.
-            lanes.store(*vector)
+                bias = read(refs.dt_bias, head, first + lane)
+                channels.append((BLOCKS, first, slope * (0 if bias is None else bias)))
+
+        def store(own: _Buffers) -> None:
+            for ref, found in ((own.vectors, vectors), (own.channels, channels)):
+                for index, first, x in found:
+                    lanes.store(ref.at[index], first, x)
+
+        return store
 
     def prepare(self, own: _Buffers, stage: Stage) -> None:
         @pl.when(stage.tokens < ROWS)
@@ -188,8 +196,9 @@ class _DeltaRule:
         earlier = jnp.where(s <= t, jnp.float32(1), 0).astype(jnp.float16)
         real = tc.row_numbers() < stage.tokens
         bound = across(jnp.where(real, jnp.float32(self.rule.lower_bound * LOG2_E), 0), STRIP)
-        (qk, kk), (qq, squares) = [tc.filled(0, BLOCK)] * 2, [tc.filled(0)] * 2
-        for strip in range(self.width // STRIP):
+
+        def add(strip: Array, sums: list[Array]) -> list[Array]:
+            qk, kk, qq, squares = sums
             probes, gate = own.probes.at[strip], own.gate.at[strip]
             offset = tc.load_row(own.channels.at[BLOCKS], strip * STRIP, STRIP)
             raw = blocks.load(gate, Place(), STRIP).astype(jnp.float32)
@@ -207,11 +216,15 @@ class _DeltaRule:
                 (gate, Place(), inverse),
             ):
                 blocks.store(ref, place, x)
-        return [qk, kk, qq, squares]
+            return [qk, kk, qq, squares]
+
+        zeros = [tc.filled(0, BLOCK)] * 2 + [tc.filled(0)] * 2
+        return list(lax.fori_loop(0, self.width // STRIP, add, zeros, unroll=UNROLL[0]))
 
     def advance(self, own: _Buffers, values: Ref, half: Array, state: Array) -> Array:
         dtype = values.dtype
-        for chunk in range(BLOCKS):
+
+        def run(chunk: Array, state: Array) -> Array:
             first, place = chunk * BLOCK, Place.transpose(chunk * BLOCK)
             probes = own.probes.at[:, pl.ds(2 * first, 2 * BLOCK)]
             found = tc.multiply(None, [(state.astype(dtype), probes)], transposed=True)
@@ -230,10 +243,12 @@ class _DeltaRule:
             (state,) = tc.finish(0, state)
             if self.per_channel:
                 state *= tc.load_row(own.channels.at[chunk])
-        return state
+            return state
+
+        return jnp.asarray(lax.fori_loop(0, BLOCKS, run, state, unroll=UNROLL[1]))
 
 
-def _rows(ref: Ref, block: int) -> Ref:
+def _rows(ref: Ref, block: Index) -> Ref:
     return ref.at[:, pl.ds(block * BLOCK, BLOCK)]
 
 

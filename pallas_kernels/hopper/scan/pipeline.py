@@ -1,10 +1,14 @@
 """The three roles of a scan, which hand each stage of 64 tokens on through shared memory.
 
-A *unit* is 128 rows of a request's states, with their heads laid end to end. One warp claims units,
-and fetches their stages. A warpgroup does the work on a stage that needs no state. Two more hold
-half of the unit each, advance it, and leave their outputs where the stage's values were.
+A *unit* is 64 or 128 rows of a request's states, with their heads laid end to end. One warp claims
+units, and fetches their stages. A preparer does the work on a stage that needs no state. Consumers
+hold 64 rows each, advance them, and leave their outputs where the stage's values were.
+
+There are two consumers and a preparer; or, to spread few requests over more cores, one consumer
+and two preparers that take the stages in turn.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -18,13 +22,14 @@ from pallas_kernels.device import current_device
 from pallas_kernels.hopper import instructions as tc
 from pallas_kernels.hopper import lanes
 from pallas_kernels.hopper.instructions import ROWS
-from pallas_kernels.hopper.launch import CONSUMERS, STRIP, Ring, Role, in_one_warp, launch, operand
+from pallas_kernels.hopper.launch import REGISTERS, STRIP, Ring, Role, in_one_warp, launch, operand
 from pallas_kernels.launch import Ref
 from pallas_kernels.tiles import cdiv, divide
 
-UNIT = CONSUMERS * ROWS
+PREFETCH = 0
+AHEAD = 2 * ROWS
+_WORKERS = 3  # Warpgroups, beside the producer's.
 _ZEROS, _GO_ON = -1, -2
-_PRODUCER_REGISTERS = 40
 
 
 class Stage(NamedTuple):
@@ -51,6 +56,9 @@ class Recurrence(Protocol):
     def name(self) -> str: ...
 
     @property
+    def consumers(self) -> int: ...
+
+    @property
     def slots(self) -> int: ...
 
     @property
@@ -71,8 +79,8 @@ class Recurrence(Protocol):
     def parts(self, inputs: Any, own: Any, unit: Array) -> list[Part]:
         """What a stage fetches, beside the values."""
 
-    def activate(self, inputs: Any, own: Any, stage: Stage) -> None:
-        """In the producer's warp: what is one number for each token."""
+    def activate(self, inputs: Any, stage: Stage) -> Callable[[Any], None]:
+        """In the producer's warp: what is one number for each token. The result stores it."""
 
     def prepare(self, own: Any, stage: Stage) -> None: ...
 
@@ -101,6 +109,12 @@ def obstacle(values: Array, columns: int) -> str | None:
     return None
 
 
+def count_consumers(values: Array, batch: Batch, shared_rows: int) -> int:
+    """Two consumers share a stage's other operands, which so many rows of the states have."""
+    strips = batch.requests * (values.size // len(values)) // ROWS
+    return 1 if shared_rows % (2 * ROWS) or strips <= current_device().cores else 2
+
+
 def scan(
     recurrence: Recurrence, inputs: Any, values: Array, pool: Array, batch: Batch
 ) -> tuple[Array, Array]:
@@ -110,20 +124,20 @@ def scan(
     def producer(program: Array, _: Array, shared: _Shared, **refs: Any) -> None:
         in_one_warp(lambda: _produce(recurrence, shared, program, programs, **refs))
 
-    def preparer(_: Array, __: Array, shared: _Shared, **___: Any) -> None:
-        _prepare(recurrence, shared)
+    def preparer(_: Array, number: Array, shared: _Shared, **__: Any) -> None:
+        _prepare(recurrence, shared, number)
 
     def consumer(_: Array, half: Array, shared: _Shared, y: Ref, pool: Ref, **__: Any) -> None:
         _consume(recurrence, shared, half, y, pool)
 
-    slots = recurrence.slots
-    buffers = operand(slots, (ROWS,), UNIT, values.dtype), recurrence.buffers()
+    slots, consumers = recurrence.slots, recurrence.consumers
+    buffers = operand(slots, (ROWS,), consumers * ROWS, values.dtype), recurrence.buffers()
+    workers = (
+        Role(consumer, consumers, recurrence.registers[1]),
+        Role(preparer, _WORKERS - consumers, recurrence.registers[0]),
+    )
     results = launch(
-        [
-            Role(consumer, CONSUMERS, recurrence.registers[1]),
-            Role(preparer, 1, recurrence.registers[0]),
-            Role(producer, 1, _PRODUCER_REGISTERS),
-        ],
+        [*workers, Role(producer, 1, REGISTERS - sum(x.warpgroups * x.registers for x in workers))],
         name=recurrence.name,
         inputs={"inputs": inputs, "values": rows, "batch": batch},
         outputs={
@@ -132,8 +146,8 @@ def scan(
             "counter": jnp.zeros(4, jnp.int32),
         },
         shared=_Shared(
-            Ring.of(buffers, slots, recurrence.copies + CONSUMERS),
-            plgpu.Barrier(num_barriers=slots),
+            Ring.of(buffers, slots, recurrence.copies + consumers, consumers),
+            plgpu.Barrier(num_arrivals=_WORKERS - consumers, num_barriers=slots),
             plgpu.SMEM((slots, len(Stage._fields)), jnp.int32),
         ),
         programs=programs,
@@ -154,28 +168,36 @@ def _produce(
     pool: Ref,
     counter: Ref,
 ) -> None:
-    ring, units, requests = shared.ring, y.shape[1] // UNIT, batch.count
+    consumers, size = recurrence.consumers, recurrence.consumers * ROWS
+    ring, units, requests = shared.ring, y.shape[1] // size, batch.count
 
     def send(number: Array, stage: Stage) -> None:
+        store_vectors = recurrence.activate(inputs, stage)
         slot = ring.reserve(number)
         room, own = shared.at(slot)
         parts = recurrence.parts(inputs, own, stage.unit)
-        for array, row, column, target in (*parts, Part(values, 0, stage.unit * UNIT, room)):
+        for array, row, column, target in (*parts, Part(values, 0, stage.unit * size, room)):
             ring.copy_strips(
                 slot, array, (pl.ds(stage.row + row, target.shape[1]),), column, target
             )
-        recurrence.activate(lanes.readable(inputs), own, stage)
+        store_vectors(own)
         for i, value in enumerate(stage):
             shared.notes[slot, i] = value
         ring.publish(slot)
+        if PREFETCH:
+            for array, row, column, target in (*parts, Part(values, 0, stage.unit * size, room)):
+                for strip in range(target.shape[0] * (row == 0)):
+                    for first in range(0, ROWS, lanes.LANES):
+                        rows = stage.row + PREFETCH + first + lanes.numbers()
+                        lanes.prefetch_each(array, rows, column + strip * STRIP)
 
     def run(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         item, sent = carry
         order, unit = divide(item, units)
         request = requests - 1 - order  # Schedulers put the long requests last.
         (start, end), slots = batch.rows(request), batch.slots(request)
-        lanes.zero_rows(y, (start, jnp.where(slots.live, start, end)), unit * UNIT, UNIT)
-        state = pool.at[slots.source, pl.ds(unit * CONSUMERS, CONSUMERS)]
+        lanes.zero_rows(y, (start, jnp.where(slots.live, start, end)), unit * size, size)
+        state = pool.at[slots.source, pl.ds(unit * consumers, consumers)]
         pl.when(slots.resumes)(lambda: lanes.prefetch(state))
         source, pause, saved = jnp.where(slots.resumes, slots.source, _ZEROS), start, slots.target
         if batch.checkpoints:
@@ -199,7 +221,7 @@ def _produce(
     _, sent = lax.while_loop(lambda c: c[0] < requests * units, run, (program, jnp.int32(0)))
     last = ring.reserve(sent)
     shared.notes[last, 0] = jnp.int32(-1)
-    for _ in range(recurrence.copies + CONSUMERS + 1):
+    for _ in range(recurrence.copies + consumers + 1):
         ring.publish(last)
 
     share = cdiv(len(y) - batch.tokens, programs)
@@ -208,22 +230,29 @@ def _produce(
     ring.drain(sent + 1)
 
 
-def _prepare(recurrence: Recurrence, shared: _Shared) -> None:
+def _prepare(recurrence: Recurrence, shared: _Shared, preparer: Array) -> None:
+    """A preparer waits and arrives on the other's stages too, so that it misses no phase."""
+
     def arrived(number: Array) -> tuple[Array, Array]:
         slot = shared.ring.slot(number)
         shared.ring.wait(slot)
         return slot, shared.stage(slot).tokens
 
-    def run(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        slot, tokens = carry
-        values, own = shared.at(slot)
-        pl.when(tokens < ROWS)(lambda: tc.keep_rows(values, 0, tokens))
-        recurrence.prepare(own, shared.stage(slot))
-        tc.fence()
-        plgpu.barrier_arrive(shared.prepared.at[slot])
-        return arrived(slot + 1)
+    def run(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        slot, tokens, turn = carry
 
-    slot, _ = lax.while_loop(lambda carry: carry[1] >= 0, run, arrived(jnp.int32(0)))
+        @pl.when(recurrence.consumers == 2 or turn == 0)
+        def _() -> None:
+            values, own = shared.at(slot)
+            pl.when(tokens < ROWS)(lambda: tc.keep_rows(values, 0, tokens))
+            recurrence.prepare(own, shared.stage(slot))
+            tc.fence()
+
+        plgpu.barrier_arrive(shared.prepared.at[slot])
+        return *arrived(slot + 1), 1 - turn
+
+    start = (*arrived(jnp.int32(0)), preparer)
+    slot, _, _ = lax.while_loop(lambda carry: carry[1] >= 0, run, start)
     plgpu.barrier_arrive(shared.prepared.at[slot])
 
 
@@ -236,7 +265,7 @@ def _consume(recurrence: Recurrence, shared: _Shared, half: Array, y: Ref, pool:
         return slot, shared.stage(slot).tokens
 
     def in_pool(slot: Array, stage: Stage) -> Ref:
-        return pool.at[slot, stage.unit * CONSUMERS + half]
+        return pool.at[slot, stage.unit * recurrence.consumers + half]
 
     def run(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         slot, _, state = carry
@@ -253,10 +282,10 @@ def _consume(recurrence: Recurrence, shared: _Shared, half: Array, y: Ref, pool:
         state = recurrence.advance(own, values.at[half], half, state)
 
         stage = shared.stage(slot)
+        tc.fence()  # Later, it would wait for the stores to global memory.
         tc.meet()
-        column = stage.unit * UNIT + half * ROWS
+        column = (stage.unit * recurrence.consumers + half) * ROWS
         tc.copy_rows(values.at[half], y, stage.row, column, stage.tokens)
-        tc.fence()
         shared.ring.release(slot)
 
         @pl.when(stage.target >= 0)

@@ -1,9 +1,10 @@
-"""Mamba-2 prefill on Hopper. A stage is one chunk of `ssd.chunk`, and a unit two heads of a group.
+"""Mamba-2 prefill on Hopper. A stage is one chunk of `ssd.chunk`, and a consumer has one head.
 
 Outputs are built as [dim, t], which makes the state a left operand, read from registers.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from pallas_kernels.hopper import instructions as tc
 from pallas_kernels.hopper.blocks import Place
 from pallas_kernels.hopper.instructions import ROWS, across
 from pallas_kernels.hopper.lanes import LANES
-from pallas_kernels.hopper.launch import CONSUMERS, STRIP, operand
+from pallas_kernels.hopper.launch import STRIP, operand
 from pallas_kernels.hopper.scan import pipeline
 from pallas_kernels.hopper.scan.pipeline import Part, Stage
 from pallas_kernels.launch import Ref
@@ -38,19 +39,18 @@ class _Buffers(NamedTuple):
 
 def obstacle(inputs: Inputs, *_: Any, rule: StepSize) -> str | None:
     """Why the kernel cannot take these operands, if it cannot."""
-    (_, heads, dim), (_, groups, width) = inputs.x.shape, inputs.B.shape
-    if dim != ROWS or heads // groups % CONSUMERS:
-        return (
-            f"it takes heads of {ROWS}, an even number to a group; got {heads // groups} of {dim}"
-        )
+    if inputs.x.shape[-1] != ROWS:
+        return f"it takes a head_dim of {ROWS}, got {inputs.x.shape[-1]}"
     if inputs.z is not None:
         return "it takes no z"
-    return pipeline.obstacle(inputs.x, width)
+    return pipeline.obstacle(inputs.x, inputs.B.shape[-1])
 
 
 def prefill(inputs: Inputs, pool: Array, batch: Batch, *, rule: StepSize) -> tuple[Array, Array]:
     tokens, groups, width = inputs.B.shape
-    recurrence = _Mamba2(rule, width, inputs.x.shape[1] // groups // CONSUMERS)
+    members = inputs.x.shape[1] // groups
+    consumers = pipeline.count_consumers(inputs.x, batch, members * ROWS)
+    recurrence = _Mamba2(rule, width, consumers, members // consumers)
     flat: Any = {"x": None, "B": inputs.B.reshape(tokens, -1), "C": inputs.C.reshape(tokens, -1)}
     return pipeline.scan(recurrence, inputs._replace(**flat), inputs.x, pool, batch)
 
@@ -59,31 +59,38 @@ def prefill(inputs: Inputs, pool: Array, batch: Batch, *, rule: StepSize) -> tup
 class _Mamba2:
     rule: StepSize
     width: int
+    consumers: int
     units_per_group: int
 
     name = "hopper_ssd"
-    slots = 3
-    registers = 120, 176
+    registers = 104, 176
     gain = 1.0
+
+    @property
+    def slots(self) -> int:
+        return 3 if self.consumers == 2 else 4
 
     @property
     def copies(self) -> int:
         return 2 * self.width // STRIP
 
     def buffers(self) -> _Buffers:
-        widths = self.width, self.width, CONSUMERS * STRIP
+        widths = self.width, self.width, self.consumers * STRIP
         b, c, scores = (operand(self.slots, (ROWS,), width, jnp.bfloat16) for width in widths)
-        return _Buffers(b, c, scores, plgpu.SMEM((self.slots, CONSUMERS, 5, ROWS), jnp.float32))
+        return _Buffers(b, c, scores, plgpu.SMEM((self.slots, self.consumers, 5, ROWS), jnp.float32))
 
     def parts(self, inputs: Inputs, own: _Buffers, unit: Array) -> list[Part]:
         column = div(unit, self.units_per_group) * self.width
         return [Part(inputs.B, 0, column, own.b), Part(inputs.C, 0, column, own.c)]
 
-    def activate(self, inputs: Inputs, own: _Buffers, stage: Stage) -> None:
+    def activate(self, refs: Inputs, stage: Stage) -> Callable[[_Buffers], None]:
+        inputs, vectors = lanes.readable(refs), []
         steps = [first + lanes.numbers() for first in range(0, ROWS, LANES)]
-        rows = [jnp.minimum(stage.row + step, len(inputs.dt) - 1) for step in steps]
-        heads = [stage.unit * CONSUMERS + half for half in range(CONSUMERS)]
-        raw = [[inputs.dt[row, head] for row in rows] for head in heads]
+        heads = [stage.unit * self.consumers + half for half in range(self.consumers)]
+        raw = [
+            [lanes.read_tokens(refs.dt, stage.row + step, head, pipeline.AHEAD) for step in steps]
+            for head in heads
+        ]
         for half, head in enumerate(heads):
             rate = inputs.A[head].astype(jnp.float32) * LOG2_E
             bias = None if inputs.dt_bias is None else inputs.dt_bias[head]
@@ -98,7 +105,13 @@ class _Mamba2:
                 if inputs.D is not None:
                     skip = inputs.D[(head, steps[i])[: inputs.D.ndim]].astype(jnp.float32)
                 for kind, x in enumerate((delta, a, exp2(a), exp2(last - a) * delta, skip)):
-                    lanes.store(own.vectors.at[half, kind], i * LANES, x)
+                    vectors.append(((half, kind), i * LANES, x))
+
+        def store(own: _Buffers) -> None:
+            for index, first, x in vectors:
+                lanes.store(own.vectors.at[index], first, x)
+
+        return store
 
     def prepare(self, own: _Buffers, stage: Stage) -> None:
         pl.when(stage.tokens < ROWS)(lambda: tc.keep_rows(own.b, 0, stage.tokens))
@@ -106,7 +119,7 @@ class _Mamba2:
         (products,) = tc.finish(0, products)
         column, offset = tc.column_numbers(ROWS)
         earlier = column <= across(tc.row_numbers() - offset, ROWS)
-        for half in range(CONSUMERS):
+        for half in range(self.consumers):
             delta, sums = (own.vectors.at[half, kind] for kind in (_DELTA, _SUMS))
             decay = jnp.exp2(across(tc.load_column(sums), ROWS) - tc.load_row(sums))
             scores = jnp.where(earlier, products * (decay * tc.load_row(delta)), 0)
