@@ -1,9 +1,9 @@
 """Times the public calls beside their peers, or beside the `xla` backend where there is none."""
 
 import argparse
+import functools
 import importlib.metadata
 import json
-import os
 import platform
 import re
 import subprocess
@@ -13,14 +13,13 @@ from typing import Any
 
 import jax
 from tqdm import tqdm
-from tqdm.contrib.concurrent import thread_map
 
-from benchmarks import measure, report, scaling
+from benchmarks import measure, report, scaling, workers
+from benchmarks.calls import Call
 from benchmarks.peers import fetch
-from benchmarks.workloads import Builder, workloads
+from benchmarks.workloads import Builder, shrink, workloads
 
 _MAX_ERROR = 2e-2
-_SHRINK_OFF_GPU = 16
 
 
 def main() -> None:
@@ -29,53 +28,32 @@ def main() -> None:
     parser.add_argument("--update", action="store_true", help="merge those into the saved results")
     parser.add_argument("--output", type=Path, help="save here, and leave the docs alone")
     arguments = parser.parse_args()
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers share the GPU.
+    workers.share_the_gpu()
 
-    device = jax.devices()[0]
-    make = Builder(shrink=1 if device.platform == "gpu" else _SHRINK_OFF_GPU)
-    wanted = tuple(arguments.prefixes) or ""
-    calls = {name: call for name, call in workloads(make).items() if name.startswith(wanted)}
-    pairs = {name: pair for name, pair in scaling.pairs(make).items() if name.startswith(wanted)}
-    if not calls and not pairs and not "planning".startswith(wanted):
+    wanted, device = tuple(arguments.prefixes) or "", jax.devices()[0]
+    names = [name for name in (*_calls(), *_pairs()) if name.startswith(wanted)]
+    if not names and not "planning".startswith(wanted):
         parser.error(f"no workload starts with {' or '.join(arguments.prefixes)}")
-
-    planning = scaling.planning_microseconds()
-    peers = _time_peers(list(calls)) if calls else {}
-    jobs = {(name, "reference"): (call, "reference") for name, call in calls.items()}
-    jobs |= {(name, "xla"): (call, "xla") for name, call in calls.items() if name not in peers}
-    for name, pair in pairs.items():
-        jobs |= {
-            (name, "base"): (pair.base, pair.backend),
-            (name, "grown"): (pair.grown, pair.backend),
-        }
-    # Only the workloads' own compile times are reported, so all else compiles side by side.
-    compiled = thread_map(lambda job: job[0].prepare(job[1]), jobs.values(), desc="compiling")
-    programs = dict(zip(jobs, compiled, strict=True))
-
-    def time(name: str, part: str) -> float:
-        return measure.microseconds(*jobs[name, part], programs[name, part])
-
     results: dict[str, Any] = {
         "device": device.device_kind,
-        "versions": _versions() | (fetch.VERSIONS if peers else {}),
+        "versions": _versions(),
         "timer": "GPU busy" if measure.uses_profiler() else "wall clock",
-        "shrink": make.shrink,
-        **planning,
-        "rows": [],
-        "scaling": [],
+        "shrink": shrink(),
+        **scaling.planning_microseconds(),
     }
-    for name, call in tqdm(calls.items(), "ours"):
-        row = {"workload": name, **measure.row(call, programs[name, "reference"])}
-        row |= peers.get(name) or {"peer": "xla", "peer_us": time(name, "xla")}
-        results["rows"].append(row)
-        tqdm.write(f"{name}: {row['us']} µs; {row['peer']} {row['peer_us']} µs")
-    for name, pair in tqdm(pairs.items(), "scaling"):
-        base, grown = time(name, "base"), time(name, "grown")
-        results["scaling"].append({"name": name, "base_us": base, "grown_us": grown})
-        if pair.padded:
-            results["scaling"][-1]["zeroing_us"] = measure.zeroing_microseconds(
-                pair.base, pair.grown
-            )
+    peers: dict[str, dict[str, Any]] = {}
+
+    def time_peers() -> None:
+        peers.update(_time_peers([name for name in names if name in _calls()]))
+
+    measured = list(workers.each(_measure, names, first=time_peers))
+    results["rows"] = rows = [row for row in measured if "workload" in row]
+    results["scaling"] = [row for row in measured if "workload" not in row]
+    results["versions"] |= fetch.VERSIONS if peers else {}
+    peerless = [row["workload"] for row in rows if row["workload"] not in peers]
+    peers |= dict(zip(peerless, workers.each(_stand_in, peerless), strict=True))
+    for row in rows:
+        row |= peers[row["workload"]]
     print(report.markdown(results))
 
     if arguments.output or arguments.update or not arguments.prefixes:
@@ -90,8 +68,35 @@ def main() -> None:
         sys.exit(f"Further than {_MAX_ERROR} from the reference: {', '.join(wrong)}")
 
 
+@functools.cache
+def _calls() -> dict[str, Call]:
+    return workloads(Builder(shrink()))
+
+
+@functools.cache
+def _pairs() -> dict[str, scaling.Pair]:
+    return scaling.pairs(Builder(shrink()))
+
+
+def _measure(name: str) -> dict[str, Any]:
+    if name in _calls():
+        return {"workload": name, **measure.row(_calls()[name])}
+    pair = _pairs()[name]
+    base, grown = (measure.microseconds(call, pair.backend) for call in (pair.base, pair.grown))
+    row = {"name": name, "base_us": base, "grown_us": grown}
+    if pair.padded:
+        row["zeroing_us"] = measure.zeroing_microseconds(pair.base, pair.grown)
+    return row
+
+
+def _stand_in(name: str) -> dict[str, Any]:
+    return {"peer": "xla", "peer_us": measure.microseconds(_calls()[name], "xla")}
+
+
 def _time_peers(names: list[str]) -> dict[str, dict[str, Any]]:
     """They get their own process, since they replace modules and autotune."""
+    if not names:
+        return {}
     if not (fetch.fetched() and measure.uses_profiler()):
         print("No peers here (see docs/performance.md), so the xla backend stands in for them.")
         return {}

@@ -11,6 +11,11 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+import recurrent_jax as rj
+
+# XLA's autotuning would run on the GPU while another process is timed. Products go to cuBLAS.
+UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
 
 @dataclasses.dataclass(frozen=True)
 class Random:
@@ -35,7 +40,7 @@ def _generator(array: Random) -> jax.stages.Compiled:
             return (normal * array.spread + array.mean).astype(array.dtype)
         return jax.random.uniform(key, array.shape, minval=array.low, maxval=0).astype(array.dtype)
 
-    return jax.jit(draw).lower(np.int32(0)).compile()
+    return jax.jit(draw).lower(np.int32(0)).compile(UNTUNED)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +68,12 @@ class Call:
         return state, arrays
 
     def compile(self, backend: str = "auto") -> jax.stages.Compiled:
-        return jax.jit(self.function(backend), donate_argnums=0).lower(*self.shapes()).compile()
+        lowered = jax.jit(self.function(backend), donate_argnums=0).lower(*self.shapes())
+        return lowered.compile(UNTUNED)
+
+    def backend(self) -> str:
+        """What `auto` chooses for the call's first op."""
+        return rj.backends_of(self.function(), *self.shapes())[0][1]
 
     def prepare(self, backend: str) -> jax.stages.Compiled:
         """Compiles the call, and all that `draw` needs."""
@@ -73,9 +83,26 @@ class Call:
         return self.compile(backend)
 
     def draw(self) -> tuple[Any, Any]:
-        leaves, tree = jax.tree.flatten((self.state, self.arrays))
-        state, arrays = jax.tree.unflatten(
-            tree,
-            (x(i) if isinstance(x, Random) else jnp.asarray(x) for i, x in enumerate(leaves)),
-        )
+        state, arrays = _drawn((self.state, self.arrays))
         return state, arrays
+
+    def draw_state(self) -> Any:
+        """The same as `draw`'s, for a second call that donates it."""
+        return _drawn(self.state)
+
+
+def _drawn(tree: Any) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    arrays = (x(i) if isinstance(x, Random) else jnp.asarray(x) for i, x in enumerate(leaves))
+    return jax.block_until_ready(jax.tree.unflatten(structure, arrays))
+
+
+def retyped(call: Call, dtype: DTypeLike) -> Call:
+    """The call with `dtype` in place of bfloat16."""
+
+    def change(x: Any) -> Any:
+        matches = isinstance(x, Random) and x.dtype == jnp.bfloat16
+        return dataclasses.replace(x, dtype=dtype) if matches else x
+
+    arrays, state = jax.tree.map(change, (call.arrays, call.state))
+    return dataclasses.replace(call, arrays=arrays, state=state)

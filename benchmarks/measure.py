@@ -6,33 +6,44 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-import recurrent_jax as rj
-from benchmarks import timing
-from benchmarks.accuracy import distance
+from benchmarks import accuracy, floors, timing
 from benchmarks.calls import Call
+from benchmarks.workers import gpu_turn
 
 _SLOW_REPEATS = 3
 
 
-def row(call: Call, reference: jax.stages.Compiled) -> dict[str, Any]:
+def row(call: Call) -> dict[str, Any]:
+    reference = call.prepare("reference")
     began = time.perf_counter()
     compiled = call.compile()
     compile_s = time.perf_counter() - began
-    state, arrays = call.draw()
-    expected = reference(jax.tree.map(jnp.copy, state), arrays)
-    results = compiled(state, arrays)
     memory: Any = compiled.memory_analysis()
     return {
-        "backend": rj.backends_of(call.function(), *call.shapes())[0][1],
-        "error": float(f"{distance(results, expected):.2g}"),
-        "us": _time(compiled, results[0], arrays),
+        "backend": call.backend(),
+        "error": error(call, compiled, reference),
+        "us": microseconds(call, "auto", compiled),
+        "floor_us": floors.microseconds(call),
         "compile_s": round(compile_s, 2),
         "temp_bytes": memory.temp_size_in_bytes,
     }
 
 
-def microseconds(call: Call, backend: str, run: jax.stages.Compiled) -> float:
-    return _time(run, *call.draw(), **({"repeats": _SLOW_REPEATS} if backend == "xla" else {}))
+def error(call: Call, run: jax.stages.Compiled, standard: jax.stages.Compiled) -> float:
+    accuracy.prepare(run.out_info, standard.out_info)
+    with gpu_turn():
+        (state, arrays), twin = call.draw(), call.draw_state()
+        found = accuracy.distance(run(state, arrays), standard(twin, arrays))
+    return float(f"{found:.2g}")
+
+
+def microseconds(call: Call, backend: str, run: jax.stages.Compiled | None = None) -> float:
+    run, options = (
+        run or call.prepare(backend),
+        {"repeats": _SLOW_REPEATS} if backend == "xla" else {},
+    )
+    with gpu_turn():
+        return _time(run, *call.draw(), **options)
 
 
 def zeroing_microseconds(base: Call, grown: Call) -> float:
@@ -42,7 +53,8 @@ def zeroing_microseconds(base: Call, grown: Call) -> float:
         for call in (base, grown)
     )
     zero = jax.jit(lambda state, _: (state, jnp.zeros((more - less) // 4, jnp.float32)))
-    return _time(zero, (), ()) if more > less else 0.0
+    with gpu_turn():
+        return _time(zero, (), ()) if more > less else 0.0
 
 
 def _time(run: Any, state: Any, arrays: Any, **options: Any) -> float:

@@ -1,6 +1,7 @@
 """Writes the docs' tables and plot from the recorded results: `python -m benchmarks.report`."""
 
 import json
+import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,11 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results" / "h100.json"
 LAYER_RESULTS = RESULTS.with_name("h100-layers.json")
+SWEEP_RESULTS = RESULTS.with_name("h100-sweeps.json")
 PAGE = ROOT / "docs" / "performance.md"
 BEGIN, END = "<!-- begin: python -m benchmarks.report -->\n", "<!-- end -->\n"
 
+_LARGE_US = 20
 _PEERS = {
     "vllm": "vLLM",
     "fa3": "FlashAttention-3",
@@ -34,6 +37,7 @@ def markdown(results: dict[str, Any]) -> str:
             "Peer",
             "Peer µs",
             "Speed-up",
+            "Share of floor",
             "Error",
             "Compile s",
             "Temp MiB",
@@ -46,6 +50,7 @@ def markdown(results: dict[str, Any]) -> str:
                 _PEERS[row["peer"]],
                 f"{row['peer_us']:.1f}",
                 f"**{row['peer_us'] / row['us']:.2f}**",
+                f"{row['floor_us'] / row['us']:.0%}",
                 f"{row['error']:.0e}" if row["error"] else "0",
                 f"{row['compile_s']:.1f}",
                 f"{row['temp_bytes'] / 2**20:.1f}",
@@ -78,27 +83,41 @@ def markdown(results: dict[str, Any]) -> str:
 def page(results: dict[str, Any]) -> str:
     before, rest = PAGE.read_text(encoding="utf-8").split(BEGIN)
     layers = _layers(json.loads(LAYER_RESULTS.read_text(encoding="utf-8")))
-    return before + BEGIN + markdown(results) + layers + END + rest.split(END)[1]
+    return before + BEGIN + markdown(results) + _sweeps() + layers + END + rest.split(END)[1]
 
 
-def plot(results: dict[str, Any], path: Path) -> None:
-    from matplotlib.figure import Figure
+def _families() -> dict[str, dict[str, Any]]:
+    families: dict[str, dict[str, Any]] = {}
+    for name, row in json.loads(SWEEP_RESULTS.read_text(encoding="utf-8")).items():
+        family, case = name.split("/")
+        families.setdefault(family, {})[case] = row
+    return families
 
-    rows = [row for row in reversed(results["rows"]) if row["peer"] != "xla"] or results["rows"]
-    figure = Figure(figsize=(8, 1 + 0.28 * len(rows)), layout="constrained")
-    axes = figure.subplots()
-    for peer, label in _PEERS.items():
-        if own := {
-            i: row["peer_us"] / row["us"] for i, row in enumerate(rows) if row["peer"] == peer
-        }:
-            bars = axes.barh(list(own), list(own.values()), label=label.replace("`", ""))
-            axes.bar_label(bars, fmt="%.2f", padding=2)
-    axes.set_yticks(range(len(rows)), [row["workload"] for row in rows])
-    axes.axvline(1, color="black", linewidth=0.8, zorder=0)
-    axes.set(xlabel="Speed-up: the peer's time ÷ ours", title=results["device"])
-    axes.margins(x=0.1, y=0.01)
-    axes.legend(title="Peer", loc="lower right")
-    figure.savefig(path, dpi=110)
+
+def _sweeps() -> str:
+    def summary(family: str, rows: dict[str, Any]) -> tuple[str, ...]:
+        times = {name: row["us"][row["auto"]] for name, row in rows.items()}
+        shares = {name: row["floor_us"] / times[name] for name, row in rows.items()}
+        large = {name: x for name, x in shares.items() if rows[name]["floor_us"] >= _LARGE_US}
+        worst = min(large, key=large.__getitem__)
+        return (
+            family,
+            str(len(rows)),
+            f"{max(times[name] / min(row['us'].values()) for name, row in rows.items()):.2f}",
+            f"{min(row['us']['xla'] / times[name] for name, row in rows.items()):.1f}",
+            f"{statistics.median(large.values()):.0%}",
+            f"{large[worst]:.0%}: {worst}",
+        )
+
+    header = "Family", "Cases", "`auto` ÷ best, at most", "`xla` ÷ `auto`, at least"
+    table = _table(
+        (*header, "Median share of floor", "Least share"),
+        (summary(*family) for family in _families().items()),
+    )
+    return (
+        f"\n## Sweeps\n\n![Each case's time against its floor](sweeps.png)\n\n{table}\n"
+        f"The shares are of cases whose floor is {_LARGE_US} µs or more.\n"
+    )
 
 
 def _layers(results: dict[str, Any]) -> str:
@@ -133,9 +152,12 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def main() -> None:
+    from benchmarks import plots
+
     results = json.loads(RESULTS.read_text(encoding="utf-8"))
     PAGE.write_text(page(results), encoding="utf-8")
-    plot(results, PAGE.with_name("speedups.png"))
+    plots.speedups(results, _PEERS, PAGE.with_name("speedups.png"))
+    plots.sweeps(_families(), PAGE.with_name("sweeps.png"))
 
 
 if __name__ == "__main__":

@@ -55,9 +55,10 @@ def busy_microseconds(
             call()
             torch.cuda.synchronize()
             larger_than_l2[:1].bitwise_not_()  # Marks the end.
-    events = [event for event in trace.events() if event.device_type.name == "CUDA"]
-    spans = sorted((e.time_range.start, e.time_range.end, e.name) for e in events)
-    return statistics.median(_busy_times(spans))
+    # `trace.events()` builds a tree first, which takes seconds for the loops of `xla`.
+    events = (e for e in trace.profiler.kineto_results.events() if e.device_type().name == "CUDA")
+    spans = sorted((e.start_ns(), e.start_ns() + e.duration_ns(), e.name()) for e in events)
+    return statistics.median(_busy_times(spans)) / 1e3
 
 
 def _busy_times(spans: list[tuple[float, float, str]]) -> list[float]:

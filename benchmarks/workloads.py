@@ -1,5 +1,7 @@
 """The benchmark's workloads. `peers/calls.py` gives the peers the same shapes and distributions."""
 
+import jax
+
 from benchmarks.builders.attention import Attention
 from benchmarks.builders.mla import MLA
 from benchmarks.builders.recurrent import Recurrent
@@ -9,6 +11,11 @@ from benchmarks.lengths import LENGTHS
 
 class Builder(Recurrent, Attention, MLA):
     """Makes the calls of every family."""
+
+
+def shrink() -> int:
+    """For a `Builder` whose calls suit this machine."""
+    return 1 if jax.default_backend() == "gpu" else 16
 
 
 def workloads(make: Builder) -> dict[str, Call]:

@@ -12,8 +12,13 @@ from benchmarks.builders.base import Base, scattered
 from benchmarks.calls import Call, Random
 
 PAGE_SIZE = 128
-# KV heads, the window and the extent of Inkling's two kinds of layer.
-_INKLING = {"global": (8, None, 1024), "local": (16, 512, 512)}
+# The heads, KV heads, window and extent of Inkling's layers.
+INKLING = {
+    "global": (64, 8, None, 1024),
+    "local": (64, 16, 512, 512),
+    "small global": (32, 8, None, 1024),
+    "small local": (32, 8, 512, 512),
+}
 
 
 class Attention(Base):
@@ -38,13 +43,14 @@ class Attention(Base):
         heads: int = 64,
         kv_heads: int = 8,
         fp8: bool = False,
+        page_size: int = PAGE_SIZE,
         **room: Any,
     ) -> Call:
         """Every request has `context` keys, its new tokens included."""
         lengths, context = [self._less(n) for n in lengths], self._less(context)
-        plan = self._paged_plan(lengths, [context] * len(lengths), PAGE_SIZE, **room)
+        plan = self._paged_plan(lengths, [context] * len(lengths), page_size, **room)
         dtype = jnp.float8_e4m3fn if fp8 else jnp.bfloat16
-        cache = Random((plan.capacity.pages or 0, PAGE_SIZE, self._heads(kv_heads), 128), dtype)
+        cache = Random((plan.capacity.pages or 0, page_size, self._heads(kv_heads), 128), dtype)
         q = Random((plan.capacity.tokens, self._heads(heads), 128))
         arrays = {"q": q, "k_cache": cache, "v_cache": cache, "plan": plan}
         scales = {"k_scale": 1.0, "v_scale": 1.0} if fp8 else {}
@@ -65,8 +71,8 @@ class Attention(Base):
         logits: bool = True,
         **more: Any,
     ) -> Call:
-        kv_heads, window, extent = _INKLING[kind]
-        plain = self.paged(lengths, context, kv_heads=kv_heads, **more)
+        heads, kv_heads, window, extent = INKLING[kind]
+        plain = self.paged(lengths, context, heads=heads, kv_heads=kv_heads, **more)
         rows, extent = plain.arrays["q"].shape[:2], self._less(extent)
         factors: Any = Random((*rows, 16)), Random((16, extent), spread=1 / 4)
         bias = {"rel": Random((*rows, extent)) if logits else rj.RelativeFeatures(*factors)}
@@ -83,8 +89,8 @@ class Attention(Base):
     ) -> Call:
         """The conv cache has pages of 4 tokens, and rows of K and V alone."""
         lengths, context = [self._less(n) for n in lengths], self._less(context)
-        kv_heads, _, extent = _INKLING[kind]
-        heads, kv_heads, width = self._heads(64), self._heads(kv_heads), -(-context // 4)
+        heads, kv_heads, _, extent = INKLING[kind]
+        heads, kv_heads, width = self._heads(heads), self._heads(kv_heads), -(-context // 4)
         conv_pages = len(lengths) * width * room.get("pool", 1) + 1
         plan = self._paged_plan(
             lengths,
@@ -115,7 +121,7 @@ class Attention(Base):
 
     def inkling(self, lengths: Sequence[int], context: int, kind: str, logits: bool) -> Call:
         """Preparation, and then attention."""
-        call, window = self.qkvr(lengths, context, kind, logits), _INKLING[kind][1]
+        call, window = self.qkvr(lengths, context, kind, logits), INKLING[kind][2]
         options = call.options | {"window": window and self._less(window)}
         return dataclasses.replace(call, op=_inkling_layer, options=options)
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,30 @@ from benchmarks.builders.base import Base, scattered
 from benchmarks.calls import Call, Random
 
 F32 = jnp.float32
+
+
+class Mamba(NamedTuple):
+    heads: int
+    state: int
+    groups: int
+    pool_dtype: Any = F32
+
+
+MAMBA_MODELS = {
+    "mamba2-2.7b": Mamba(80, 128, 1, jnp.bfloat16),
+    "Granite-4.0-H-Small": Mamba(128, 128, 1, jnp.bfloat16),
+    "Nemotron-H-56B": Mamba(256, 256, 8),
+    "Nemotron-3-Nano": Mamba(64, 128, 8),
+    "Nemotron-3-Super": Mamba(128, 128, 8),
+}
+# The gate, and the value heads. Qwen3-Next has the sizes of Qwen3.5-35B.
+DELTA_MODELS = {
+    "Kimi-Linear": ("softplus", 32),
+    "Kimi-K3": ("bounded", 96),
+    "Qwen3.5-35B": ("scalar", 32),
+    "Qwen3.5-27B": ("scalar", 48),
+    "Qwen3.5-397B": ("scalar", 64),
+}
 
 
 class Recurrent(Base):
@@ -30,28 +54,33 @@ class Recurrent(Base):
         op = rj.conv_decode if max(lengths) == 1 else rj.conv_prefill
         return Call(op, arrays, {"pool": pool}, {"activation": "silu"})
 
-    def ssd(self, lengths: Sequence[int], **room: Any) -> Call:
-        plan, heads, groups = self._pool_plan(lengths, **room), self._heads(128), self._heads(8)
+    def ssd(
+        self, lengths: Sequence[int], model: Mamba = MAMBA_MODELS["Nemotron-3-Super"], **room: Any
+    ) -> Call:
+        plan = self._pool_plan(lengths, **room)
+        heads, groups = self._heads(model.heads), self._heads(model.groups)
         tokens, decode = plan.capacity.tokens, max(lengths) == 1
         arrays = {
             "x": Random((tokens, heads, 64)),
             "dt": Random((tokens, heads), mean=0 if decode else -3),
             "A": Random((heads,), F32, low=-1 if decode else -8),
-            "B": Random((tokens, groups, 128)),
-            "C": Random((tokens, groups, 128)),
+            "B": Random((tokens, groups, model.state)),
+            "C": Random((tokens, groups, model.state)),
             "D": Random((heads,), F32),
             "dt_bias": Random((heads,), F32),
             "plan": plan,
         }
-        pool = Random((plan.capacity.slots or 0, heads, 64, 128), F32)
+        pool = Random((plan.capacity.slots or 0, heads, 64, model.state), model.pool_dtype)
         if plan.capacity.speculative_tokens:
             return Call(rj.ssd_verify, arrays | {"pool": pool}, options={"dt_softplus": True})
         op = rj.ssd_decode if decode else rj.ssd_prefill
         return Call(op, arrays, {"pool": pool}, {"dt_softplus": True})
 
-    def delta(self, lengths: Sequence[int], gate: str = "bounded", **room: Any) -> Call:
+    def delta(
+        self, lengths: Sequence[int], gate: str = "bounded", heads: int = 32, **room: Any
+    ) -> Call:
         """`gate` is KDA's "bounded" or "softplus", or "scalar" for Gated DeltaNet."""
-        plan, heads = self._pool_plan(lengths, **room), self._heads(32)
+        plan, heads = self._pool_plan(lengths, **room), self._heads(heads)
         tokens, channels = plan.capacity.tokens, () if gate == "scalar" else (128,)
         keys = Random((tokens, self._heads(16) if gate == "scalar" else heads, 128))
         arrays = {

@@ -10,7 +10,17 @@ import numpy as np
 import recurrent_jax as rj
 from benchmarks.layers.programs import Program
 from examples.serving.model import Model
-from recurrent_jax.layers import KDA, MLA, Attention, GatedDeltaNet, Inkling, Layer, Mamba2, Rope
+from recurrent_jax.layers import (
+    KDA,
+    MLA,
+    Attention,
+    GatedDeltaNet,
+    Indexer,
+    Inkling,
+    Layer,
+    Mamba2,
+    Rope,
+)
 
 _DTYPE = jnp.bfloat16
 
@@ -78,6 +88,17 @@ def real() -> Workloads:
         "Gated DeltaNet": delta,
         "GQA": Attention(hidden=4096, heads=32, kv_heads=8, dim=128, rope=Rope(dim=128)),
         "sliding MLA": MLA(hidden=5120, heads=64, v_dim=128, window=513, rope=turn, **dots),
+        "sparse MLA": MLA(
+            hidden=5120,
+            heads=128,
+            v_dim=128,
+            rope=turn,
+            indexer=Indexer(heads=64, dim=128, top_k=2048, rope=Rope(dim=64)),
+            **dots | {"rank": 512, "nope_dim": 128},
+        ),
+        "local Inkling": Inkling(
+            hidden=6144, heads=64, kv_heads=16, dim=128, extent=512, window=512
+        ),
         "global Inkling": Inkling(hidden=6144, heads=64, kv_heads=8, dim=128, extent=1024),
     }
     batches = {
@@ -101,7 +122,7 @@ def tiny() -> Workloads:
 def layer_program(layer: Layer, batch: Batch) -> Program:
     arguments, options = batch.arguments(conv=isinstance(layer, Inkling)), {}
     plan = rj.plan_batch(**arguments)
-    if isinstance(layer, MLA) and batch.new > 1:
+    if isinstance(layer, MLA) and not layer.indexer and batch.new > 1:
         sizes = {name: arguments[name] for name in ("lengths", "computed", "capacity")}
         options["chunks"] = rj.plan_mla_chunks(**sizes, window=layer.window)
 

@@ -74,6 +74,8 @@ def two_pass(call: Attention, passes: Passes, inputs: Inputs, batch: Batch) -> O
     def weigh(program: Array, inputs: Inputs, batch: Batch, space: Weights) -> None:
         lane, number = divide(program, blocks)
         width = passes.weights.columns
+        # Each pass loads its scale first: after the products, it would wait for memory again.
+        gain = 1.0 if inputs.k_scale is None else inputs.k_scale[0]
 
         def run(queries: Queries, low: Array, high: Array) -> None:
             first, rows = Keys.origin(batch, low, size) + number * size, queries.rows(call)
@@ -90,7 +92,6 @@ def two_pass(call: Attention, passes: Passes, inputs: Inputs, batch: Batch) -> O
                 zeros = jnp.zeros((passes.rows, size), jnp.float32)
                 steps = jnp.int32(pl.cdiv(call.qk_dim, width))
                 scores = lax.fori_loop(jnp.int32(0), steps, add, zeros)
-                gain = 1.0 if inputs.k_scale is None else inputs.k_scale[0]
                 visible = keys.seen_by(call, queries)
                 scores = jnp.where(visible, scores * (call.scale * LOG2_E * gain), -jnp.inf)
                 peak = jnp.ceil(jnp.maximum(jnp.max(scores, axis=1), NO_MAXIMUM))
@@ -104,6 +105,7 @@ def two_pass(call: Attention, passes: Passes, inputs: Inputs, batch: Batch) -> O
     def mix(program: Array, inputs: Inputs, batch: Batch, space: Weights, outputs: Outputs) -> None:
         lane, number = divide(program, slices)
         width = passes.values.columns
+        gain = 1.0 if inputs.v_scale is None else inputs.v_scale[0]
 
         def run(queries: Queries, low: Array, high: Array) -> None:
             origin = Keys.origin(batch, low, size)
@@ -123,7 +125,6 @@ def two_pass(call: Attention, passes: Passes, inputs: Inputs, batch: Batch) -> O
 
             zeros = jnp.zeros((passes.rows, width), jnp.float32)
             output = lax.fori_loop(jnp.int32(0), used, add, zeros)
-            gain = 1.0 if inputs.v_scale is None else inputs.v_scale[0]
             output, _ = normalise((output, peak, total), gain)
             store(outputs.out, rows, block(number, width, call.v_dim), value=output)
 

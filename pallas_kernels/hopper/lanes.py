@@ -79,9 +79,12 @@ def prefetch(ref: Ref) -> None:
         assemble(write, ref, numbers())
 
 
-def prefetch_each(ref: Ref, rows: Array, column: Array) -> None:
-    """Asks L2 for `ref[rows, column]`. Rows past the end stand for the last, here and below."""
-    size = ref.dtype.itemsize
+def read_tokens(ref: Ref, rows: Array, column: Array, ahead: int) -> Array:
+    """`ref[rows, column]` in global memory, as float32. Rows past the end stand for the last.
+
+    It also asks L2 for the elements so many rows `ahead`.
+    """
+    size, last = ref.dtype.itemsize, len(ref) - 1
 
     def write(_: list[str], memory: str, row: str, column: str) -> str:
         return f"""
@@ -90,13 +93,8 @@ def prefetch_each(ref: Ref, rows: Array, column: Array) -> None:
         """
 
     if compiling_kernel():
-        assemble(write, ref, jnp.minimum(rows, len(ref) - 1), column)
-
-
-def read_tokens(ref: Ref, rows: Array, column: Array, ahead: int) -> Array:
-    """`ref[rows, column]` in global memory, as float32. It prefetches so many rows `ahead`."""
-    prefetch_each(ref, rows + ahead, column)
-    return jnp.asarray(readable(ref)[jnp.minimum(rows, len(ref) - 1), column]).astype(jnp.float32)
+        assemble(write, ref, jnp.minimum(rows + ahead, last), column)
+    return jnp.asarray(readable(ref)[jnp.minimum(rows, last), column]).astype(jnp.float32)
 
 
 def zero_rows(ref: Ref, rows: tuple[Array, Array], first: Index, width: int) -> None:

@@ -11,7 +11,7 @@ import pytest
 
 import recurrent_jax as rj
 from benchmarks.builders.mla import DEEPSEEK, DOTS3, Model
-from benchmarks.calls import Call, Random
+from benchmarks.calls import Call, Random, retyped
 from benchmarks.offline import A100, H100, L4, compile_for
 from benchmarks.workloads import Builder, workloads
 from tests import model
@@ -197,15 +197,6 @@ def delta_call(lengths, gate, key_dim, dtype, window=None):
 
 def commit_call(window):
     return Builder().commit(3, window)
-
-
-def retyped(call, dtype):
-    def change(x):
-        wide = isinstance(x, Random) and x.dtype == jnp.bfloat16
-        return dataclasses.replace(x, dtype=dtype) if wide else x
-
-    arrays, state = jax.tree.map(change, (call.arrays, call.state))
-    return dataclasses.replace(call, arrays=arrays, state=state)
 
 
 def mla_call(model, dtype, fp8=False, shards=1):

@@ -1,7 +1,7 @@
 """Copies any 32 rows of a cache into an operand. The copy engine takes only whole boxes.
 
 All four warps of the producer hold the same rows, one to a lane, and each copies eight. An fp8 row
-lands in the first half of each 32 bytes, and the thread that copied those widens them in place.
+lands in half of each strip, and the threads that copied it widen it in place.
 """
 
 import dataclasses
@@ -50,43 +50,56 @@ class Gather:
                 code += f"[{at} + {i * _STRIP_BYTES}], [{source}], 16, bytes;"
             return code
 
+        # Loads return in order, so one that ptxas moved behind these copies would wait for them.
+        assemble(lambda _: "bar.warp.sync -1;")
         for turn in range(size):
             key, piece, at = self._place(turn, target)
             assemble(write, self.cache, lanes.take(row, key), piece, self.first, at)
-        assemble(lambda _: "cp.async.commit_group;")
 
-    def wait(self, pending: int) -> None:
-        """For all that was started, but the `pending` latest."""
+    def finish(self, target: Ref) -> None:
+        """Waits for this thread's copies."""
         if compiling_kernel():
-            assemble(lambda _: f"cp.async.wait_group {pending};")
+            assemble(lambda _: "cp.async.wait_all;")
+            if self.cache.dtype.itemsize == 1:
+                self._widen(target)
 
-    def widen(self, target: Ref) -> None:
-        if not compiling_kernel() or self.cache.dtype.itemsize == 2:
-            return
-        narrow, wide = ([f"{name}{i}" for i in range(n)] for name, n in (("n", 4), ("w", 8)))
+    def _widen(self, target: Ref) -> None:
+        narrow, wide = ([f"{name}{i}" for i in range(8)] for name in "nw")
 
-        def write(_: list[str], at: str, other: str) -> str:
-            code = ".reg .b32 n<4>, w<8>; .reg .b16 a, b; .reg .f32 x, y;"
-            for offset in range(0, target.shape[0] * _STRIP_BYTES, _STRIP_BYTES):
-                code += f"ld.shared.v4.b32 {vector(narrow)}, [{at} + {offset}];"
-                for word, low, high in zip(narrow, wide[::2], wide[1::2], strict=True):
+        def write(_: list[str], landed: str, at: str, other: str) -> str:
+            def load(strip: int) -> str:
+                own = vector(narrow[strip % 2 * 4 :][:4])
+                return f"ld.shared.v4.b32 {own}, [{landed} + {strip * _STRIP_BYTES}];"
+
+            code = ".reg .b32 n<8>, w<8>; .reg .b16 a, b; .reg .f32 x, y;" + load(0)
+            for strip in range(target.shape[0]):
+                code += load(strip + 1) if strip + 1 < target.shape[0] else ""
+                code += "bar.warp.sync -1;"
+                for word, low, high in zip(
+                    narrow[strip % 2 * 4 :], wide[::2], wide[1::2], strict=False
+                ):
                     code += f"mov.b32 {{a, b}}, {word}; cvt.rn.f16x2.e4m3x2 {low}, a;"
                     code += f"cvt.rn.f16x2.e4m3x2 {high}, b;"
                 for word in wide if target.dtype == jnp.bfloat16 else ():
                     # The value is exact in bfloat16, so the top halves of two floats are the pair.
                     code += f"mov.b32 {{a, b}}, {word}; cvt.f32.f16 x, a; cvt.f32.f16 y, b;"
                     code += f"prmt.b32 {word}, x, y, 0x7632;"
-                code += f"st.shared.v4.b32 [{at} + {offset}], {vector(wide[:4])};"
-                code += f"st.shared.v4.b32 [{other} + {offset}], {vector(wide[4:])};"
+                code += f"st.shared.v4.b32 [{at} + {strip * _STRIP_BYTES}], {vector(wide[:4])};"
+                code += f"st.shared.v4.b32 [{other} + {strip * _STRIP_BYTES}], {vector(wide[4:])};"
             return code
 
-        at = self._place(0, target)[2]
-        assemble(write, at, at ^ 16)
+        key, piece, landed = self._place(0, target)
+        at = _address(target, key, 2 * piece)
+        assemble(write, landed, at, at ^ 16)
 
     def _place(self, turn: int, target: Ref) -> tuple[Array, Array, Array]:
-        """This thread's key, its 16 bytes in each strip of the cache's row, and their address."""
+        """This thread's key, its 16 bytes in each strip of the cache's row, and where they land."""
         size, number = self.cache.dtype.itemsize, thread()
         key = 8 * (number >> 5) + 4 * turn + ((number & 31) >> (1 + size))
         piece = number & (4 * size - 1)
-        at = shared_address(target, SWIZZLED) + 128 * key + 16 * (piece * (2 // size) ^ (key & 7))
-        return key, piece, at
+        # Neighbouring fp8 rows land in different halves, and so in different banks.
+        return key, piece, _address(target, key, number & 7)
+
+
+def _address(target: Ref, key: Array, piece: Array) -> Array:
+    return shared_address(target, SWIZZLED) + 128 * key + 16 * (piece ^ (key & 7))

@@ -33,7 +33,6 @@ from pallas_kernels.tiles import Index, cdiv, div, divide
 
 _RANKS = 128, 256, 512, 1024
 _PROGRAM_RANK, _SLOTS = 512, 4
-_LAG = 2  # Blocks on their way. The consumers hold the others.
 _SPILLED = 32  # Columns of a consumer's queries for which it has no registers.
 _HEADROOM = 8  # Weights may reach 2⁸ before a row's maximum moves, so the output seldom shrinks.
 _SEEN, _IS_LAST = 0, 1  # A block's notes: a bit for each key, and whether it ends its tile.
@@ -46,6 +45,12 @@ class _Shared(NamedTuple):
     queries: Ref  # Each consumer's spilled columns, and then its part of the rotary ones.
     exchange: Exchange
     notes: Ref
+
+
+class _Sums(NamedTuple):
+    output: Array
+    peak: Array
+    total: Array
 
 
 def obstacle(inputs: Inputs, *_: Any, **__: Any) -> str | None:
@@ -107,18 +112,18 @@ class _Kernel:
         )
 
     def _each_tile(
-        self, team: Array, body: Callable[[Array, Array, _Carry], _Carry], carry: _Carry
+        self, team: Array, body: Callable[[Array, _Carry], _Carry], carry: _Carry
     ) -> _Carry:
-        """Calls `body(token, first head, carry)`."""
-
-        def run(i: Array, carry: _Carry) -> _Carry:
-            token, part = divide(team + i * self.teams, self.tiles // self.call.tokens)
-            return body(token, part * ROWS, carry)
-
+        count = cdiv(self.tiles - team, self.teams)
         result: _Carry = lax.fori_loop(
-            jnp.int32(0), cdiv(self.tiles - team, self.teams), run, carry
+            jnp.int32(0), count, lambda i, carry: body(team + i * self.teams, carry), carry
         )
         return result
+
+    def _locate(self, tile: Array) -> tuple[Array, Array]:
+        """A tile's token, and its first head."""
+        token, part = divide(tile, self.tiles // self.call.tokens)
+        return token, part * ROWS
 
     def produce(
         self, program: Array, _: Array, shared: _Shared, inputs: Inputs, batch: Batch, out: Ref
@@ -128,36 +133,39 @@ class _Kernel:
         gather = Gather(inputs.k, member * self.width, self.width, call.v_dim)
         shared.exchange.open(True)
 
-        def publish(number: Array, pending: int) -> None:
+        def publish(number: Array) -> None:
             @pl.when(number >= 0)
             def _() -> None:
-                slot = ring.slot(number)
-                gather.wait(pending)
-                gather.widen(ring.buffers.at[slot])
-                ring.publish(slot)
+                gather.finish(ring.buffers.at[ring.slot(number)])
+                tc.fence()
+                ring.publish(ring.slot(number))
 
-        def fetch(token: Array, head: Array, sent: Array) -> Array:
+        def fetch(tile: Array, sent: Array) -> Array:
+            token, head = self._locate(tile)
             request, low, high = _visible(call, batch, token)
             count = jnp.maximum(cdiv(high - low, KEYS), 1)
 
-            def send(i: Array, sent: Array) -> Array:
+            def look_up(i: Index) -> Array:
                 position = low + i * KEYS + lanes.numbers()
                 row, seen = lanes.readable(batch).cache_rows(request, position)
-                publish(sent - _LAG, _LAG - 1)
-                seen &= position < high
-                slot = ring.reserve(sent)
-                gather.start(jnp.where(seen, row, -1), ring.buffers.at[slot])
-                shared.notes[slot, _SEEN] = lanes.ballot(seen)
+                return jnp.where(seen & (position < high), row, -1)
+
+            def send(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+                sent, row = carry
+                publish(sent - 1)
+                slot, following = ring.reserve(sent), look_up(i + 1)
+                gather.start(row, ring.buffers.at[slot])
+                shared.notes[slot, _SEEN] = lanes.ballot(row >= 0)
                 shared.notes[slot, _IS_LAST] = jnp.where(i == count - 1, jnp.int32(1), 0)
-                return sent + 1
+                return sent + 1, following
 
             rows = min(ROWS, call.heads)
             first = jnp.minimum(token * call.heads + head, len(inputs.q) - rows)
             pl.when(high > low)(lambda: lanes.prefetch(inputs.q.at[pl.ds(first, rows)]))
-            return jnp.asarray(lax.fori_loop(jnp.int32(0), count, send, sent))
+            return jnp.asarray(lax.fori_loop(jnp.int32(0), count, send, (sent, look_up(0)))[0])
 
         sent = self._each_tile(team, fetch, jnp.int32(0))
-        lax.fori_loop(sent - _LAG, sent, lambda number, _: publish(number, 0), None)
+        publish(sent - 1)
         ring.drain(sent)
 
     def consume(
@@ -171,82 +179,89 @@ class _Kernel:
         )
         scale *= call.scale * LOG2_E
         shared.exchange.open(False)
+        pl.when(consumer == 1)(lambda: tc.pass_turn(consumer))
 
-        def attend(token: Array, head: Array, number: Array) -> Array:
-            def rows(tokens: Array | int) -> Array:
-                heads = head + tc.row_numbers()
-                limit = jnp.where(token < tokens, jnp.int32(call.heads), 0)
-                return jnp.where(heads < limit, token * call.heads + heads, -1)
+        held, queries = width - _SPILLED, shared.queries.at[consumer]
 
-            held, queries = width - _SPILLED, shared.queries.at[consumer]
-            q, spilled, rope_q = (
-                tc.load_rows(inputs.q, rows(batch.tokens), first, size)
-                for first, size in (
-                    (share * width, held),
-                    (share * width + held, _SPILLED),
-                    (call.v_dim + share * rope, rope),
-                )
+        def rows(tile: Array, tokens: Array | int) -> Array:
+            token, head = self._locate(tile)
+            heads = head + tc.row_numbers()
+            limit = jnp.where(token < tokens, jnp.int32(call.heads), 0)
+            return jnp.where(heads < limit, token * call.heads + heads, -1)
+
+        def load_queries(tile: Array) -> Array:
+            """The columns that stay in registers. The others go to shared memory."""
+            firsts = share * width, share * width + held, call.v_dim + share * rope
+            q, spilled, rotary = (
+                tc.load_rows(inputs.q, rows(tile, batch.tokens), first, size)
+                for first, size in zip(firsts, (held, _SPILLED, rope), strict=True)
             )
             blocks.store(queries.at[0], Place(), spilled)
-            blocks.store(queries.at[0], Place(column=_SPILLED), rope_q)
+            blocks.store(queries.at[0], Place(column=_SPILLED), rotary)
             tc.fence()
             tc.meet()
+            return q
 
-            def keys(number: Array, first: Index = consumer * strips, count: int = strips) -> Ref:
-                return ring.buffers.at[ring.slot(number), pl.ds(first, count)]
+        def keys(number: Array, first: Index = consumer * strips, count: int = strips) -> Ref:
+            return ring.buffers.at[ring.slot(number), pl.ds(first, count)]
 
-            def score(number: Array) -> Array:
-                last, rotary = (
-                    keys(number, i, 1) for i in ((consumer + 1) * strips - 1, CONSUMERS * strips)
-                )
-                terms = [
-                    (q, Columns(keys(number), 0, held)),
-                    (Columns(queries, 0, _SPILLED), Columns(last, STRIP - _SPILLED, _SPILLED)),
-                    (Columns(queries, _SPILLED, rope), Columns(rotary, share * rope, rope)),
-                ]
-                ring.wait(ring.slot(number))
-                tc.fence()  # In the producer it would wait for every copy on its way.
-                return tc.multiply(None, terms, transposed=True)
+        def score(number: Array, q: Array) -> Array:
+            last, rotary = (
+                keys(number, i, 1) for i in ((consumer + 1) * strips - 1, CONSUMERS * strips)
+            )
+            terms = [
+                (q, Columns(keys(number), 0, held)),
+                (Columns(queries, 0, _SPILLED), Columns(last, STRIP - _SPILLED, _SPILLED)),
+                (Columns(queries, _SPILLED, rope), Columns(rotary, share * rope, rope)),
+            ]
+            ring.wait(ring.slot(number))
+            tc.await_turn(consumer)
+            scores = tc.multiply(None, terms, transposed=True)
+            tc.pass_turn(consumer)
+            return scores
 
-            def weigh(number: Array, scores: Array, maximum: Array) -> tuple[Array, Array]:
-                scores = shared.exchange.total(number, consumer, scores)
-                seen = shared.notes[ring.slot(number), _SEEN]
-                scores = lax.cond(seen == -1, lambda x: x, lambda x: _hide(seen, x), scores)
-                peak = jnp.max(scores, axis=1) * scale
-                peak = jnp.where(peak > maximum + _HEADROOM, peak, maximum)
-                return jnp.exp2(scores * scale - across(peak, KEYS)), peak
+        def mix(number: Array, part: Array, sums: _Sums) -> _Sums:
+            """Starts to add a block's values."""
+            scores = shared.exchange.receive(number, consumer, part)
+            seen = shared.notes[ring.slot(number), _SEEN]
+            scores = lax.cond(seen == -1, lambda x: x, lambda x: _hide(seen, x), scores)
+            peak = jnp.max(scores, axis=1) * scale
+            peak = jnp.where(peak > sums.peak + _HEADROOM, peak, sums.peak)
+            weights, shrink = (
+                jnp.exp2(scores * scale - across(peak, KEYS)),
+                jnp.exp2(sums.peak - peak),
+            )
+            total = sums.total * shrink + jnp.sum(weights, axis=1)
+            moved = tc.any_row(peak != sums.peak)
+            output = lax.cond(moved, lambda x: x * across(shrink, width), lambda x: x, sums.output)
+            weights, output = tc.settle(weights.astype(call.dtype), output)
+            return _Sums(tc.multiply(output, [(weights, keys(number))]), peak, total)
+
+        def attend(tile: Array, number: Array) -> Array:
+            q = load_queries(tile)
+
+            def offer(number: Array, part: Array) -> tuple[Array, Array, Array]:
+                shared.exchange.send(number, consumer, part)
+                return number, shared.notes[ring.slot(number), _IS_LAST], part
 
             def fold(carry: Any) -> Any:
-                """A block's values are multiplied while the next one's weights are found."""
-                number, _, weights, output, maximum, total = carry
-                scores = score(number + 1)
-                output = tc.multiply(output, [(weights, keys(number))])
-                weights, peak = weigh(number + 1, *tc.finish(1, scores), maximum)
-                shrink, moved = jnp.exp2(maximum - peak), tc.any_row(peak != maximum)
-                total = total * shrink + jnp.sum(weights, axis=1)
-                weights, total = tc.settle(weights, total)
-                # ptxas moves a wait to the top of its block, so each branch has one. LLVM would
-                # merge the two, but for the idle wait.
-                output = lax.cond(
-                    moved,
-                    lambda x: tc.finish(0, *tc.finish(1, x))[0] * across(shrink, width),
-                    lambda x: tc.finish(0, x)[0],
-                    output,
-                )
+                """A block's parts travel while the next one's scores are multiplied."""
+                number, _, part, sums = carry
+                following = score(number + 1, q)
+                sums = mix(number, part, sums)
+                offered = offer(number + 1, *tc.finish(1, following))
+                (output,) = tc.finish(0, sums.output)
                 ring.release(ring.slot(number))
-                return following(number + 1, weights, output, peak, total)
+                return *offered[:2], *tc.settle(offered[2]), sums._replace(output=output)
 
-            def following(number: Array, weights: Array, output: Array, *rest: Array) -> Any:
-                is_last = shared.notes[ring.slot(number), _IS_LAST]
-                return number, is_last, *tc.settle(weights.astype(call.dtype), output), *rest
-
-            weights, peak = weigh(number, *tc.finish(0, score(number)), tc.filled(NO_MAXIMUM))
-            start = following(number, weights, tc.filled(0, width), peak, jnp.sum(weights, axis=1))
-            number, _, weights, output, _, total = lax.while_loop(lambda c: c[1] == 0, fold, start)
-            (output,) = tc.finish(0, tc.multiply(output, [(weights, keys(number))]))
+            first = offer(number, *tc.finish(0, score(number, q)))
+            sums = _Sums(*tc.settle(tc.filled(0, width)), tc.filled(NO_MAXIMUM), tc.filled(0))
+            number, _, part, sums = lax.while_loop(lambda c: c[1] == 0, fold, (*first, sums))
+            output, _, total = mix(number, part, sums)
+            (output,) = tc.finish(0, output)
             ring.release(ring.slot(number))
             output *= across(gain / jnp.where(total == 0, 1, total), width)
-            tc.store_rows(out, rows(call.tokens), output.astype(call.dtype), share * width)
+            tc.store_rows(out, rows(tile, call.tokens), output.astype(call.dtype), share * width)
             return number + 1
 
         self._each_tile(team, attend, jnp.int32(0))

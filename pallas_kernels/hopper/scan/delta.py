@@ -35,7 +35,6 @@ from pallas_kernels.tiles import Index, div
 # A chunk's Γ reaches −116 in base 2. Adding half of that to it, and taking as much from the state's
 # exponent, leaves a range of 2⁶⁸ either way for the keys, the values and the state.
 _SHIFT = 58
-UNROLL = False, False
 # By token: β; the factors on S·k and S·q; and for a scalar gate Γ and Γ_last − Γ.
 _BETA, _RECALL, _READ, _SUMS, _REST = range(5)
 _KEYS, _QUERIES = Place(0, 2 * BLOCK), Place(BLOCK, 2 * BLOCK)
@@ -219,7 +218,7 @@ class _DeltaRule:
             return [qk, kk, qq, squares]
 
         zeros = [tc.filled(0, BLOCK)] * 2 + [tc.filled(0)] * 2
-        return list(lax.fori_loop(0, self.width // STRIP, add, zeros, unroll=UNROLL[0]))
+        return list(lax.fori_loop(0, self.width // STRIP, add, zeros))
 
     def advance(self, own: _Buffers, values: Ref, half: Array, state: Array) -> Array:
         dtype = values.dtype
@@ -245,7 +244,8 @@ class _DeltaRule:
                 state *= tc.load_row(own.channels.at[chunk])
             return state
 
-        return jnp.asarray(lax.fori_loop(0, BLOCKS, run, state, unroll=UNROLL[1]))
+        # Unrolled, the three roles overflow the instruction cache.
+        return jnp.asarray(lax.fori_loop(0, BLOCKS, run, state))
 
 
 def _rows(ref: Ref, block: Index) -> Ref:

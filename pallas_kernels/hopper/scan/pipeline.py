@@ -26,7 +26,6 @@ from pallas_kernels.hopper.launch import REGISTERS, STRIP, Ring, Role, in_one_wa
 from pallas_kernels.launch import Ref
 from pallas_kernels.tiles import cdiv, divide
 
-PREFETCH = 0
 AHEAD = 2 * ROWS
 _WORKERS = 3  # Warpgroups, beside the producer's.
 _ZEROS, _GO_ON = -1, -2
@@ -184,12 +183,6 @@ def _produce(
         for i, value in enumerate(stage):
             shared.notes[slot, i] = value
         ring.publish(slot)
-        if PREFETCH:
-            for array, row, column, target in (*parts, Part(values, 0, stage.unit * size, room)):
-                for strip in range(target.shape[0] * (row == 0)):
-                    for first in range(0, ROWS, lanes.LANES):
-                        rows = stage.row + PREFETCH + first + lanes.numbers()
-                        lanes.prefetch_each(array, rows, column + strip * STRIP)
 
     def run(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         item, sent = carry

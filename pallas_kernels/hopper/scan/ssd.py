@@ -77,7 +77,9 @@ class _Mamba2:
     def buffers(self) -> _Buffers:
         widths = self.width, self.width, self.consumers * STRIP
         b, c, scores = (operand(self.slots, (ROWS,), width, jnp.bfloat16) for width in widths)
-        return _Buffers(b, c, scores, plgpu.SMEM((self.slots, self.consumers, 5, ROWS), jnp.float32))
+        return _Buffers(
+            b, c, scores, plgpu.SMEM((self.slots, self.consumers, 5, ROWS), jnp.float32)
+        )
 
     def parts(self, inputs: Inputs, own: _Buffers, unit: Array) -> list[Part]:
         column = div(unit, self.units_per_group) * self.width

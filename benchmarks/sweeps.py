@@ -1,0 +1,139 @@
+"""Times every backend over many models and batches, to find cliffs and wrong automatic choices."""
+
+import argparse
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchmarks import floors, measure, offline, report, workers
+from benchmarks.builders.attention import INKLING
+from benchmarks.builders.mla import DEEPSEEK
+from benchmarks.builders.recurrent import DELTA_MODELS, MAMBA_MODELS
+from benchmarks.calls import Call, retyped
+from benchmarks.workloads import Builder, shrink
+
+_BACKENDS = ("mosaic", "pallas", "xla")
+_PREFILL, _DECODE = [2048] * 4, [1] * 64
+_PREFILLS = {
+    "1x37": [37],
+    "1x512": [512],
+    "1x4k": [4096],
+    "3x1001": [1001] * 3,
+    "16x300": [300] * 16,
+    "512x16": [16] * 512,
+    "2k among 100 decodes": [1] * 50 + [2048] + [1] * 50,
+}
+_DECODES = {f"b{size}": [1] * size for size in (1, 8, 512)}
+
+
+@functools.cache
+def cases(less: int = 1) -> dict[str, Call]:
+    """Names are `family/variation, batch`."""
+    make, eighth = Builder(less), Builder(less, shards=8)
+    both = {"4x2k": _PREFILL, "b64": _DECODE}
+    families: dict[str, Any] = {
+        "ssd": lambda make, lengths, **more: make.ssd(lengths, **more),
+        "kda": lambda make, lengths, **more: make.delta(lengths, **more),
+        "gdn": lambda make, lengths, **more: make.delta(lengths, "scalar", **more),
+        "attention": lambda make, lengths, **more: make.paged(lengths, 4096, **more),
+        "inkling": lambda make, lengths, **more: make.relative(lengths, 4096, logits=False, **more),
+        "mla": lambda make, lengths, **more: (
+            make.mla_decode(len(lengths), **more)
+            if max(lengths) == 1
+            else make.mla_prefill(lengths, 1024, **more)
+        ),
+    }
+    pages = {f"pages of {size}": {"page_size": size} for size in (16, 32, 64, 128)}
+    variations: dict[str, dict[str, Any]] = {
+        "ssd": {name: {"model": model} for name, model in MAMBA_MODELS.items()},
+        "kda": {n: {"gate": g, "heads": h} for n, (g, h) in DELTA_MODELS.items() if g != "scalar"},
+        "gdn": {n: {"heads": h} for n, (g, h) in DELTA_MODELS.items() if g == "scalar"},
+        "attention": pages,
+        "inkling": {kind: {"kind": kind} for kind in INKLING},
+        "mla": pages,
+    }
+    found = {}
+    for family, build in families.items():
+        for batch, lengths in both.items():
+            for name, options in variations[family].items():
+                found[f"{family}/{name}, {batch}"] = build(make, lengths, **options)
+            found[f"{family}/eighth, {batch}"] = build(eighth, lengths)
+            found[f"{family}/fp16, {batch}"] = retyped(build(make, lengths), jnp.float16)
+        if family != "inkling":
+            for batch, lengths in (_PREFILLS | _DECODES).items():
+                found[f"{family}/{batch}"] = build(make, lengths)
+    for size in (24, 40, 80, 128):
+        found[f"mla/b{size}"] = make.mla_decode(size)
+    found["mla/eighth, b512"] = eighth.mla_decode(512)
+    for size in (8, 64):
+        found[f"mla/no window, b{size}"] = make.mla_decode(size, 1, 4096, DEEPSEEK)
+    for size in (1, 8, 16, 32, 72, 512):
+        found[f"sparse/b{size}"] = make.sparse(size, requests=min(size, 64))
+    for size in (64, 256):
+        found[f"sparse/eighth, b{size}"] = eighth.sparse(size, requests=64)
+    found["sparse/fp16, b64"] = retyped(make.sparse(64), jnp.float16)
+    return dict(sorted(found.items(), key=lambda item: item[0].split("/")[0]))
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.sweeps", description=__doc__)
+    parser.add_argument("prefixes", nargs="*", help="run only these cases, and keep the others")
+    parser.add_argument("--output", type=Path, default=report.SWEEP_RESULTS, help="the JSON file")
+    parser.add_argument(
+        "--choices",
+        action="store_true",
+        help="time nothing, and record what `auto` would now choose on an H100",
+    )
+    arguments = parser.parse_args(argv)
+    workers.share_the_gpu()
+    path, wanted = arguments.output, tuple(arguments.prefixes) or ""
+    if not (names := [name for name in cases(shrink()) if name.startswith(wanted)]):
+        parser.error(f"no case starts with {' or '.join(arguments.prefixes)}")
+    rows = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+
+    def save() -> None:
+        lines = (
+            f" {json.dumps(name)}: {json.dumps(rows[name])}" for name in cases() if name in rows
+        )
+        path.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+
+    if arguments.choices:
+        with offline.tracing_for(offline.H100):
+            for name in rows.keys() & names:
+                rows[name]["auto"] = cases()[name].backend()
+        save()
+    elif path == report.SWEEP_RESULTS and "H100" not in jax.devices()[0].device_kind:
+        parser.error("the recorded sweeps are an H100's; give --output")
+    else:
+        for name, row in zip(names, workers.each(_row, names), strict=True):
+            rows[name] = row
+            save()
+    if path == report.SWEEP_RESULTS:
+        report.main()
+
+
+def _row(name: str) -> dict[str, Any]:
+    call, programs = cases(shrink())[name], {}
+    for backend in _BACKENDS if jax.default_backend() == "gpu" else _BACKENDS[1:]:
+        try:
+            programs[backend] = call.prepare(backend)
+        except NotImplementedError:
+            continue
+    error = max(
+        measure.error(call, programs[key], programs["xla"]) for key in programs if key != "xla"
+    )
+    times = {key: measure.microseconds(call, key, run) for key, run in programs.items()}
+    return {
+        "auto": call.backend(),
+        "floor_us": floors.microseconds(call),
+        "error": error,
+        "us": times,
+    }
+
+
+if __name__ == "__main__":
+    main()
