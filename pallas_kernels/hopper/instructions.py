@@ -77,16 +77,15 @@ def across(column: Array, width: int) -> Array:
     return lax.broadcast_in_dim(column, (ROWS, width), (0,))
 
 
-def any_row(flags: Array) -> Array:
-    """Whether any of a column's flags is set, among at least this warp's rows."""
+def any_in_warp(flags: Array) -> Array:
+    """Whether any of a tile's flags is set, among at least this warp's rows."""
     if not compiling_kernel():
         return jnp.any(flags)
 
     def write(out: list[str], flags: list[str]) -> str:
-        return f"""
-            .reg .pred p; or.b32 {out[0]}, {flags[0]}, {flags[1]}; setp.ne.s32 p, {out[0]}, 0;
-            vote.sync.ballot.b32 {out[0]}, p, -1;
-        """
+        code = ".reg .pred p; mov.pred p, 0;"
+        code += "".join(f"setp.ne.or.s32 p, {flag}, 0, p;" for flag in flags)
+        return f"{code} vote.sync.ballot.b32 {out[0]}, p, -1;"
 
     return jnp.asarray(assemble(write, jnp.where(flags, jnp.int32(1), 0), like=WORD)) != 0
 

@@ -6,6 +6,7 @@ summed through shared memory. A program fetches only its own columns, and fetche
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -35,6 +36,7 @@ _RANKS = 128, 256, 512, 1024
 _PROGRAM_RANK, _SLOTS = 512, 4
 _SPILLED = 32  # Columns of a consumer's queries for which it has no registers.
 _HEADROOM = 8  # Weights may reach 2⁸ before a row's maximum moves, so the output seldom shrinks.
+_OWN = 8  # A tile folds to so many columns without an exchange between threads.
 _SEEN, _IS_LAST = 0, 1  # A block's notes: a bit for each key, and whether it ends its tile.
 
 _Carry = TypeVar("_Carry")
@@ -50,7 +52,13 @@ class _Shared(NamedTuple):
 class _Sums(NamedTuple):
     output: Array
     peak: Array
-    total: Array
+    total: Array  # A tile, whose columns are yet to be summed.
+
+    def raised(self, peak: Array) -> "_Sums":
+        peak = jnp.maximum(peak, self.peak)
+        shrink = jnp.exp2(self.peak - peak)
+        output, total = (x * across(shrink, x.shape[1]) for x in (self.output, self.total))
+        return _Sums(output, peak, total)
 
 
 def obstacle(inputs: Inputs, *_: Any, **__: Any) -> str | None:
@@ -222,20 +230,20 @@ class _Kernel:
 
         def mix(number: Array, part: Array, sums: _Sums) -> _Sums:
             """Starts to add a block's values."""
-            scores = shared.exchange.receive(number, consumer, part)
             seen = shared.notes[ring.slot(number), _SEEN]
+            scores = shared.exchange.receive(number, consumer, part)
             scores = lax.cond(seen == -1, lambda x: x, lambda x: _hide(seen, x), scores)
-            peak = jnp.max(scores, axis=1) * scale
-            peak = jnp.where(peak > sums.peak + _HEADROOM, peak, sums.peak)
-            weights, shrink = (
-                jnp.exp2(scores * scale - across(peak, KEYS)),
-                jnp.exp2(sums.peak - peak),
+            excess = _fold(jnp.maximum, scores) * scale - across(sums.peak, _OWN)
+            sums = lax.cond(
+                tc.any_in_warp(excess > _HEADROOM),
+                lambda sums: sums.raised(jnp.max(scores, axis=1) * scale),
+                lambda sums: sums,
+                sums,
             )
-            total = sums.total * shrink + jnp.sum(weights, axis=1)
-            moved = tc.any_row(peak != sums.peak)
-            output = lax.cond(moved, lambda x: x * across(shrink, width), lambda x: x, sums.output)
-            weights, output = tc.settle(weights.astype(call.dtype), output)
-            return _Sums(tc.multiply(output, [(weights, keys(number))]), peak, total)
+            weights = jnp.exp2(scores * scale - across(sums.peak, KEYS))
+            total = sums.total + _fold(jnp.add, weights)
+            weights, output = tc.settle(weights.astype(call.dtype), sums.output)
+            return _Sums(tc.multiply(output, [(weights, keys(number))]), sums.peak, total)
 
         def attend(tile: Array, number: Array) -> Array:
             q = load_queries(tile)
@@ -255,11 +263,12 @@ class _Kernel:
                 return *offered[:2], *tc.settle(offered[2]), sums._replace(output=output)
 
             first = offer(number, *tc.finish(0, score(number, q)))
-            sums = _Sums(*tc.settle(tc.filled(0, width)), tc.filled(NO_MAXIMUM), tc.filled(0))
+            sums = _Sums(*tc.settle(tc.filled(0, width)), tc.filled(NO_MAXIMUM), tc.filled(0, _OWN))
             number, _, part, sums = lax.while_loop(lambda c: c[1] == 0, fold, (*first, sums))
             output, _, total = mix(number, part, sums)
             (output,) = tc.finish(0, output)
             ring.release(ring.slot(number))
+            total = jnp.sum(total, axis=1)
             output *= across(gain / jnp.where(total == 0, 1, total), width)
             tc.store_rows(out, rows(tile, call.tokens), output.astype(call.dtype), share * width)
             return number + 1
@@ -279,6 +288,10 @@ def _visible(call: Attention, batch: Batch, token: Array) -> tuple[Array, Array,
     (start, end), keys = batch.rows(request), key_count(batch, request)
     low, high = call.mask.reach(keys - (end - token), keys - (end - token), keys)
     return request, low, jnp.where((start <= token) & (token < end), high, low)
+
+
+def _fold(combine: Callable[[Array, Array], Array], tile: Array) -> Array:
+    return functools.reduce(combine, (tile[:, i : i + _OWN] for i in range(0, KEYS, _OWN)))
 
 
 def _hide(seen: Array, scores: Array) -> Array:
