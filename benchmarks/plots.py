@@ -29,7 +29,8 @@ def sweeps(families: dict[str, dict[str, Any]], path: Path) -> None:
     axes = figure.subplots()
     for family, rows in families.items():
         points = [(row["floor_us"], row["us"][row["auto"]]) for row in rows.values()]
-        axes.scatter(*zip(*points, strict=True), s=18, label=family)
+        floors, times = zip(*points, strict=True)
+        axes.scatter(floors, times, s=18, label=family)
     axes.set(xscale="log", yscale="log", xlabel="Floor, µs", ylabel='Time on "auto", µs')
     ends = [1, axes.get_xlim()[1]]
     for factor, style in ((1, "-"), (2, "--"), (4, ":")):

@@ -68,6 +68,7 @@ def cases(less: int = 1) -> dict[str, Call]:
                 found[f"{family}/{batch}"] = build(make, lengths)
     for size in (24, 40, 80, 128):
         found[f"mla/b{size}"] = make.mla_decode(size)
+    found["mla/512x16, absorbed"] = make.mla_prefill([16] * 512, 1024, decode_tokens=16)
     found["mla/eighth, b512"] = eighth.mla_decode(512)
     for size in (8, 64):
         found[f"mla/no window, b{size}"] = make.mla_decode(size, 1, 4096, DEEPSEEK)

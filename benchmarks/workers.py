@@ -46,7 +46,7 @@ def each(
 
 
 def _join(turn: Any) -> None:
-    global _turn  # noqa: PLW0603
+    global _turn
     _turn = turn
     jax.devices()
     if timing.has_profiler():  # Its first use takes seconds.

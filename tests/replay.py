@@ -61,7 +61,8 @@ def _ssd(inputs, params, backend):
 
 
 def _state_passing(inputs, params, backend):
-    arrays = _given(inputs, "states", "dA_cumsum", "seq_idx", "initial_states")
+    arrays = _given(inputs, "states", "dA_cumsum", "seq_idx")
+    arrays["initial_state"] = inputs.get("initial_states")
     return {"out": _run(rj.ssd_state_passing, backend, arrays)}
 
 
@@ -96,7 +97,7 @@ def _checkpoint_export(inputs, params, backend):
     arrays["conv_pool"] = inputs["conv_pool"].swapaxes(1, 2)
     arrays["cu_seqlens"] = np.concatenate([[0], np.cumsum(inputs["lengths"])])
     options = _given(params, "state_len")
-    conv_pool, pool = _run(rj.export_checkpoints, backend, arrays, null_slot=0, **options)
+    pool, conv_pool = _run(rj.export_checkpoints, backend, arrays, null_slot=0, **options)
     return {"conv_pool": conv_pool.swapaxes(1, 2), "pool": pool}
 
 

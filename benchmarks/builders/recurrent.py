@@ -133,8 +133,8 @@ class Recurrent(Base):
             "checkpoint_slots": scattered(size, size + 1).astype(np.int32),
         }
         pools = {
-            "conv_pool": Random((size + 1, 3, channels)),
             "pool": Random((size + 1, heads, 128, 128), F32),
+            "conv_pool": Random((size + 1, 3, channels)),
         }
         return Call(rj.export_checkpoints, arrays, pools)
 
@@ -144,7 +144,7 @@ class Recurrent(Base):
             "states": Random((128, heads, 8192), F32),
             "dA_cumsum": Random((heads, 128, 128), F32, low=-1),
             "seq_idx": np.repeat(np.arange(8, dtype=np.int32), 16),
-            "initial_states": Random((8, heads, 8192), F32),
+            "initial_state": Random((8, heads, 8192), F32),
         }
         return Call(rj.ssd_state_passing, arrays)
 

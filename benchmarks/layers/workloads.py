@@ -81,6 +81,7 @@ def real() -> Workloads:
     )
     dots: dict[str, Any] = {"rank": 1024, "q_rank": 1024, "nope_dim": 192, "rope_dim": 64}
     dots |= dict.fromkeys(("rescale", "rope_key_norm", "gated"), True)
+    narrow: dict[str, Any] = dots | {"rank": 512, "nope_dim": 128}
     turn = Rope(dim=64, interleaved=True)
     layers: dict[str, Layer] = {
         "Mamba-2": Mamba2(hidden=4096, heads=128, dim=64, state=128, groups=8),
@@ -94,7 +95,7 @@ def real() -> Workloads:
             v_dim=128,
             rope=turn,
             indexer=Indexer(heads=64, dim=128, top_k=2048, rope=Rope(dim=64)),
-            **dots | {"rank": 512, "nope_dim": 128},
+            **narrow,
         ),
         "local Inkling": Inkling(
             hidden=6144, heads=64, kv_heads=16, dim=128, extent=512, window=512

@@ -64,6 +64,8 @@ def decode(
         budget = min(budget, outputs.out.nbytes)  # A prefill takes no more than its output's size.
     spare = (budget - 8 * batch.requests - 1024) // (4 * call.heads * (call.v_dim + 1))
     lanes = max(1, _PROGRAMS_PER_CORE * current_device().cores // width)
+    if lanes / 2 < batch.requests < lanes:  # Unsplit, a full batch leaves the last wave part empty.
+        lanes *= 2
     splits = min(lanes, spare)
     if splits < 2:
         splits = 0

@@ -51,7 +51,7 @@ def hopper_obstacle(inputs: Inputs, batch: Batch | None = None, **_: Any) -> str
     return kernel.obstacle(_sizes(inputs), inputs, page_size) or obstacle(inputs, batch)
 
 
-def hopper_is_faster(inputs: Inputs, batch: Batch | None = None) -> bool:
+def hopper_is_faster(inputs: Inputs, batch: Batch | None = None, **_: Any) -> bool:
     """Its tiles have 128 rows, and it never splits a request's keys."""
     longest = inputs.q.shape[-3] if batch is None else batch.longest
     return longest > 1 and longest * inputs.q.shape[-2] // inputs.k.shape[-2] > 64

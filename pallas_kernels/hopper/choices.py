@@ -1,14 +1,19 @@
 """Where each Hopper kernel measured faster than its op's others. Importing it needs no Mosaic."""
 
 import importlib
+import math
 from collections.abc import Callable
 from typing import Any
 
 from jax import Array
 
-from pallas_kernels.attention.problem import Inputs
+from pallas_kernels.attention.problem import Inputs, Mask
 from pallas_kernels.batch import Batch
+from pallas_kernels.device import current_device
 from pallas_kernels.stepwise import Operands
+
+PROGRAM_RANK = 512  # The columns of a latent that one program holds.
+_TILE, _MOST_KEYS, _LEAST_SHARE = 64, 8192, 0.42
 
 
 def lazily(module: str, name: str) -> Callable[..., Any]:
@@ -20,13 +25,19 @@ def lazily(module: str, name: str) -> Callable[..., Any]:
     return call
 
 
-def ssd_is_faster(inputs: Operands, _: Array, batch: Batch) -> bool:
+def ssd_is_faster(inputs: Operands, _: Array, batch: Batch, **__: Any) -> bool:
+    """Within one chunk, its three roles have nothing to overlap."""
+    return batch.longest > 1 and len(inputs.values) > _TILE
+
+
+def delta_is_faster(_: Operands, __: Array, batch: Batch, **___: Any) -> bool:
     return batch.longest > 1
 
 
-def delta_is_faster(inputs: Operands, _: Array, batch: Batch) -> bool:
-    return batch.longest > 1
-
-
-def latent_is_faster(inputs: Inputs, batch: Batch) -> bool:
-    return len(inputs.q) >= 32
+def latent_is_faster(inputs: Inputs, batch: Batch, *, mask: Mask, **_: Any) -> bool:
+    """It never splits a token's keys. So it needs many tokens, and no decode may be very long."""
+    tokens, heads, _width = inputs.q.shape
+    programs = tokens * math.ceil(heads / _TILE) * math.ceil(inputs.v_dim / PROGRAM_RANK)
+    keys = mask.span(1, batch.pages_per_request * batch.page_size)
+    is_even = batch.longest > 1 or keys <= _MOST_KEYS
+    return is_even and programs >= _LEAST_SHARE * current_device().cores

@@ -190,8 +190,8 @@ def multiply(
     if not compiling_kernel():
         for a, b in terms:
             left = a.values() if isinstance(a, Columns) else a
-            right = b.values().T if transposed else b.values()
-            product = jnp.dot(left, right, preferred_element_type=jnp.float32)
+            matrix = b.values().T if transposed else b.values()
+            product = jnp.dot(left, matrix, preferred_element_type=jnp.float32)
             total = product if total is None else total + product
         return jnp.asarray(total)
     sums, kind = width // 2, ptx_type(right.operand.dtype)
@@ -237,10 +237,10 @@ def multiply(
 
     arguments: list[Any] = []
     for x in (*(x for term in terms for x in term), *([] if total is None else [total])):
-        is_tile = not isinstance(x, Columns)
-        arguments += (
-            [(x, TILE)] if is_tile else [(x.operand, SWIZZLED), (jnp.int32(x.first), SCALAR)]
-        )
+        if isinstance(x, Columns):
+            arguments += [(x.operand, SWIZZLED), (jnp.int32(x.first), SCALAR)]
+        else:
+            arguments.append((x, TILE))
     given, types = zip(*arguments, strict=True)
     like = jax.ShapeDtypeStruct((ROWS, width), jnp.float32)
     return jnp.asarray(inline(emit, list(types), like, TILE)(*given))

@@ -1,4 +1,4 @@
-"""Values that differ between a warp's 32 lanes: scalars on a GPU, and vectors in the interpreter."""
+"""Values that differ between a warp's lanes: scalars on a GPU, and vectors in the interpreter."""
 
 from typing import TypeVar
 
@@ -104,7 +104,8 @@ def zero_rows(ref: Ref, rows: tuple[Array, Array], first: Index, width: int) -> 
         return f"""
             .reg .pred live; .reg .b64 at; .reg .b32 zero; mov.b32 zero, 0;
             setp.lt.s32 live, {column}, {end}; mad.wide.s32 at, {row}, {2 * ref.shape[1]}, {memory};
-            mad.wide.s32 at, {column}, 2, at; @live st.global.v4.b32 [at], {{zero, zero, zero, zero}};
+            mad.wide.s32 at, {column}, 2, at;
+            @live st.global.v4.b32 [at], {{zero, zero, zero, zero}};
         """
 
     def zero(row: Array, _: None) -> None:

@@ -21,7 +21,7 @@ def state_passing(
     states: Float[Array, "chunks heads size"],
     dA_cumsum: Float[Array, "heads chunks chunk_size"],
     seq_idx: Int[Array, " chunks"],
-    initial_states: Float[Array, "sequences heads size"] | None,
+    initial_state: Float[Array, "sequences heads size"] | None,
     *,
     out_dtype: DTypeLike,
 ) -> Float[Array, "chunks heads size"]:
@@ -59,7 +59,7 @@ def state_passing(
     results = launch(
         kernel,
         name="ssd_state_passing",
-        inputs={"states": states, "sums": dA_cumsum, "owners": seq_idx, "initial": initial_states},
+        inputs={"states": states, "sums": dA_cumsum, "owners": seq_idx, "initial": initial_state},
         outputs={"out": jax.ShapeDtypeStruct(states.shape, out_dtype)},
         programs=heads * blocks,
         warps=4,

@@ -60,7 +60,7 @@ def launch_arguments(
     states: Array,
     dA_cumsum: Array,
     seq_idx: Array,
-    initial_states: Array | None,
+    initial_state: Array | None,
     out_dtype: DTypeLike,
     config: Config = Config(),
 ) -> tuple[tuple[Array, ...], dict[str, Any]]:
@@ -68,7 +68,7 @@ def launch_arguments(
     chunks, heads, size = states.shape
     width = tile_size(size, most=config.elements)
     # With no initial states SEQUENCES is 0, and the stand-in is never read.
-    operands = (states, dA_cumsum, seq_idx, states if initial_states is None else initial_states)
+    operands = (states, dA_cumsum, seq_idx, states if initial_state is None else initial_state)
     return operands, {
         "kernel": kernel,
         "out_shape": jax.ShapeDtypeStruct(states.shape, out_dtype),
@@ -78,7 +78,7 @@ def launch_arguments(
         "HEADS": heads,
         "SIZE": size,
         "CHUNK_SIZE": dA_cumsum.shape[-1],
-        "SEQUENCES": 0 if initial_states is None else len(initial_states),
+        "SEQUENCES": 0 if initial_state is None else len(initial_state),
         "WIDTH": width,
         "STAGES": config.stages,
     }
@@ -88,7 +88,7 @@ def state_passing(
     states: Float[Array, "chunks heads size"],
     dA_cumsum: Float[Array, "heads chunks chunk_size"],
     seq_idx: Int[Array, " chunks"],
-    initial_states: Float[Array, "sequences heads size"] | None,
+    initial_state: Float[Array, "sequences heads size"] | None,
     *,
     out_dtype: DTypeLike,
     config: Config = Config(),
@@ -96,6 +96,6 @@ def state_passing(
     import jax_triton  # It needs JAX's CUDA plugin, which the kernel itself does not.
 
     operands, options = launch_arguments(
-        states, dA_cumsum, seq_idx, initial_states, out_dtype, config
+        states, dA_cumsum, seq_idx, initial_state, out_dtype, config
     )
     return jax.numpy.asarray(jax_triton.triton_call(*operands, **options))

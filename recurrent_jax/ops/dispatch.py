@@ -42,7 +42,7 @@ class FallbackWarning(UserWarning):
 
 
 class Hopper(NamedTuple):
-    """An op's `mosaic` backend. The two tests take the call's arrays, and `limits` its options."""
+    """An op's `mosaic` backend. The two tests take the call's arrays and options."""
 
     run: Implementation
     limits: Callable[..., str | None]
@@ -97,7 +97,7 @@ class Op:
         if not current_device().is_nvidia:
             return "xla"
         kernels, reasons = [name for name in self._implementations if name not in _PORTABLE], []
-        if self._hopper and self._hopper.is_faster(*arrays):
+        if self._hopper and self._hopper.is_faster(*arrays, **options):
             kernels.insert(0, kernels.pop())
         for backend in kernels:
             if (reason := self._obstacle(backend, arrays, options)) is None:

@@ -7,6 +7,7 @@ import pytest
 import recurrent_jax as rj
 from benchmarks.accuracy import distance
 from benchmarks.builders.mla import DEEPSEEK
+from benchmarks.builders.recurrent import Mamba
 from benchmarks.lengths import LENGTHS
 from benchmarks.workloads import Builder, workloads
 
@@ -21,6 +22,9 @@ WORKLOADS = workloads(MAKE) | {
     "checkpoints/kda-ragged": MAKE.delta(LENGTHS["ragged"], checkpoints=True),
     "checkpoints/gdn": MAKE.delta(LENGTHS["ragged"], "scalar", checkpoints=True),
     "checkpoints/gdn-long": MAKE.delta([16000], "scalar", checkpoints=True),
+    "checkpoints/ssd-ragged": MAKE.ssd(LENGTHS["ragged"], checkpoints=True),
+    "paged_attention/decode-b64": MAKE.paged([1] * 64, 4000, page_size=16),
+    "paged_attention/3x1001": MAKE.paged([1001] * 3, 4096),
     "kda_prefill/3x5k": MAKE.delta([5000] * 3),
     "mla_prefill/chunks": MAKE.mla_prefill(LENGTHS["ragged"][:20], 700, workspace=4096),
     "mla_prefill/fp8": MAKE.mla_prefill([1, 999, 1, 300], 100, fp8=True),
@@ -63,6 +67,17 @@ def test_matches_the_reference_on_every_run(name):
         first = run(*arguments)
         assert distance(first, expected) <= 1e-2, backend
         assert all(identical(run(*arguments), first) for _ in range(100)), backend
+
+
+@pytest.mark.parametrize(
+    "call",
+    [MAKE.delta([2048] * 4, "scalar", heads=48), MAKE.ssd([512] * 4, Mamba(24, 128, 8))],
+    ids=["gdn", "ssd"],
+)
+def test_groups_of_three_heads(call):
+    expected = call.compile("reference")(*call.draw())
+    for backend in ("xla", "pallas", "auto"):
+        assert distance(call.compile(backend)(*call.draw()), expected) <= 1e-2, backend
 
 
 @pytest.mark.parametrize("backend", ["pallas", "triton"])

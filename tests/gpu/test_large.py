@@ -117,8 +117,8 @@ def test_the_delta_rule_and_its_companions_on_the_last_slots_of_5_gib_pools(back
     def export(pool, conv_pool):
         saved = np.ones((1, 4, 128, 128), F32)
         return rj.export_checkpoints(
-            raw, saved, conv_pool, pool, [0, 20], [16], [40959], backend=backend
-        )[::-1]
+            saved, raw, pool, conv_pool, [0, 20], [16], [40959], backend=backend
+        )
 
     def serve(pool, conv_pool):
         saving = {"slots": [40958], "checkpoint_offsets": [16], "checkpoint_slots": [40957]}

@@ -54,6 +54,9 @@ SPILL_LIMITS = {
     "sparse_rows": 0,
     "qkvr_prep": 0,
     "hopper_attention_mosaic_gpu_kernel": 0,
+    "hopper_ssd_mosaic_gpu_kernel": 0,
+    "hopper_delta_mosaic_gpu_kernel": 0,
+    "hopper_latent_mosaic_gpu_kernel": 32,  # Between tiles.
 }
 XLA_KERNELS = ("loop_", "input_", "wrapped_", "fusion", "copy")
 
@@ -73,7 +76,11 @@ def workspace_bytes(call):
     return call.arrays["chunks"].workspace * 2 * (1088 + 64 * 320) + 100 * 2**20
 
 
-ON_MOSAIC = ("flash_attention", "paged_attention/prefill", "rel_attention/prefill", "mla_prefill")
+ON_MOSAIC = (
+    *("flash_attention", "paged_attention/prefill", "rel_attention/prefill", "mla_prefill"),
+    *("ssd_prefill/8", "ssd_prefill/1", "kda_prefill/ragged", "kda_prefill/1", "gdn_prefill"),
+    *("mla_decode/b128x2", "sparse_mla/b128"),
+)
 
 
 @pytest.mark.parametrize(
@@ -274,6 +281,8 @@ def test_other_shapes_fit(target, shape):
         (paged_call, 6, 192, 128, F16, F16, 8),
         (paged_call, 64, 64, 64, BF16, BF16),
         (features_call, 8, 16),
+        (lambda: Builder().mla_decode(64, fp8=True),),
+        (delta_call, [99] * 9, "scalar", 64, BF16),
         (inkling_call, [1, 300], "global", False, BF16),
     ],
     ids=lambda shape: shape[0].__name__,
@@ -283,6 +292,13 @@ def test_other_shapes_fit_hopper(shape):
     _, kernels = compile_for(H100, call.function(), *call.shapes(), donate=(0,))
     (kernel,) = (kernel for kernel in kernels if "mosaic" in kernel.name)
     assert not kernel.serialised
+
+
+def test_xla_fuses_no_merge_of_three_heads():
+    """Its Triton emitter would pad the three to four, and give most heads the wrong keys."""
+    call = Builder().delta([2048] * 4, "scalar", heads=48)
+    compiled, _ = compile_for(H100, call.function("xla"), *call.shapes())
+    assert not re.search(r"f32\[(\d+,)*16,3,", compiled.as_text())
 
 
 def test_a_scan_does_not_redirect_a_hopper_kernels_outputs():

@@ -20,7 +20,7 @@ from tests.support import F16, F32, assert_close, normal, pad_rows, same_bits
 
 pytestmark = [pytest.mark.compiles, pytest.mark.slow]
 
-ORDER = ("states", "dA_cumsum", "seq_idx", "initial_states")
+ORDER = ("states", "dA_cumsum", "seq_idx", "initial_state")
 
 
 def constants(options):
@@ -114,9 +114,9 @@ def interpret_export():
     stacks = normal(rng, 2, 5, 4, 2100), normal(rng, 2, 5, 1, 1, 2100)
     indices = [np.array(x, np.int32) for x in ([0, 9, 20, 25, 30], [7, 2, 3, 0], [4, 2, 0, 1])]
     expected = rj.export_checkpoints(
-        raw, saved, *stacks, *indices, state_len=3, null_slot=0, layer=1
+        saved, raw, *stacks[::-1], *indices, state_len=3, null_slot=0, layer=1
     )
-    expected = [np.array(x) for x in expected]
+    expected = [np.array(x) for x in expected[::-1]]
     pools = stacks[0].reshape(10, 4, 2100), stacks[1].reshape(10, 2100)
     inputs = Inputs(raw, saved.reshape(4, -1), *indices, np.ones(1, np.int32))
     operands, options = launch_arguments(inputs, *pools, Layout(3, 0, 2, 5))
@@ -135,7 +135,7 @@ def interpret_state_passing():
         out = np.full_like(states, np.nan)
         kernel[options["grid"]](*map(Pointer, (*operands, out)), **constants(options))
         assert_close(
-            out, jax.jit(rj.ssd_state_passing)(states, sums, owners, initial_states=initial)
+            out, jax.jit(rj.ssd_state_passing)(states, sums, owners, initial_state=initial)
         )
 
 

@@ -183,7 +183,7 @@ BAD_VALUES = [
     (rj.ssd_prefill, {"dt_limit": (1, 0)}, "dt_limit must have low ≤ high"),
     (rj.ssd_state_passing, {"dA_cumsum": ones(2, 4, 8)}, "dA_cumsum must have shape"),
     (rj.ssd_state_passing, {"seq_idx": [0]}, "seq_idx must have shape"),
-    (rj.ssd_state_passing, {"initial_states": ones(1, 4, 9)}, r"seq_idx\[1\] is 1"),
+    (rj.ssd_state_passing, {"initial_state": ones(1, 4, 9)}, r"seq_idx\[1\] is 1"),
     (rj.gated_rms_norm, {"gate": ones(5, 8)}, "gate must have shape"),
     (rj.gated_rms_norm, {"group_size": 3}, "group_size must divide the 8 channels"),
     (rj.gated_rms_norm, {"eps": -1.0}, "eps must not be negative"),

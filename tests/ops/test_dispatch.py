@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import recurrent_jax as rj
+from benchmarks.builders.mla import DEEPSEEK
 from benchmarks.offline import A100, H100, Target, tracing_for
 from benchmarks.workloads import Builder
 from pallas_kernels import compat
@@ -92,6 +93,15 @@ def test_auto_takes_mosaic_only_where_it_fits_and_is_faster():
         assert chosen_for(prefill) == "pallas"
         with pytest.raises(NotImplementedError, match="needs a Hopper GPU"):
             chosen_for(prefill, "mosaic")
+
+
+@pytest.mark.mosaic
+def test_auto_splits_the_keys_of_few_or_unbounded_latent_decodes():
+    make = Builder()
+    calls = make.mla_decode(8), make.mla_decode(64, context=20000, model=DEEPSEEK)
+    with tracing_for(H100):
+        assert [chosen_for(x) for x in calls] == ["pallas", "pallas"]
+        assert chosen_for(make.mla_decode(64, context=20000)) == "mosaic"
 
 
 @pytest.fixture

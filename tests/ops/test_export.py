@@ -29,14 +29,14 @@ def test_each_row_of_the_table(backend, state_len, null_slot):
     offsets, slots = np.array([7, 2, 0, 10, 5]), np.array([4, 2, 5, 0, -1])
     call = jitted(rj.export_checkpoints, state_len=state_len, null_slot=null_slot, backend=backend)
 
-    got = call(raw, saved, conv_pool, pool, STARTS, offsets, slots)
+    got = call(saved, raw, pool, conv_pool, STARTS, offsets, slots)
 
     rows = state_len or 5
     pool[4], pool[2], conv_pool[4, :rows] = saved[0], saved[1], raw[7 - rows : 7]
     if null_slot is None:
         pool[0], conv_pool[0] = saved[3], raw[35:40]
-    assert same_bits(got[0], conv_pool)
-    assert same_bits(got[1], pool)
+    assert same_bits(got[1], conv_pool)
+    assert same_bits(got[0], pool)
 
 
 def test_traced_indices_never_leave_their_pool(backend):
@@ -44,11 +44,11 @@ def test_traced_indices_never_leave_their_pool(backend):
     offsets, slots = np.array([7, -4, 2**31 - 1, 7, 7]), np.array([1, 2, 3, 6, 2**31 - 1])
     call = jitted(rj.export_checkpoints, backend=backend)
     for layer in (-1, 3, 1):
-        got = call(raw, saved, conv_pool, pool, STARTS, offsets, slots, layer=jnp.int32(layer))
+        got = call(saved, raw, pool, conv_pool, STARTS, offsets, slots, layer=jnp.int32(layer))
         if layer == 1:
             pool[1, 1], pool[1, 3], conv_pool[1, 1] = saved[0], saved[2], raw[2:7]
-        assert same_bits(got[0], conv_pool)
-        assert same_bits(got[1], pool)
+        assert same_bits(got[1], conv_pool)
+        assert same_bits(got[0], pool)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ class ExampleTest(chex.TestCase):
         states, initial = ONE_TWO_THREE[:, None, None], INITIAL[:, None, None]
         call = self.variant(
             lambda ids: rj.ssd_state_passing(
-                states, HALF, ids, initial_states=initial, backend=backend
+                states, HALF, ids, initial_state=initial, backend=backend
             )
         )
         for ids, expected in (
@@ -40,7 +40,7 @@ class ExampleTest(chex.TestCase):
 def test_traced_ids_past_the_initial_states_start_from_zeros(backend):
     call = jitted(rj.ssd_state_passing, backend=backend)
     ids = np.array([1, 2, 2**31 - 1], np.int32)
-    out = call(ONE_TWO_THREE[:, None, None], HALF, ids, initial_states=INITIAL[:, None, None])
+    out = call(ONE_TWO_THREE[:, None, None], HALF, ids, initial_state=INITIAL[:, None, None])
     np.testing.assert_allclose(out.ravel(), [11, 2, 3], rtol=1e-6)
 
 
@@ -73,7 +73,7 @@ def test_planned_chunks_give_the_final_states(backend, out_dtype):
         sums[:, c, -1] = params["A"] * tokens["dt"][rows].sum(0)
 
     out = jitted(rj.ssd_state_passing, out_dtype=out_dtype, backend=backend)(
-        states, sums, plan.seq_idx, initial_states=initial.reshape(4, heads, -1)
+        states, sums, plan.seq_idx, initial_state=initial.reshape(4, heads, -1)
     )
 
     chex.assert_type(out, out_dtype)

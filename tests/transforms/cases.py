@@ -143,14 +143,14 @@ def _state_passing(seed=0):
     def twin(arrays):
         states = []
         for c, owner in enumerate(owners):
-            state = states[-1] if c and owners[c - 1] == owner else arrays["initial_states"][owner]
+            state = states[-1] if c and owners[c - 1] == owner else arrays["initial_state"][owner]
             states.append(np.exp(arrays["dA_cumsum"][:, c, -1:]) * state + arrays["states"][c])
         return [np.stack(states)]
 
     params = {
         "states": normal(rng, 5, 4, 6),
         "dA_cumsum": -np.abs(normal(rng, 4, 5, 3)),
-        "initial_states": normal(rng, 2, 4, 6),
+        "initial_state": normal(rng, 2, 4, 6),
     }
     return Case(rj.ssd_state_passing, {}, params, None, {"seq_idx": owners}, twin)
 

@@ -20,9 +20,10 @@ from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs, Mask, key_count
 from pallas_kernels.batch import Batch
 from pallas_kernels.device import current_device
 from pallas_kernels.fp8 import E4M3
-from pallas_kernels.hopper import instructions as tc
 from pallas_kernels.hopper import blocks, lanes
+from pallas_kernels.hopper import instructions as tc
 from pallas_kernels.hopper.blocks import Place
+from pallas_kernels.hopper.choices import PROGRAM_RANK
 from pallas_kernels.hopper.instructions import ROWS, Columns, across
 from pallas_kernels.hopper.latent.exchange import Exchange
 from pallas_kernels.hopper.latent.gather import KEYS, Gather
@@ -33,7 +34,7 @@ from pallas_kernels.schedule import bisect_request
 from pallas_kernels.tiles import Index, cdiv, div, divide
 
 _RANKS = 128, 256, 512, 1024
-_PROGRAM_RANK, _SLOTS = 512, 4
+_SLOTS = 4
 _SPILLED = 32  # Columns of a consumer's queries for which it has no registers.
 _HEADROOM = 8  # Weights may reach 2⁸ before a row's maximum moves, so the output seldom shrinks.
 _OWN = 8  # A tile folds to so many columns without an exchange between threads.
@@ -82,7 +83,7 @@ def attention(
 ) -> tuple[Array, None]:
     assert not with_lse, "no latent op returns one"
     call, device = Attention.of(inputs, mask, scale), current_device()
-    cluster = 2 if call.v_dim > _PROGRAM_RANK and device.is_nvidia else 1
+    cluster = 2 if call.v_dim > PROGRAM_RANK and device.is_nvidia else 1
     tiles = call.tokens * pl.cdiv(call.heads, ROWS)
     kernel = _Kernel(call, cluster, tiles, min(tiles, device.cores // cluster))
     flat = dataclasses.replace(inputs, q=inputs.q.reshape(-1, call.qk_dim), k=inputs.k[:, 0])
@@ -217,7 +218,7 @@ class _Kernel:
             last, rotary = (
                 keys(number, i, 1) for i in ((consumer + 1) * strips - 1, CONSUMERS * strips)
             )
-            terms = [
+            terms: list[tuple[Array | Columns, Columns]] = [
                 (q, Columns(keys(number), 0, held)),
                 (Columns(queries, 0, _SPILLED), Columns(last, STRIP - _SPILLED, _SPILLED)),
                 (Columns(queries, _SPILLED, rope), Columns(rotary, share * rope, rope)),
@@ -263,7 +264,9 @@ class _Kernel:
                 return *offered[:2], *tc.settle(offered[2]), sums._replace(output=output)
 
             first = offer(number, *tc.finish(0, score(number, q)))
-            sums = _Sums(*tc.settle(tc.filled(0, width)), tc.filled(NO_MAXIMUM), tc.filled(0, _OWN))
+            sums = _Sums(
+                tc.settle(tc.filled(0, width))[0], tc.filled(NO_MAXIMUM), tc.filled(0, _OWN)
+            )
             number, _, part, sums = lax.while_loop(lambda c: c[1] == 0, fold, (*first, sums))
             output, _, total = mix(number, part, sums)
             (output,) = tc.finish(0, output)

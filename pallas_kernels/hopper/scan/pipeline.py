@@ -261,7 +261,7 @@ def _consume(recurrence: Recurrence, shared: _Shared, half: Array, y: Ref, pool:
         return pool.at[slot, stage.unit * recurrence.consumers + half]
 
     def run(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        slot, _, state = carry
+        slot, state = carry[0], carry[2]
         stage, (values, own) = shared.stage(slot), shared.at(slot)
 
         def begin() -> Array:
@@ -288,5 +288,4 @@ def _consume(recurrence: Recurrence, shared: _Shared, half: Array, y: Ref, pool:
         return *arrived(slot + 1), state
 
     start = (*arrived(jnp.int32(0)), tc.filled(0, width))
-    slot, _, _ = lax.while_loop(lambda carry: carry[1] >= 0, run, start)
-    shared.ring.release(slot)
+    shared.ring.release(lax.while_loop(lambda carry: carry[1] >= 0, run, start)[0])

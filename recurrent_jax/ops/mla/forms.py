@@ -204,7 +204,7 @@ hopper_obstacle = lazily("latent.kernel", "obstacle")
 
 
 def _fastest_attention(inputs: Inputs, batch: Batch, **options: Any) -> tuple[Array, Any]:
-    hopper = latent_is_faster(inputs, batch) and not hopper_obstacle(inputs)
+    hopper = latent_is_faster(inputs, batch, **options) and not hopper_obstacle(inputs)
     return (hopper_attention if hopper else flash.attention)(inputs, batch, **options)
 
 

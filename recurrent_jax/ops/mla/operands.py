@@ -96,8 +96,8 @@ HOPPER_LATENT = Hopper(forms.hopper_attention, forms.hopper_obstacle, latent_is_
 HOPPER_ABSORBED = Hopper(
     functools.partial(forms.absorbed, forms.HOPPER_ABSORBED),
     _hopper_obstacle,
-    lambda operands, batch: latent_is_faster(_absorbed(operands), batch),
+    lambda operands, batch, **options: latent_is_faster(_absorbed(operands), batch, **options),
 )
 HOPPER_MIXED = Hopper(
-    functools.partial(forms.mixed, forms.HOPPER_MIXED), _hopper_obstacle, lambda *_: True
+    functools.partial(forms.mixed, forms.HOPPER_MIXED), _hopper_obstacle, lambda *_, **__: True
 )

@@ -26,10 +26,10 @@ from recurrent_jax.plans.slots import Numbering
 
 
 def export_checkpoints(
-    raw_qkv: Float[Array, "tokens channels"],
     checkpoint: Float[Array, "requests heads rows columns"],
-    conv_pool: Float[Array, "*layers slots history channels"],
+    raw_qkv: Float[Array, "tokens channels"],
     pool: Float[Array, "*layers slots heads rows columns"],
+    conv_pool: Float[Array, "*layers slots history channels"],
     cu_seqlens: Ints,
     checkpoint_offsets: Ints,
     checkpoint_slots: Ints,
@@ -39,7 +39,7 @@ def export_checkpoints(
     layer: Layer = None,
     backend: Backend = "auto",
 ) -> tuple[
-    Float[Array, "*layers slots history channels"], Float[Array, "*layers slots heads rows columns"]
+    Float[Array, "*layers slots heads rows columns"], Float[Array, "*layers slots history channels"]
 ]:
     """Copies each request's saved state, and the conv inputs before it, into its checkpoint slot.
 
@@ -48,9 +48,9 @@ def export_checkpoints(
     row of `raw_qkv`, copies the state alone, which leaves the slot inconsistent.
 
     Args:
-        raw_qkv: The convolution's packed inputs.
         checkpoint: Each request's state after `checkpoint_offsets` of its tokens.
-        conv_pool, pool: Donate them to update them in place.
+        raw_qkv: The convolution's packed inputs.
+        pool, conv_pool: Donate them to update them in place.
         cu_seqlens: Request i's tokens start at entry i.
         checkpoint_slots: Distinct slots; a negative one, or a traced one out of range, is null.
         state_len: The rows of a conv slot to write: all by default, `taps − 1` for a wider pool.
@@ -58,7 +58,7 @@ def export_checkpoints(
         layer: Which pools to use, if they are stacks.
 
     Returns:
-        `conv_pool` and `pool`.
+        `pool` and `conv_pool`.
     """
     shapes = Shapes()
     stacks = Stacks(shapes, layer)
@@ -96,7 +96,7 @@ def export_checkpoints(
             raise ValueError(f"checkpoint_slots: slot {slot} is written twice")
     flat = states.reshape(-1, math.prod(states.shape[1:]))
     histories, flat = _EXPORT(backend, inputs, histories, flat, layout=layout)
-    return histories.reshape(conv_pool.shape), flat.reshape(pool.shape)
+    return flat.reshape(pool.shape), histories.reshape(conv_pool.shape)
 
 
 def _formula(

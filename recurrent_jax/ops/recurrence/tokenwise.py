@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.batch import Batch, owners
@@ -108,4 +109,8 @@ def _side_by_side(
 
 def repeat_heads(x: Array, heads: int) -> Array:
     """`[..., groups, size]` as `[..., heads, size]`."""
-    return jnp.repeat(x, heads // x.shape[-2], axis=-2)
+    members = heads // x.shape[-2]
+    if members.bit_count() == 1 or x.shape[-2] == 1:
+        return jnp.repeat(x, members, axis=-2)
+    # On a GPU, XLA may pad `repeat`'s new axis to a power of two, and then merge in the padding.
+    return x[..., np.arange(heads) // members, :]

@@ -20,7 +20,7 @@ def ssd_state_passing(
     dA_cumsum: Float[Array, "heads chunks chunk_size"],
     seq_idx: Int[Array, " chunks"] | Ints,
     *,
-    initial_states: Float[Array, "sequences heads size"] | None = None,
+    initial_state: Float[Array, "sequences heads size"] | None = None,
     out_dtype: DTypeLike | None = None,
     backend: Backend = "auto",
 ) -> Float[Array, "chunks heads size"]:
@@ -31,7 +31,7 @@ def ssd_state_passing(
         dA_cumsum: Running sums of A·Δ in each chunk. A short chunk repeats its last sum.
         seq_idx: Each chunk's sequence, as in `plan_chunks`. Wherever it changes, s restarts from
             that sequence's initial state. A negative entry is padding, and gives zeros.
-        initial_states: Zeros by default, and for a traced `seq_idx` past their end.
+        initial_state: Zeros by default, and for a traced `seq_idx` past their end.
         out_dtype: That of `states` by default.
 
     Returns:
@@ -40,7 +40,7 @@ def ssd_state_passing(
     shapes = Shapes()
     states = shapes.array("states", states, "chunks heads size")
     sums = shapes.array("dA_cumsum", dA_cumsum, "heads chunks chunk_size")
-    initial = shapes.optional("initial_states", initial_states, "sequences heads size")
+    initial = shapes.optional("initial_state", initial_state, "sequences heads size")
     if not is_traced(seq_idx):
         known = integer_array("seq_idx", seq_idx, 1)
         sequences = 2**31 if initial is None else len(initial)
