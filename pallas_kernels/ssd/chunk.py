@@ -64,14 +64,17 @@ def scan(
                 output *= silu(load_f32(inputs.z, tokens, head, dims))
             store(y, tokens, head, dims, value=output)
 
-        weight = exp2(last - a) * delta
-        if dtype == jnp.float16:  # Δ·x could overflow. Weighting B is slower: it leaves registers.
-            added = dot(x.T, (b * weight[:, None]).astype(dtype))
-        else:
-            added = dot((x.T * weight[None, :]).astype(dtype), b)
+        added = outer_sum(x, exp2(last - a) * delta, b)
         return exp2(last) * state + added, whole + last, following
 
     zero = jnp.int32(0)
     carry = (state, jnp.float32(0), load_dt(zero))
     state, whole, _ = lax.fori_loop(zero, cdiv(end - first, chunk), advance, carry)
     return state, whole
+
+
+def outer_sum(x: Array, weight: Array, b: Array) -> Array:
+    """Σₛ weightₛ·xₛ bₛᵀ, multiplied in the dtype of `b`."""
+    if b.dtype == jnp.float16:  # Δ·x could overflow. Weighting B is slower: it leaves registers.
+        return dot(x.T.astype(b.dtype), (b * weight[:, None]).astype(b.dtype))
+    return dot((x.T * weight[None, :]).astype(b.dtype), b)

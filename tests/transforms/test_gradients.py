@@ -30,6 +30,7 @@ DIFFERENTIABLE = {
     "ssd_state_passing",
 }
 DIFFERENTIABLE |= {name for name in EVERY_OP if name.startswith("packed_")}
+FUSED = ["ssd", "packed ssd"]  # The cases that have backward kernels.
 
 
 def gradients(case, backend, arrays=None):
@@ -112,13 +113,56 @@ def test_no_gradient_crosses_between_documents(name, backend):
         assert [bool(x.any()) for x in clean["initial_state"]] == [i == 2 for i in range(5)]
 
 
+def kept_for_gradient(case, backend):
+    return jax.tree.leaves(jax.eval_shape(lambda x: jax.vjp(case.on(backend), x)[1], case.arrays))
+
+
 @pytest.mark.parametrize("name", ["ssd", "kda", "packed ssd", "packed gdn"])
-def test_a_gradient_keeps_one_state_for_each_chunk(name):
+def test_a_gradient_on_xla_keeps_one_state_for_each_chunk(name):
     case = CASES[name]()
-    kept = jax.tree.leaves(jax.eval_shape(lambda x: jax.vjp(case.on("pallas"), x)[1], case.arrays))
+    kept = kept_for_gradient(case, "xla")
     states = [x.shape for x in kept if x.shape[-3:] == case.state.shape[1:]]
     chunks = {"ssd": (2, 2), "kda": (5, 2)}.get(name, (6,))
     assert [shape[:-3] for shape in states if shape != case.state.shape] == [chunks]
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_backward_kernels_keep_at_most_twice_the_inputs(name):
+    case = CASES[name]()
+    kept = sum(x.size * x.dtype.itemsize for x in kept_for_gradient(case, "pallas"))
+    assert kept <= 2 * sum(x.nbytes for x in case.arrays.values())
+
+
+@pytest.mark.parametrize("name", cases(FUSED, fast=["ssd"]))
+def test_backward_kernels_name_the_backend_for_other_derivatives(name):
+    case = CASES[name]()
+    key = next(iter(case.tokens))
+
+    def loss(factor):
+        return loss_of(case.on("pallas"))(case.arrays | {key: factor * case.arrays[key]})
+
+    for derivative in (
+        lambda x: jax.jvp(loss, (x,), (x,)),
+        jax.jacfwd(loss),
+        jax.hessian(loss),
+        jax.grad(jax.grad(loss)),
+    ):
+        with pytest.raises(NotImplementedError, match=r'reverse mode only.*backend="xla"'):
+            jax.jit(derivative).lower(1.0)
+
+
+@pytest.mark.parametrize("name", cases(FUSED))
+def test_backward_kernels_run_under_checkpoint_scan_and_strict_promotion(name):
+    case = CASES[name]()
+    narrow = case.arrays | {n: x.astype(BF16) for n, x in case.tokens.items()}
+    plain = loss_of(lambda arrays: [y.astype(F32) for y in case.on("pallas")(arrays)])
+
+    def twice(arrays):
+        return jax.lax.map(lambda _: jax.checkpoint(plain)(arrays), jnp.arange(2)).mean()
+
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        got = quick_jit(jax.grad(twice))(narrow)
+    assert_trees_close(got, quick_jit(jax.grad(plain))(narrow))
 
 
 def delta_probe(backend, gate, g, beta, v, plan=None):

@@ -6,6 +6,7 @@ from jax import Array
 from jaxtyping import Float
 
 from pallas_kernels.hopper.choices import lazily, ssd_is_faster
+from pallas_kernels.ssd.backward.gradients import gradients
 from pallas_kernels.ssd.inputs import MAX_STATE, Inputs, StepSize
 from pallas_kernels.ssd.prefill import prefill
 from pallas_kernels.ssd.step import load_token
@@ -16,6 +17,7 @@ from recurrent_jax.ops.recurrence.commit import Records
 from recurrent_jax.ops.recurrence.family import Family
 from recurrent_jax.ops.sequence import AxisName
 from recurrent_jax.ops.ssd import formulas
+from recurrent_jax.ops.transforms import Backward
 from recurrent_jax.plans.plan import Plan
 
 _NO_LIMIT = (0.0, math.inf)
@@ -220,4 +222,5 @@ _FAMILY = Family(
     prefill=prefill,
     across=formulas.across,
     limits=_limits,
+    backward=Backward(gradients),
 )

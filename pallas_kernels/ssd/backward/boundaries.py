@@ -1,0 +1,105 @@
+"""The state and its cotangent at the edges of every chunk: two scans, in opposite directions.
+
+    S   = exp(a_last)·S₀ + Σₛ exp(a_last − aₛ)·Δₛ·xₛ Bₛᵀ
+    dS₀ = exp(a_last)·dS + Σₜ exp(aₜ)·dyₜ Cₜᵀ
+
+Neither needs the other, so they share a launch, and one long request fills twice the cores.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.batch import Batch
+from pallas_kernels.launch import Ref, launch
+from pallas_kernels.maths import exp2, silu
+from pallas_kernels.schedule import first_tile
+from pallas_kernels.ssd.backward.layout import Boundaries, Layout, Steps, V
+from pallas_kernels.ssd.chunk import outer_sum
+from pallas_kernels.ssd.inputs import Inputs
+from pallas_kernels.tiles import cdiv, div, divide, load, load_f32, span, store
+
+
+def scan(
+    layout: Layout,
+    inputs: Inputs,
+    dy: Array,
+    ends: tuple[Array, Array],
+    batch: Batch,
+    steps: Steps,
+) -> tuple[Boundaries, Array]:
+    """Also returns the initial states' cotangent.
+
+    Args:
+        ends: Each request's initial state, and the cotangent of its final one.
+    """
+    heads, groups = inputs.x.shape[1], inputs.B.shape[1]
+    tiles = heads * layout.blocks
+
+    def kernel(
+        program: Array,
+        inputs: Inputs,
+        dy: Ref,
+        ends: tuple[Ref, Ref],
+        batch: Batch,
+        steps: Steps,
+        boundaries: Boundaries,
+        d_initial: Ref,
+    ) -> None:
+        item, number = divide(program, tiles)
+        request, direction = divide(item, 2)
+        request = batch.requests - 1 - request  # Schedulers put the long requests last.
+        head, part = divide(number, layout.blocks)
+        group, dims, columns = div(head, heads // groups), layout.dims(part), layout.columns
+        start, end = batch.rows(request)
+        base, count = first_tile(request, start, layout.chunk), cdiv(end - start, layout.chunk)
+
+        def run(backwards: bool) -> Array:
+            def locate(i: Array) -> Array:
+                return jnp.maximum(count - 1 - i, 0) if backwards else jnp.minimum(i, count - 1)
+
+            def load_steps(i: Array) -> tuple[Array, Array, Array]:
+                place = base + jnp.maximum(locate(i), 0), head
+                a, delta = (load(ref, *place, layout.steps) for ref in (steps.a, steps.delta))
+                return a, delta, load(steps.a, *place, layout.chunk - 1)
+
+            def advance(i: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+                state, a, delta, last = carry
+                following = load_steps(i + 1)  # Triton pipelines only the loads that feed a dot.
+                tokens = span(start + locate(i) * layout.chunk, layout.chunk, end)
+                store(boundaries[backwards], base + locate(i), head, dims, columns, value=state)
+                rows = load(dy if backwards else inputs.x, tokens, head, dims)
+                if backwards and inputs.z is not None:
+                    rows = rows * silu(load_f32(inputs.z, tokens, head, dims))
+                keys = load(inputs.C if backwards else inputs.B, tokens, group, columns)
+                weight = exp2(a) if backwards else exp2(last - a) * delta
+                return exp2(last) * state + outer_sum(rows, weight, keys), *following
+
+            zero = jnp.int32(0)
+            state = load_f32(ends[backwards], request, head, dims, columns)
+            return jnp.asarray(lax.fori_loop(zero, count, advance, (state, *load_steps(zero)))[0])
+
+        @pl.when(direction == 0)
+        def _() -> None:
+            store(d_initial, request, head, dims, columns, value=run(backwards=True))
+
+        @pl.when(direction == 1)
+        def _() -> None:
+            run(backwards=False)
+
+    initial = ends[0]
+    states = jax.ShapeDtypeStruct((layout.chunks, *initial.shape[1:]), inputs.x.dtype)
+    results = launch(
+        kernel,
+        name="ssd_boundaries",
+        inputs={"inputs": inputs, "dy": dy, "ends": ends, "batch": batch, "steps": steps},
+        outputs={
+            "boundaries": Boundaries(states, states),
+            "d_initial": jax.ShapeDtypeStruct(initial.shape, initial.dtype),
+        },
+        programs=2 * batch.requests * tiles,
+        warps=V.get("scan_warps", 4),
+        stages=V.get("scan_stages", layout.stages),
+    )
+    return results["boundaries"], results["d_initial"]

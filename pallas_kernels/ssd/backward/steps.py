@@ -1,0 +1,116 @@
+"""From dt to each chunk's step sizes and decays, and back from their cotangents.
+
+Doing so for many heads at once keeps softplus and the running sums out of the other kernels' loops.
+"""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels.batch import Batch
+from pallas_kernels.launch import Ref, launch
+from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, sigmoid
+from pallas_kernels.schedule import fill_rows, find_tile
+from pallas_kernels.ssd.backward.layout import Layout, Shares, Steps
+from pallas_kernels.ssd.inputs import Inputs, StepSize
+from pallas_kernels.tiles import block, divide, load, load_f32, span, store
+
+_HEADS = 16  # In one program.
+
+
+def prepare(layout: Layout, inputs: Inputs, batch: Batch, rule: StepSize) -> Steps:
+    count = len(inputs.A)
+    parts = pl.cdiv(count, _HEADS)
+
+    def kernel(program: Array, dt: Ref, A: Ref, bias: Ref, batch: Batch, steps: Steps) -> None:
+        chunk, part = divide(program, parts)
+        request, number = find_tile(batch, chunk, layout.chunk)
+        start, end = batch.rows(request)
+        first, heads = start + number * layout.chunk, block(part, _HEADS, count)
+        store(steps.first, chunk, value=first, where=part == 0)
+        store(steps.end, chunk, value=end, where=part == 0)
+
+        tokens = span(first, layout.chunk, end)
+        shift = None if bias is None else load(bias, heads)[:, None]
+        delta = jnp.where(tokens.index[None] < end, rule(load(dt, tokens, heads).T, shift), 0)
+        terms = jnp.maximum(load_f32(A, heads)[:, None] * LOG2_E * delta, LOG2_DECAY_FLOOR)
+        store(steps.delta, chunk, heads, layout.steps, value=delta)
+        store(steps.a, chunk, heads, layout.steps, value=jnp.cumsum(terms, axis=1))
+
+    rows = jax.ShapeDtypeStruct((layout.chunks,), jnp.int32)
+    sizes = jax.ShapeDtypeStruct((layout.chunks, count, layout.chunk), jnp.float32)
+    results = launch(
+        kernel,
+        name="ssd_steps",
+        inputs={"dt": inputs.dt, "A": inputs.A, "bias": inputs.dt_bias, "batch": batch},
+        outputs={"steps": Steps(rows, rows, sizes, sizes)},
+        programs=layout.chunks * parts,
+        warps=4,
+    )
+    return Steps(*results["steps"])
+
+
+def pull(
+    layout: Layout, inputs: Inputs, batch: Batch, steps: Steps, shares: Shares, rule: StepSize
+) -> tuple[Array, Array, Array]:
+    """The cotangent of dt; and each chunk's shares, `[chunks, heads]`, of those of A and dt_bias.
+
+    The term A·Δᵣ scales all that passes from before token r to r or later. At the chunk's first
+    token, that is all that S₀ gives. Past token s, what reached yₛ drops out, and what xₛ gives joins.
+    """
+    rows, count = inputs.dt.shape
+    parts = pl.cdiv(count, _HEADS)
+    unclamped = dataclasses.replace(rule, low=-math.inf, high=math.inf)
+
+    def kernel(
+        program: Array,
+        operands: tuple[Ref, Ref, Ref],
+        batch: Batch,
+        steps: Steps,
+        shares: Shares,
+        gradients: tuple[Ref, Ref, Ref],
+    ) -> None:
+        (dt, A, bias), (d_dt, d_A, d_bias) = operands, gradients
+        chunk, part = divide(program, parts)
+        first, end, heads = steps.first[chunk], steps.end[chunk], block(part, _HEADS, count)
+        tokens = span(first, layout.chunk, end)
+        real = tokens.index[None] < end
+
+        def total(ref: Ref) -> Array:
+            rest = (layout.steps,)[: ref.ndim - 3]
+            first, *others = (load(ref, chunk, heads, i, *rest) for i in range(layout.blocks))
+            return sum(others, first)
+
+        delta, rate = load(steps.delta, chunk, heads, layout.steps), load_f32(A, heads)[:, None]
+        d_delta, recalled = total(shares.d_delta), total(shares.recalled)
+        change = delta * d_delta - total(shares.within) - recalled
+        d_terms = (total(shares.carried) + jnp.sum(recalled, axis=1))[:, None]
+        d_terms += jnp.cumsum(change, axis=1) - change
+        d_terms = jnp.where(real & (rate * LOG2_E * delta >= LOG2_DECAY_FLOOR), d_terms, 0)
+
+        raw = load_f32(dt, tokens, heads).T
+        if bias is not None:
+            raw += load_f32(bias, heads)[:, None]
+        free = unclamped(raw, None)
+        d_raw = (d_delta + rate * d_terms) * (sigmoid(raw) if rule.softplus else 1)
+        d_raw = jnp.where(~real | (free < rule.low) | (free > rule.high), 0, d_raw)
+        store(d_dt, tokens, heads, value=d_raw.T)
+        store(d_A, chunk, heads, value=jnp.sum(delta * d_terms, axis=1))
+        store(d_bias, chunk, heads, value=jnp.sum(d_raw, axis=1))
+        fill_rows(d_dt, batch.tokens, rows, heads, lane=chunk, lanes=layout.chunks)
+
+    sums = jax.ShapeDtypeStruct((layout.chunks, count), jnp.float32)
+    operands = inputs.dt, inputs.A, inputs.dt_bias
+    d_dt, d_A, d_bias = launch(
+        kernel,
+        name="ssd_step_gradients",
+        inputs={"operands": operands, "batch": batch, "steps": steps, "shares": shares},
+        outputs={"gradients": (jax.ShapeDtypeStruct((rows, count), inputs.dt.dtype), sums, sums)},
+        programs=layout.chunks * parts,
+        warps=4,
+    )["gradients"]
+    return d_dt, d_A, d_bias
