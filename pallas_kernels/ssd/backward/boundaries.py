@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.batch import Batch
 from pallas_kernels.launch import Ref, launch
-from pallas_kernels.maths import exp2, silu
+from pallas_kernels.maths import exp2
 from pallas_kernels.schedule import first_tile
 from pallas_kernels.ssd.backward.layout import Boundaries, Layout, Steps, V
 from pallas_kernels.ssd.chunk import outer_sum
@@ -50,8 +50,8 @@ def scan(
         item, number = divide(program, tiles)
         request, direction = divide(item, 2)
         request = batch.requests - 1 - request  # Schedulers put the long requests last.
-        head, part = divide(number, layout.blocks)
-        group, dims, columns = div(head, heads // groups), layout.dims(part), layout.columns
+        head, _, dims = layout.tile(0, number)
+        group, columns = div(head, heads // groups), layout.columns
         start, end = batch.rows(request)
         base, count = first_tile(request, start, layout.chunk), cdiv(end - start, layout.chunk)
 
@@ -70,8 +70,6 @@ def scan(
                 tokens = span(start + locate(i) * layout.chunk, layout.chunk, end)
                 store(boundaries[backwards], base + locate(i), head, dims, columns, value=state)
                 rows = load(dy if backwards else inputs.x, tokens, head, dims)
-                if backwards and inputs.z is not None:
-                    rows = rows * silu(load_f32(inputs.z, tokens, head, dims))
                 keys = load(inputs.C if backwards else inputs.B, tokens, group, columns)
                 weight = exp2(a) if backwards else exp2(last - a) * delta
                 return exp2(last) * state + outer_sum(rows, weight, keys), *following

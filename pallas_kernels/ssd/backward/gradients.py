@@ -3,13 +3,17 @@
 Nothing is kept from the forward pass. While this runs, it holds two states for each chunk.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.batch import Batch
-from pallas_kernels.ssd.backward import boundaries, chunks, steps
+from pallas_kernels.maths import silu
+from pallas_kernels.ssd.backward import across, boundaries, steps, within
 from pallas_kernels.ssd.backward.layout import Layout
 from pallas_kernels.ssd.inputs import Inputs, StepSize
+from pallas_kernels.ssd.prefill import prefill
+from pallas_kernels.tiles import iota
 
 
 def gradients(
@@ -17,18 +21,30 @@ def gradients(
 ) -> tuple[Inputs, Array, None]:
     """Request i starts from state i, and ends in it."""
     (inputs, initial, batch), (dy, d_final) = arrays, cotangents
+    z, d_z, inputs = inputs.z, None, inputs._replace(z=None)
+    if z is not None:
+        dy, d_z = _pull_gate(prefill(inputs, initial, batch, rule=rule)[0], z, dy, batch)
+
     layout = Layout.of(inputs, batch)
     sizes = steps.prepare(layout, inputs, batch, rule)
     edges, d_initial = boundaries.scan(layout, inputs, dy, (initial, d_final), batch, sizes)
-    d, shares = chunks.pull(layout, inputs, dy, batch, sizes, edges)
-    d_dt, d_A, d_bias = steps.pull(layout, inputs, batch, sizes, shares, rule)
+    d_x, d_scores, inner = within.pull(layout, inputs, dy, batch, sizes, edges.d_leaving)
+    (d_B, d_C, d_D), outer = across.pull(layout, inputs, (dy, d_scores), batch, sizes, edges)
+    d_dt, d_A, d_bias = steps.pull(layout, inputs, batch, sizes, (inner, outer), rule)
 
-    def total(by_chunk: Array, like: Array | None) -> Array | None:
-        if like is None:
-            return None
+    def total(by_chunk: Array, like: Array) -> Array:
         by_chunk = by_chunk.reshape(layout.chunks, *like.shape, -1)
         used = jnp.expand_dims(sizes.first < sizes.end, range(1, by_chunk.ndim))
         return jnp.sum(by_chunk, axis=(0, -1), where=used).astype(like.dtype)
 
-    d_A, d_D, d_bias = total(d_A, inputs.A), total(d.D, inputs.D), total(d_bias, inputs.dt_bias)
-    return d._replace(dt=d_dt, A=d_A, D=d_D, dt_bias=d_bias), d_initial, None
+    d_D = None if d_D is None or inputs.D is None else total(d_D, inputs.D)
+    of_bias = None if inputs.dt_bias is None else total(d_bias, inputs.dt_bias)
+    return Inputs(d_x, d_dt, total(d_A, inputs.A), d_B, d_C, d_D, d_z, of_bias), d_initial, None
+
+
+def _pull_gate(y: Array, z: Array, d_gated: Array, batch: Batch) -> tuple[Array, Array]:
+    """The cotangents of y and z in y ⊙ silu(z)."""
+    wide = (x.astype(jnp.float32) for x in (y, z))
+    dy, d_z = jax.vjp(lambda y, z: y * silu(z), *wide)[1](d_gated.astype(jnp.float32))
+    real = (iota(len(z)) < batch.tokens)[:, None, None]
+    return dy.astype(y.dtype), jnp.where(real, d_z, 0).astype(z.dtype)

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -10,7 +11,7 @@ from pallas_kernels.batch import Batch
 from pallas_kernels.device import current_device
 from pallas_kernels.launch import Ref
 from pallas_kernels.ssd.inputs import Inputs
-from pallas_kernels.tiles import Axis, block, span, tile_size
+from pallas_kernels.tiles import Axis, Index, block, divide, span, tile_size
 
 _ROOMY_BYTES = 200 << 10
 V: dict = {}
@@ -22,6 +23,8 @@ class Layout:
 
     chunk: int
     chunks: int
+    heads: int
+    groups: int
     height: int  # Rows of the state in one tile. A tile spans all its columns.
     dim: int
     state_size: int
@@ -30,7 +33,7 @@ class Layout:
 
     @classmethod
     def of(cls, inputs: Inputs, batch: Batch) -> "Layout":
-        (tokens, _, dim), state_size = inputs.x.shape, inputs.B.shape[-1]
+        (tokens, heads, dim), (_, groups, state_size) = inputs.x.shape, inputs.B.shape
         width, roomy = tile_size(state_size, 128), current_device().shared_bytes > _ROOMY_BYTES
         if inputs.x.dtype == jnp.float32:  # No tensor cores: every product is unrolled.
             chunk, height, stages = 32 if width == 128 else 16, 16, 1
@@ -40,7 +43,7 @@ class Layout:
             chunk, height, stages = 8192 // width, max(16, 4096 // width), 2 if width < 512 else 1
         chunk, height, stages = V.get("chunk", chunk), V.get("height", height), V.get("stages", stages)
         chunks = tokens // chunk + batch.requests
-        return cls(chunk, chunks, tile_size(dim, 16, height), dim, state_size, V.get("warps", 8), stages)
+        return cls(chunk, chunks, heads, groups, tile_size(dim, 16, height), dim, state_size, V.get("warps", 4), stages)
 
     @property
     def blocks(self) -> int:
@@ -55,8 +58,19 @@ class Layout:
     def columns(self) -> Axis:
         return block(0, tile_size(self.state_size, 16), self.state_size)
 
-    def dims(self, part: Array) -> Axis:
-        return block(part, self.height, self.dim)
+    @property
+    def tiles(self) -> int:
+        """The tiles of all the heads of a group."""
+        return self.heads // self.groups * self.blocks
+
+    def tile(self, group: Index, number: Array) -> tuple[Array, Array, Axis]:
+        """A tile's head, its number within the head, and its rows of the state."""
+        head, part = divide(group * self.tiles + number, self.blocks)
+        return head, part, block(part, self.height, self.dim)
+
+    def share(self, size: int) -> jax.ShapeDtypeStruct:
+        """Room for a vector from each tile of each chunk."""
+        return jax.ShapeDtypeStruct((self.chunks, self.heads, self.blocks, size), jnp.float32)
 
 
 class Steps(NamedTuple):
@@ -64,8 +78,9 @@ class Steps(NamedTuple):
 
     first: Ref  # [chunks], like `end`.
     end: Ref
-    delta: Ref  # [chunks, heads, chunk], like `a`.
+    delta: Ref  # [chunks, heads, chunk], like the rest.
     a: Ref  # log₂ of the decay from the chunk's start.
+    until: Ref  # The decay to the chunk's end.
 
 
 class Boundaries(NamedTuple):
@@ -75,10 +90,16 @@ class Boundaries(NamedTuple):
     d_leaving: Ref  # dS, the cotangent of the one that leaves it.
 
 
-class Shares(NamedTuple):
-    """A tile's shares of what `steps.pull` needs, as `[chunks, heads, blocks, chunk]`."""
+class Within(NamedTuple):
+    """Each tile's shares, `[chunks, heads, blocks, chunk]`, of what the cotangent of dt needs."""
 
     d_delta: Ref  # The cotangent of Δₛ, as the weight of xₛ.
-    within: Ref  # dyₜ·(what the chunk's tokens add to yₜ)
+    leaving: Ref  # The part of it that comes from dS.
+    crossing: Ref  # For token r: Σ dyₜ·(what xₛ adds to yₜ), over s < r ≤ t.
+
+
+class Across(NamedTuple):
+    """More such shares."""
+
     recalled: Ref  # dyₜ·(what S₀ adds to yₜ)
-    carried: Ref  # ⟨dS, what S₀ adds to the leaving state⟩. It has no last axis.
+    carried: Ref  # ⟨dS, S₀⟩, for each row of the tile.

@@ -13,11 +13,11 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.batch import Batch
 from pallas_kernels.launch import Ref, launch
-from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, sigmoid
+from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, exp2, sigmoid
 from pallas_kernels.schedule import fill_rows, find_tile
-from pallas_kernels.ssd.backward.layout import Layout, Shares, Steps
+from pallas_kernels.ssd.backward.layout import Across, Layout, Steps, Within
 from pallas_kernels.ssd.inputs import Inputs, StepSize
-from pallas_kernels.tiles import block, divide, load, load_f32, span, store
+from pallas_kernels.tiles import block, divide, iota, load, load_f32, span, store
 
 _HEADS = 16  # In one program.
 
@@ -38,8 +38,9 @@ def prepare(layout: Layout, inputs: Inputs, batch: Batch, rule: StepSize) -> Ste
         shift = None if bias is None else load(bias, heads)[:, None]
         delta = jnp.where(tokens.index[None] < end, rule(load(dt, tokens, heads).T, shift), 0)
         terms = jnp.maximum(load_f32(A, heads)[:, None] * LOG2_E * delta, LOG2_DECAY_FLOOR)
-        store(steps.delta, chunk, heads, layout.steps, value=delta)
-        store(steps.a, chunk, heads, layout.steps, value=jnp.cumsum(terms, axis=1))
+        a = jnp.cumsum(terms, axis=1)
+        for ref, value in ((steps.delta, delta), (steps.a, a), (steps.until, exp2(_last(a) - a))):
+            store(ref, chunk, heads, layout.steps, value=value)
 
     rows = jax.ShapeDtypeStruct((layout.chunks,), jnp.int32)
     sizes = jax.ShapeDtypeStruct((layout.chunks, count, layout.chunk), jnp.float32)
@@ -47,7 +48,7 @@ def prepare(layout: Layout, inputs: Inputs, batch: Batch, rule: StepSize) -> Ste
         kernel,
         name="ssd_steps",
         inputs={"dt": inputs.dt, "A": inputs.A, "bias": inputs.dt_bias, "batch": batch},
-        outputs={"steps": Steps(rows, rows, sizes, sizes)},
+        outputs={"steps": Steps(rows, rows, sizes, sizes, sizes)},
         programs=layout.chunks * parts,
         warps=4,
     )
@@ -55,12 +56,13 @@ def prepare(layout: Layout, inputs: Inputs, batch: Batch, rule: StepSize) -> Ste
 
 
 def pull(
-    layout: Layout, inputs: Inputs, batch: Batch, steps: Steps, shares: Shares, rule: StepSize
+    layout: Layout, inputs: Inputs, batch: Batch, steps: Steps, shares: tuple[Within, Across], rule: StepSize
 ) -> tuple[Array, Array, Array]:
     """The cotangent of dt; and each chunk's shares, `[chunks, heads]`, of those of A and dt_bias.
 
     The term A·Δᵣ scales all that passes from before token r to r or later. At the chunk's first
-    token, that is all that S₀ gives. Past token s, what reached yₛ drops out, and what xₛ gives joins.
+    token, that is all that S₀ gives. Past token s, what S₀ gave to yₛ drops out, and what xₛ
+    gives to the leaving state joins.
     """
     rows, count = inputs.dt.shape
     parts = pl.cdiv(count, _HEADS)
@@ -71,7 +73,7 @@ def pull(
         operands: tuple[Ref, Ref, Ref],
         batch: Batch,
         steps: Steps,
-        shares: Shares,
+        shares: tuple[Within, Across],
         gradients: tuple[Ref, Ref, Ref],
     ) -> None:
         (dt, A, bias), (d_dt, d_A, d_bias) = operands, gradients
@@ -81,15 +83,15 @@ def pull(
         real = tokens.index[None] < end
 
         def total(ref: Ref) -> Array:
-            rest = (layout.steps,)[: ref.ndim - 3]
-            first, *others = (load(ref, chunk, heads, i, *rest) for i in range(layout.blocks))
+            each = span(0, ref.shape[-1], ref.shape[-1])
+            first, *others = (load(ref, chunk, heads, i, each) for i in range(layout.blocks))
             return sum(others, first)
 
-        delta, rate = load(steps.delta, chunk, heads, layout.steps), load_f32(A, heads)[:, None]
-        d_delta, recalled = total(shares.d_delta), total(shares.recalled)
-        change = delta * d_delta - total(shares.within) - recalled
-        d_terms = (total(shares.carried) + jnp.sum(recalled, axis=1))[:, None]
-        d_terms += jnp.cumsum(change, axis=1) - change
+        delta, a = (load(ref, chunk, heads, layout.steps) for ref in (steps.delta, steps.a))
+        d_delta, leaving, crossing, recalled, carried = map(total, (*shares[0], *shares[1]))
+        from_state = exp2(_last(a)) * jnp.sum(carried, axis=1, keepdims=True) + jnp.sum(recalled, axis=1, keepdims=True)
+        change, rate = delta * leaving - recalled, load_f32(A, heads)[:, None]
+        d_terms = crossing + (from_state + (jnp.cumsum(change, axis=1) - change))
         d_terms = jnp.where(real & (rate * LOG2_E * delta >= LOG2_DECAY_FLOOR), d_terms, 0)
 
         raw = load_f32(dt, tokens, heads).T
@@ -114,3 +116,7 @@ def pull(
         warps=4,
     )["gradients"]
     return d_dt, d_A, d_bias
+
+
+def _last(a: Array) -> Array:
+    return jnp.sum(jnp.where(iota(a.shape[1]) == a.shape[1] - 1, a, 0), axis=1, keepdims=True)

@@ -5,18 +5,19 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float
 
 from pallas_kernels.attention import flash
+from pallas_kernels.attention.backward import gradients
 from pallas_kernels.attention.problem import Inputs, Mask
-from pallas_kernels.batch import dense_batch
+from pallas_kernels.batch import Batch, dense_batch
 from recurrent_jax.ops.attention import reference, tiled
 from recurrent_jax.ops.attention.cache import TRAIN, Scale, bind_caches
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import FLOATS, Shapes, flag, positive
 from recurrent_jax.ops.dispatch import Backend, Hopper, Op
-from recurrent_jax.ops.transforms import Implementation
+from recurrent_jax.ops.transforms import Backward, Implementation
 from recurrent_jax.plans.metadata import window_size
 from recurrent_jax.plans.plan import Plan
 
@@ -185,11 +186,23 @@ def _as_packed(
 ) -> tuple[Array, Array | None]:
     """A dense call as a batch of equal requests."""
     size, time, heads, _ = inputs.q.shape
-    rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), inputs)
-    out, lse = ragged(rows, dense_batch(size, time, inputs.k.shape[1]), **options)
+    out, lse = ragged(*_packed(inputs), **options)
     if lse is not None:
         lse = lse.reshape(heads, size, time).swapaxes(0, 1)
     return out.reshape(size, time, heads, -1), lse
+
+
+def _dense_gradients(arrays: tuple[Inputs], kept: Any, cotangents: Any, **options: Any) -> Any:
+    def packed(out: Array, lse: Array | None) -> tuple[Array, Array | None]:
+        return lax.collapse(out, 0, 2), None if lse is None else lax.collapse(lse.swapaxes(0, 1), 1)
+
+    rows, _ = gradients.gradients(_packed(*arrays), packed(*kept), packed(*cotangents), **options)
+    return jax.tree.map(lambda d, x: d.reshape(x.shape), (rows,), arrays)
+
+
+def _packed(inputs: Inputs) -> tuple[Inputs, Batch]:
+    rows = jax.tree.map(lambda x: lax.collapse(x, 0, 2), inputs)
+    return rows, dense_batch(*inputs.q.shape[:2], inputs.k.shape[1])
 
 
 RAGGED: dict[str, Implementation] = {
@@ -200,14 +213,11 @@ RAGGED: dict[str, Implementation] = {
 _HOPPER = Hopper(
     functools.partial(flash.attention, hopper=True), flash.hopper_obstacle, flash.hopper_is_faster
 )
-_PACKED, _PAGED, _RELATIVE = (
-    Op(name, RAGGED, derivative=derivative, limits=flash.obstacle, hopper=_HOPPER)
-    for name, derivative in (
-        ("packed_attention", tiled.documents),
-        ("paged_attention", TRAIN),
-        ("relative_attention", "layers.Inkling.dense"),
-    )
-)
+_BACKWARD = Backward(gradients.gradients, forward=gradients.keep_results)
+_ragged = functools.partial(Op, implementations=RAGGED, limits=flash.obstacle, hopper=_HOPPER)
+_PACKED = _ragged("packed_attention", derivative=tiled.documents, backward=_BACKWARD)
+_PAGED = _ragged("paged_attention", derivative=TRAIN)
+_RELATIVE = _ragged("relative_attention", derivative="layers.Inkling.dense")
 _DENSE = Op(
     "attention",
     {
@@ -218,5 +228,6 @@ _DENSE = Op(
     limits=flash.obstacle,
     hopper=_HOPPER._replace(run=functools.partial(_as_packed, _HOPPER.run)),
     derivative=tiled.dense,
+    backward=_BACKWARD._replace(run=_dense_gradients),
     map_batch=lambda fn, inputs: (jax.tree.map(fn, inputs),),
 )

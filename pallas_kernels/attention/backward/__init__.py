@@ -1,0 +1,1 @@
+"""The derivative of attention over packed keys. `gradients` launches its kernels."""

@@ -1,0 +1,96 @@
+"""dQ = scale·dS·K. A program takes a tile of queries through its keys, as in the forward pass."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.attention.backward.layout import Operands, Sums, products, visit_pairs, weights, V
+from pallas_kernels.attention.call import Attention, Keys, Outputs, Queries, Tiling
+from pallas_kernels.batch import Batch
+from pallas_kernels.launch import Ref, launch
+from pallas_kernels.maths import LOG2_E, dot
+from pallas_kernels.schedule import Tiles, fill_rows
+from pallas_kernels.tiles import Axis, block, cdiv, divide, load, load_f32, span, store
+
+
+def pull(
+    call: Attention,
+    tiling: Tiling,
+    operands: Operands,
+    outputs: Outputs,
+    d_lse: Array | None,
+    batch: Batch,
+) -> tuple[Array, Sums]:
+    """Also returns what the keys' kernel needs of each query."""
+    pair = V.get("qpair", 0)
+    tiles = Tiles.of(batch, call.tokens, tiling.rows * (1 + pair), call.group)
+    programs, size = tiles.lanes * call.kv_heads, tiling.keys
+
+    def kernel(
+        program: Array,
+        operands: Operands,
+        outputs: Outputs,
+        d_lse: Ref,
+        batch: Batch,
+        d_q: Ref,
+        sums: Sums,
+    ) -> None:
+        kv_head, lane = divide(program, tiles.lanes)
+        if V.get("qorder"):
+            lane, kv_head = divide(program, call.kv_heads)
+
+        def run(request: Array, first: Array) -> None:
+            parts, columns = [span(*part) for part in call.qk_parts], block(0, call.v_width, call.v_dim)
+            queries = Queries.locate(call, batch, request, kv_head, first, tiling.rows)
+            rows = queries.rows(call)
+            by_head = Axis(queries.head * call.tokens + queries.token, queries.valid)
+            q = [load(operands.q, rows, part) for part in parts]
+            d_out, lse = load(operands.d_out, rows, columns), load(outputs.lse, by_head)
+            mean = jnp.sum(load_f32(outputs.out, rows, columns) * d_out, axis=1)
+            if d_lse is not None:
+                mean -= load(d_lse, by_head)
+            log2_sum, mean = (jnp.where(lse == -jnp.inf, 0, x) for x in (lse * LOG2_E, mean))
+            store(sums.log2_sum, by_head, value=log2_sum)
+            store(sums.mean, by_head, value=mean)
+
+            low, high = call.mask.reach(queries.oldest, queries.newest, queries.keys)
+            inner_low, inner_high = call.mask.reach(queries.newest, queries.oldest, queries.keys)
+
+            def add(i: Array, totals: list[Array]) -> list[Array]:
+                first = low + i * size
+                keys = Keys.locate(batch, request, first, size, low, high)
+                k = [load(operands.k, keys.rows, kv_head, part) for part in parts]
+                v = load(operands.v, keys.rows, kv_head, columns)
+                is_edge = (first < inner_low) | (first + size > inner_high)
+                scores = products(q, k)
+                if V.get("early", 1):
+                    d_p = dot(d_out, v.T)
+                p = weights(call, scores, log2_sum[:, None], is_edge, lambda: keys.seen_by(call, queries))
+                if not V.get("early", 1):
+                    d_p = dot(d_out, v.T)
+                d_scores = (p * (d_p - mean[:, None])).astype(call.dtype)
+                return [total + dot(d_scores, x) for total, x in zip(totals, k, strict=True)]
+
+            blocks = cdiv(jnp.maximum(high - low, 0), size)
+            totals = lax.fori_loop(jnp.int32(0), blocks, add, [jnp.zeros(x.shape, jnp.float32) for x in q])
+            for part, total in zip(parts, totals, strict=True):
+                store(d_q, rows, part, value=total * call.scale)
+
+        if pair:
+            visit_pairs(tiles, batch, lane, run)
+        else:
+            tiles.visit(batch, lane, run, backwards=True)
+        for part in call.qk_parts:
+            fill_rows(d_q, batch.tokens * call.heads, len(d_q), span(*part), lane=program, lanes=programs)
+
+    each = jax.ShapeDtypeStruct(outputs.lse.shape, jnp.float32)
+    results = launch(
+        kernel,
+        name="attention_query_gradients",
+        inputs={"operands": operands, "outputs": outputs, "d_lse": d_lse, "batch": batch},
+        outputs={"d_q": jax.ShapeDtypeStruct(operands.q.shape, call.dtype), "sums": Sums(each, each)},
+        programs=programs,
+        warps=tiling.warps,
+        stages=tiling.stages,
+    )
+    return results["d_q"], results["sums"]

@@ -1,0 +1,106 @@
+"""The cotangent of x, and all that passes between the tokens of one chunk.
+
+With L[s, t] = exp(aₜ − aₛ) for s ≤ t:
+
+    dxₛ      = Δₛ·(exp(a_last − aₛ)·dS Bₛ + Σₜ L[s, t]·(Bₛ·Cₜ)·dyₜ) + D ⊙ dyₛ
+    d(Bₛ·Cₜ) = Σ_heads L[s, t]·Δₛ·(xₛ·dyₜ)
+
+A program takes one chunk through all the heads of a group, so that sum stays in its registers.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.batch import Batch
+from pallas_kernels.launch import Ref, launch
+from pallas_kernels.maths import dot, exp2, fma
+from pallas_kernels.schedule import fill_rows, for_each
+from pallas_kernels.ssd.backward.layout import Layout, Steps, Within, V
+from pallas_kernels.ssd.inputs import Head, Inputs
+from pallas_kernels.tiles import divide, iota, load, span, store
+from jax.experimental import pallas as pl
+
+
+def pull(
+    layout: Layout, inputs: Inputs, dy: Array, batch: Batch, steps: Steps, d_leaving: Array
+) -> tuple[Array, Array, Within]:
+    """The cotangents of x and of B·Cᵀ, which is `[chunks, groups, s, t]`."""
+    dtype, groups = inputs.x.dtype, inputs.B.shape[1]
+
+    def kernel(
+        program: Array,
+        inputs: Inputs,
+        d_output: Ref,
+        batch: Batch,
+        steps: Steps,
+        d_leaving: Ref,
+        d_x: Ref,
+        d_scores: Ref,
+        shares: Within,
+    ) -> None:
+        chunk, group = divide(program, groups)
+        first, end = steps.first[chunk], steps.end[chunk]
+        tokens, columns, step = span(first, layout.chunk, end), layout.columns, iota(layout.chunk)
+        ordered = step[:, None] <= step[None, :]
+
+        @pl.when(first < end)
+        def _() -> None:
+            b, c = (load(ref, tokens, group, columns) for ref in (inputs.B, inputs.C))
+            scores = jnp.where(ordered, dot(b, c.T), 0)
+            earlier = jnp.where(ordered, 0.0, 1.0).astype(dtype)
+
+            def add_tile(i: Array, total: Array) -> Array:
+                head, part, dims = layout.tile(group, i)
+                place = chunk, head, part, layout.steps
+                a, delta, until = (load(ref, chunk, head, layout.steps) for ref in (steps.a, steps.delta, steps.until))
+                x, dy = (load(ref, tokens, head, dims) for ref in (inputs.x, d_output))
+                d_state = load(d_leaving, chunk, head, dims, columns)
+                skip = Head.load(inputs, head, dims).D
+
+                decay = exp2(jnp.minimum(a[None, :] - a[:, None], 0))
+                pairs = dot(x, dy.T) * decay * delta[:, None]
+                total += pairs
+                mixed = (scores * decay).astype(dtype)
+                flow = (pairs * scores).astype(dtype)
+                if V.get("order", 0) == 0:
+                    crossing = jnp.sum(jnp.where(ordered, dot(earlier, flow), 0), axis=1)
+                passed = dot(b, d_state.T) * until[:, None]
+                leaving = jnp.sum(passed * x, axis=1)
+                if V.get("chain", 1):
+                    d_weighted = passed + dot(mixed, dy)
+                else:
+                    d_weighted = fma(dot(mixed, dy), jnp.float32(1), passed)
+                d_delta = jnp.sum(d_weighted * x, axis=1)
+                value = d_weighted * delta[:, None]
+                store(d_x, tokens, head, dims, value=value if skip is None else value + skip * dy)
+                if V.get("order", 0) == 1:
+                    crossing = jnp.sum(jnp.where(ordered, dot(earlier, flow), 0), axis=1)
+                for ref, value in zip(shares, (d_delta, leaving, crossing)):
+                    store(ref, *place, value=value)
+                return total
+
+            total = lax.fori_loop(jnp.int32(0), jnp.int32(layout.tiles), add_tile, jnp.zeros_like(scores))
+            store(d_scores, chunk, group, layout.steps, layout.steps, value=jnp.where(ordered, total, 0))
+
+        def fill(i: Array) -> None:
+            head, _, dims = layout.tile(group, i)
+            fill_rows(d_x, batch.tokens, len(d_x), head, dims, lane=chunk, lanes=layout.chunks)
+
+        pl.when(batch.tokens < len(d_x))(lambda: for_each(0, 1, layout.tiles, fill))
+
+    each = layout.share(layout.chunk)
+    results = launch(
+        kernel,
+        name="ssd_within_gradients",
+        inputs={"inputs": inputs, "d_output": dy, "batch": batch, "steps": steps, "d_leaving": d_leaving},
+        outputs={
+            "d_x": jax.ShapeDtypeStruct(dy.shape, dtype),
+            "d_scores": jax.ShapeDtypeStruct((layout.chunks, groups, layout.chunk, layout.chunk), dtype),
+            "shares": Within(each, each, each),
+        },
+        programs=layout.chunks * groups,
+        warps=V.get("w1", layout.warps),
+        stages=V.get("s1", 2),
+    )
+    return results["d_x"], results["d_scores"], results["shares"]
