@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.attention.backward.layout import Operands, Sums, products, visit_pairs, weights, V
+from pallas_kernels.attention.backward.layout import Operands, Sums, products, visit_pairs, weights, V, sweep
 from pallas_kernels.attention.call import Attention, Keys, Tiling
 from pallas_kernels.attention.problem import Mask, key_count
 from pallas_kernels.batch import COUNT, END, KEY_END, KEY_START, START, Batch
@@ -50,13 +50,15 @@ def pull(
 
             oldest, newest = first - origin, jnp.minimum(first + tiling.keys, count) - 1 - origin
             low, high = mirrored.reach(oldest, newest, end - start)
-            inner_low, inner_high = mirrored.reach(newest, oldest, end - start + size)
+            inner_low, inner_high = mirrored.reach(newest, oldest, end - start + size * (V.get("loops") != 2))
 
-            def add(i: Array, totals: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
+            def add(i: Array, totals: tuple[list[Array], Array], edge=None) -> tuple[list[Array], Array]:
                 d_k, d_v = totals
                 number, member = divide(i, call.group)
                 step, head = low + number * size, kv_head * call.group + member
                 tokens = span(start + step, size, start + high)  # The others read zeros, and add them.
+                if edge is False and V.get("loops") == 2:
+                    tokens = Axis(tokens.index)
                 rows = Axis(tokens.index * call.heads + head, tokens.valid)
                 by_head = Axis(head * call.tokens + tokens.index, tokens.valid)
                 q = [load(operands.q, rows, part) for part in parts]
@@ -67,6 +69,7 @@ def pull(
                     return call.mask.sees(origin + step + iota(size)[None, :], keys.position[:, None])
 
                 is_edge = (step < inner_low) | (step + size > inner_high)
+                is_edge = is_edge if edge is None else edge
                 scores = products(k, q)
                 if V.get("early", 1):
                     d_p = dot(v, d_out.T)
@@ -84,7 +87,7 @@ def pull(
 
             blocks = cdiv(jnp.maximum(high - low, 0), size) * call.group
             zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (k, v))
-            d_k, d_v = lax.fori_loop(jnp.int32(0), blocks, add, zeros)
+            d_k, d_v = sweep(add, zeros, low, high, (inner_low, inner_high), size, call.group, (1, 1))
             if "k" in d:
                 for part, total in zip(parts, d_k, strict=True):
                     store(d["k"], keys.rows, kv_head, part, value=total * call.scale)

@@ -48,7 +48,9 @@ def weights(
     call: Attention, scores: Array, log2_sum: Array, is_edge: Array, visible: Callable[[], Array]
 ) -> Array:
     """P. Only a block on an edge of the mask needs to know what is `visible`."""
-    if V.get("always"):
+    if is_edge is False:
+        pass
+    elif V.get("always") or is_edge is True:
         scores = jnp.where(visible(), scores, -jnp.inf)
     elif is_edge is not None:
         scores = lax.cond(is_edge, lambda x: jnp.where(visible(), x, -jnp.inf), lambda x: x, scores)
@@ -74,3 +76,14 @@ def visit_pairs(
         for_each(0, 1, count, lambda i: body(request, (early + i * (late - early)) * size))
 
     pairs.visit(batch, lane, run)
+
+
+def sweep(add, carry, low, high, inner, size, repeats, edges):
+    blocks = cdiv(jnp.maximum(high - low, 0), size)
+    if not V.get("loops"):
+        return lax.fori_loop(jnp.int32(0), blocks * repeats, add, carry)
+    a = jnp.minimum(cdiv(jnp.maximum(inner[0] - low, 0), size), blocks) if edges[0] else jnp.int32(0)
+    b = jnp.clip(div(jnp.maximum(inner[1] - low, 0), size), a, blocks) if edges[1] else blocks
+    a, b, blocks = a * repeats, b * repeats, blocks * repeats
+    carry = lax.fori_loop(a, b, functools.partial(add, edge=False), carry)
+    return lax.fori_loop(jnp.int32(0), blocks - (b - a), lambda i, c: add(jnp.where(i < a, i, i + b - a), c, edge=True), carry)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.attention.backward.layout import Operands, Sums, products, visit_pairs, weights, V
+from pallas_kernels.attention.backward.layout import Operands, Sums, products, visit_pairs, weights, V, sweep
 from pallas_kernels.attention.call import Attention, Keys, Outputs, Queries, Tiling
 from pallas_kernels.batch import Batch
 from pallas_kernels.launch import Ref, launch
@@ -56,23 +56,26 @@ def pull(
             low, high = call.mask.reach(queries.oldest, queries.newest, queries.keys)
             inner_low, inner_high = call.mask.reach(queries.newest, queries.oldest, queries.keys)
 
-            def add(i: Array, totals: list[Array]) -> list[Array]:
+            def add(i: Array, totals: list[Array], edge=None) -> list[Array]:
                 first = low + i * size
                 keys = Keys.locate(batch, request, first, size, low, high)
+                if edge is False and V.get("loops") == 2:
+                    keys = keys._replace(wanted=None)
                 k = [load(operands.k, keys.rows, kv_head, part) for part in parts]
                 v = load(operands.v, keys.rows, kv_head, columns)
                 is_edge = (first < inner_low) | (first + size > inner_high)
+                is_edge = is_edge if edge is None else edge
                 scores = products(q, k)
                 if V.get("early", 1):
                     d_p = dot(d_out, v.T)
-                p = weights(call, scores, log2_sum[:, None], is_edge, lambda: keys.seen_by(call, queries))
+                p = weights(call, scores, log2_sum[:, None], is_edge, lambda: call.mask.sees(queries.position[:, None], keys.position[None, :]) if call.mask.ahead == 0 else keys.seen_by(call, queries))
                 if not V.get("early", 1):
                     d_p = dot(d_out, v.T)
                 d_scores = (p * (d_p - mean[:, None])).astype(call.dtype)
                 return [total + dot(d_scores, x) for total, x in zip(totals, k, strict=True)]
 
             blocks = cdiv(jnp.maximum(high - low, 0), size)
-            totals = lax.fori_loop(jnp.int32(0), blocks, add, [jnp.zeros(x.shape, jnp.float32) for x in q])
+            totals = sweep(add, [jnp.zeros(x.shape, jnp.float32) for x in q], low, high, (inner_low, inner_high), size, 1, (1, 1))
             for part, total in zip(parts, totals, strict=True):
                 store(d_q, rows, part, value=total * call.scale)
 
