@@ -29,7 +29,7 @@ _PADDING_PROGRAMS_PER_CORE = 8
 
 def obstacle(inputs: Inputs, batch: Batch | None = None) -> str | None:
     """Why the kernels cannot take these operands, if they cannot."""
-    call = _sizes(inputs)
+    call = sizes(inputs)
     if call.latent and call.v_dim > MAX_RANK:
         return f"the latent rank is {call.v_dim}, and the kernel takes {MAX_RANK}"
     widest = call.qk_dim - call.v_dim if call.latent else max(call.qk_dim, call.v_dim)
@@ -48,7 +48,7 @@ def hopper_obstacle(inputs: Inputs, batch: Batch | None = None, **_: Any) -> str
     from pallas_kernels.hopper.attention import kernel
 
     page_size = 0 if batch is None else batch.page_size
-    return kernel.obstacle(_sizes(inputs), inputs, page_size) or obstacle(inputs, batch)
+    return kernel.obstacle(sizes(inputs), inputs, page_size) or obstacle(inputs, batch)
 
 
 def hopper_is_faster(inputs: Inputs, batch: Batch | None = None) -> bool:
@@ -88,7 +88,7 @@ def attention_into(
 
 def blank_output(inputs: Inputs, batch: Batch) -> Float[Array, "tokens heads v_dim"]:
     """An output for `attention_into`. Its padding rows are zero, and the others are not written."""
-    call = _sizes(inputs)
+    call = sizes(inputs)
     programs = _PADDING_PROGRAMS_PER_CORE * current_device().cores
 
     def kernel(program: Array, batch: Batch, outputs: Outputs) -> None:
@@ -130,7 +130,7 @@ def _tiling(call: Attention, longest: int) -> Tiling:
     return tiling
 
 
-def _sizes(inputs: Inputs) -> Attention:
+def sizes(inputs: Inputs) -> Attention:
     """The call without its mask and scale. A dense call's batch and time axes are merged."""
     rows: dict[str, Any] = {
         name: jax.ShapeDtypeStruct((math.prod(x.shape[:-2]), *x.shape[-2:]), x.dtype)

@@ -8,14 +8,25 @@ The queries and the keys each get a kernel that rebuilds P, so no sum depends on
 from collections.abc import Callable
 from typing import Any
 
-import jax
 from jax import Array
 
 from pallas_kernels.attention.backward import keys, queries
-from pallas_kernels.attention.backward.layout import Operands, choose_tilings, V
-from pallas_kernels.attention.call import Attention, Outputs, Tiling
+from pallas_kernels.attention.backward.core import Operands
+from pallas_kernels.attention.backward.tuning import choose_sweeps
+from pallas_kernels.attention.call import Attention, Outputs
+from pallas_kernels.attention.flash import sizes
 from pallas_kernels.attention.problem import Inputs, Mask
 from pallas_kernels.batch import Batch
+from pallas_kernels.device import current_device
+
+
+def obstacle(inputs: Inputs, batch: Batch | None = None) -> str | None:
+    """Why these kernels cannot take operands that the forward ones can, if they cannot."""
+    if choose_sweeps(sizes(inputs)) is None:
+        return (
+            f"no backward tile of these sizes fits in the shared memory of {current_device().kind}"
+        )
+    return None
 
 
 def keep_results(run: Callable[..., Any], *arrays: Any, with_lse: bool, **options: Any) -> Any:
@@ -37,12 +48,11 @@ def gradients(
     call = Attention.of(inputs, mask, scale)
     q, out, d_out = (x.reshape(-1, x.shape[-1]) for x in (inputs.q, out, d_out))
     operands, outputs = Operands(q, inputs.k, inputs.v, d_out), Outputs(out, lse.ravel())
-    of_queries, of_keys = choose_tilings(call)
-    d_lse = None if d_lse is None else d_lse.ravel()
-    d_q, sums = queries.pull(call, of_queries, operands, outputs, d_lse, batch)
-    if "v" in V:
-        d = keys.pull(call, of_keys, operands, sums, batch, "k")
-        d |= keys.pull(call, Tiling(*V["v"]), operands, sums, batch, "v")
-    else:
-        d = keys.pull(call, of_keys, operands, sums, batch, "kv")
-    return Inputs(d_q.reshape(inputs.q.shape), **d), None
+    sweeps = choose_sweeps(call)
+    assert sweeps is not None, "`obstacle` refuses such a call"
+    d_lse = d_lse.ravel() if d_lse is not None else None
+    d_q, sums = queries.pull(call, sweeps.queries, operands, outputs, d_lse, batch)
+    d: dict[str, Array] = {}
+    for wanted, sweep in sweeps.keys.items():
+        d |= keys.pull(call, sweep, operands, sums, batch, wanted)
+    return Inputs(d_q.reshape(inputs.q.shape), d["k"], d["v"]), None

@@ -4,13 +4,15 @@ Scores are built as [key, query], so that they are left operands, which Hopper r
 """
 
 import dataclasses
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.attention.backward.layout import Operands, Sums, products, visit_pairs, weights, V, sweep
-from pallas_kernels.attention.call import Attention, Keys, Tiling
+from pallas_kernels.attention.backward.core import Operands, Sums, products, weights
+from pallas_kernels.attention.backward.tuning import Sweep
+from pallas_kernels.attention.call import Attention, Keys
 from pallas_kernels.attention.problem import Mask, key_count
 from pallas_kernels.batch import COUNT, END, KEY_END, KEY_START, START, Batch
 from pallas_kernels.launch import Ref, launch
@@ -18,99 +20,90 @@ from pallas_kernels.maths import dot
 from pallas_kernels.schedule import Tiles, fill_rows
 from pallas_kernels.tiles import Axis, block, cdiv, divide, iota, load, span, store, tile_size
 
+_Totals: TypeAlias = tuple[list[Array], Array]  # The parts of dK, and dV.
+
 
 def pull(
-    call: Attention, tiling: Tiling, operands: Operands, sums: Sums, batch: Batch, wanted: str
+    call: Attention, sweep: Sweep, operands: Operands, sums: Sums, batch: Batch, wanted: str
 ) -> dict[str, Array]:
     """The cotangents of "k", of "v", or of both: "kv"."""
-    by_keys, size, key_tokens = _of_keys(batch, len(operands.k)), tiling.rows, len(operands.k)
-    pair = V.get("kpair", 1)
-    tiles = Tiles.of(by_keys, key_tokens, (1 + pair) * tiling.keys, 1)
+    key_tokens = len(operands.k)
+    by_keys = _of_keys(batch, key_tokens)
+    tiles = Tiles.of(by_keys, key_tokens, sweep.held, 1)
     mirrored = Mask(behind=call.mask.ahead, ahead=call.mask.behind)  # The queries that a key sees.
 
     def kernel(
-        program: Array, operands: Operands, sums: Sums, batch: Batch, by_keys: Batch, d: dict[str, Ref]
+        program: Array,
+        operands: Operands,
+        sums: Sums,
+        batch: Batch,
+        by_keys: Batch,
+        d: dict[str, Ref],
     ) -> None:
-        kv_head, lane = divide(program, tiles.lanes)
-        if V.get("korder"):
-            lane, kv_head = divide(program, call.kv_heads)
-
-        def axes():
-            return [span(*part) for part in call.qk_parts], block(0, call.v_width, call.v_dim)
+        # Early keys have the most queries, so all heads start on theirs first.
+        lane, kv_head = divide(program, call.kv_heads)
 
         def run(request: Array, first: Array) -> None:
-            parts, columns = axes()
+            parts = [span(*part) for part in call.qk_parts]
+            columns = block(0, call.v_width, call.v_dim)
             (start, end), count = batch.rows(request), key_count(batch, request)
             origin = count - (end - start)  # The position of the first query.
-            keys = Keys.locate(batch, request, first, tiling.keys, first, count)
-            # Keys behind every window may hold NaN.
-            seen = Axis(keys.row, keys.wanted & (keys.position >= call.mask.reach(origin, origin, count)[0]))
+            keys = Keys.locate(batch, request, first, sweep.held, first, count)
+            oldest_seen, _ = call.mask.reach(origin, origin, count)  # Older keys may hold NaN.
+            seen = Axis(keys.row, keys.wanted & (keys.position >= oldest_seen))
             k = [load(operands.k, seen, kv_head, part) for part in parts]
             v = load(operands.v, seen, kv_head, columns)
 
-            oldest, newest = first - origin, jnp.minimum(first + tiling.keys, count) - 1 - origin
-            low, high = mirrored.reach(oldest, newest, end - start)
-            inner_low, inner_high = mirrored.reach(newest, oldest, end - start + size * (V.get("loops") != 2))
+            last = jnp.minimum(first + sweep.held, count) - 1
+            low, high = mirrored.reach(first - origin, last - origin, end - start)
 
-            def add(i: Array, totals: tuple[list[Array], Array], edge=None) -> tuple[list[Array], Array]:
+            def add_block(i: Array, totals: _Totals) -> _Totals:
                 d_k, d_v = totals
                 number, member = divide(i, call.group)
-                step, head = low + number * size, kv_head * call.group + member
-                tokens = span(start + step, size, start + high)  # The others read zeros, and add them.
-                if edge is False and V.get("loops") == 2:
-                    tokens = Axis(tokens.index)
+                step, head = low + number * sweep.block, kv_head * call.group + member
+                tokens = span(start + step, sweep.block, start + high)  # The others add zeros.
                 rows = Axis(tokens.index * call.heads + head, tokens.valid)
                 by_head = Axis(head * call.tokens + tokens.index, tokens.valid)
                 q = [load(operands.q, rows, part) for part in parts]
                 d_out = load(operands.d_out, rows, columns)
                 log2_sum, mean = (load(ref, by_head)[None, :] for ref in sums)
 
-                def visible() -> Array:
-                    return call.mask.sees(origin + step + iota(size)[None, :], keys.position[:, None])
-
-                is_edge = (step < inner_low) | (step + size > inner_high)
-                is_edge = is_edge if edge is None else edge
-                scores = products(k, q)
-                if V.get("early", 1):
-                    d_p = dot(v, d_out.T)
-                p = weights(call, scores, log2_sum, is_edge, visible)
-                if "v" in d and V.get("early", 1) < 2:
-                    d_v += dot(p.astype(call.dtype), d_out)
-                if not V.get("early", 1):
-                    d_p = dot(v, d_out.T)
-                d_scores = (p * (d_p - mean)).astype(call.dtype)
-                if "v" in d and V.get("early", 1) == 2:
+                scores, d_p = products(k, q), dot(v, d_out.T)
+                position = origin + step + iota(sweep.block)
+                visible = call.mask.sees(position[None, :], keys.position[:, None])
+                p = weights(call, scores, log2_sum, visible)
+                if "v" in d:
                     d_v += dot(p.astype(call.dtype), d_out)
                 if "k" in d:
+                    d_scores = (p * (d_p - mean)).astype(call.dtype)
                     d_k = [total + dot(d_scores, x) for total, x in zip(d_k, q, strict=True)]
                 return d_k, d_v
 
-            blocks = cdiv(jnp.maximum(high - low, 0), size) * call.group
+            blocks = cdiv(jnp.maximum(high - low, 0), sweep.block) * call.group
             zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (k, v))
-            d_k, d_v = sweep(add, zeros, low, high, (inner_low, inner_high), size, call.group, (1, 1))
+            d_k, d_v = lax.fori_loop(jnp.int32(0), blocks, add_block, zeros)
             if "k" in d:
                 for part, total in zip(parts, d_k, strict=True):
                     store(d["k"], keys.rows, kv_head, part, value=total * call.scale)
             if "v" in d:
                 store(d["v"], keys.rows, kv_head, columns, value=d_v)
 
-        if pair:
-            visit_pairs(tiles, by_keys, lane, run)
-        else:
-            tiles.visit(by_keys, lane, run)
+        tiles.visit(by_keys, lane, run)
         for ref in d.values():
-            columns = block(0, tile_size(ref.shape[-1]), ref.shape[-1])
-            fill_rows(ref, by_keys.tokens, key_tokens, kv_head, columns, lane=lane, lanes=tiles.lanes)
+            whole = block(0, tile_size(ref.shape[-1]), ref.shape[-1])
+            fill_rows(ref, by_keys.tokens, key_tokens, kv_head, whole, lane=lane, lanes=tiles.lanes)
 
-    shapes = {name: jax.ShapeDtypeStruct(getattr(operands, name).shape, call.dtype) for name in wanted}
+    shapes = {
+        name: jax.ShapeDtypeStruct(getattr(operands, name).shape, call.dtype) for name in wanted
+    }
     results = launch(
         kernel,
         name="attention_value_gradients" if wanted == "v" else "attention_key_gradients",
         inputs={"operands": operands, "sums": sums, "batch": batch, "by_keys": by_keys},
         outputs={"d": shapes},
         programs=tiles.lanes * call.kv_heads,
-        warps=tiling.warps,
-        stages=tiling.stages,
+        warps=sweep.warps,
+        stages=sweep.stages,
     )
     return dict(results["d"])
 

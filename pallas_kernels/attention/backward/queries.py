@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.attention.backward.layout import Operands, Sums, products, visit_pairs, weights, V, sweep
-from pallas_kernels.attention.call import Attention, Keys, Outputs, Queries, Tiling
+from pallas_kernels.attention.backward.core import Operands, Sums, products, weights
+from pallas_kernels.attention.backward.tuning import Sweep
+from pallas_kernels.attention.call import Attention, Keys, Outputs, Queries
 from pallas_kernels.batch import Batch
 from pallas_kernels.launch import Ref, launch
 from pallas_kernels.maths import LOG2_E, dot
@@ -15,16 +16,15 @@ from pallas_kernels.tiles import Axis, block, cdiv, divide, load, load_f32, span
 
 def pull(
     call: Attention,
-    tiling: Tiling,
+    sweep: Sweep,
     operands: Operands,
     outputs: Outputs,
     d_lse: Array | None,
     batch: Batch,
 ) -> tuple[Array, Sums]:
     """Also returns what the keys' kernel needs of each query."""
-    pair = V.get("qpair", 0)
-    tiles = Tiles.of(batch, call.tokens, tiling.rows * (1 + pair), call.group)
-    programs, size = tiles.lanes * call.kv_heads, tiling.keys
+    tiles = Tiles.of(batch, call.tokens, sweep.held, call.group)
+    programs = tiles.lanes * call.kv_heads
 
     def kernel(
         program: Array,
@@ -36,12 +36,10 @@ def pull(
         sums: Sums,
     ) -> None:
         kv_head, lane = divide(program, tiles.lanes)
-        if V.get("qorder"):
-            lane, kv_head = divide(program, call.kv_heads)
+        parts, columns = [span(*part) for part in call.qk_parts], block(0, call.v_width, call.v_dim)
 
         def run(request: Array, first: Array) -> None:
-            parts, columns = [span(*part) for part in call.qk_parts], block(0, call.v_width, call.v_dim)
-            queries = Queries.locate(call, batch, request, kv_head, first, tiling.rows)
+            queries = Queries.locate(call, batch, request, kv_head, first, sweep.held)
             rows = queries.rows(call)
             by_head = Axis(queries.head * call.tokens + queries.token, queries.valid)
             q = [load(operands.q, rows, part) for part in parts]
@@ -54,46 +52,40 @@ def pull(
             store(sums.mean, by_head, value=mean)
 
             low, high = call.mask.reach(queries.oldest, queries.newest, queries.keys)
-            inner_low, inner_high = call.mask.reach(queries.newest, queries.oldest, queries.keys)
 
-            def add(i: Array, totals: list[Array], edge=None) -> list[Array]:
-                first = low + i * size
-                keys = Keys.locate(batch, request, first, size, low, high)
-                if edge is False and V.get("loops") == 2:
-                    keys = keys._replace(wanted=None)
+            def add_block(i: Array, totals: list[Array]) -> list[Array]:
+                keys = Keys.locate(batch, request, low + i * sweep.block, sweep.block, low, high)
                 k = [load(operands.k, keys.rows, kv_head, part) for part in parts]
                 v = load(operands.v, keys.rows, kv_head, columns)
-                is_edge = (first < inner_low) | (first + size > inner_high)
-                is_edge = is_edge if edge is None else edge
-                scores = products(q, k)
-                if V.get("early", 1):
-                    d_p = dot(d_out, v.T)
-                p = weights(call, scores, log2_sum[:, None], is_edge, lambda: call.mask.sees(queries.position[:, None], keys.position[None, :]) if call.mask.ahead == 0 else keys.seen_by(call, queries))
-                if not V.get("early", 1):
-                    d_p = dot(d_out, v.T)
+                scores, d_p = products(q, k), dot(d_out, v.T)
+                visible = call.mask.sees(queries.position[:, None], keys.position[None, :])
+                if call.mask.ahead != 0:  # A causal mask already hides what is past the last key.
+                    visible &= keys.wanted
+                p = weights(call, scores, log2_sum[:, None], visible)
                 d_scores = (p * (d_p - mean[:, None])).astype(call.dtype)
                 return [total + dot(d_scores, x) for total, x in zip(totals, k, strict=True)]
 
-            blocks = cdiv(jnp.maximum(high - low, 0), size)
-            totals = sweep(add, [jnp.zeros(x.shape, jnp.float32) for x in q], low, high, (inner_low, inner_high), size, 1, (1, 1))
+            blocks = cdiv(jnp.maximum(high - low, 0), sweep.block)
+            zeros = [jnp.zeros(x.shape, jnp.float32) for x in q]
+            totals = lax.fori_loop(jnp.int32(0), blocks, add_block, zeros)
             for part, total in zip(parts, totals, strict=True):
                 store(d_q, rows, part, value=total * call.scale)
 
-        if pair:
-            visit_pairs(tiles, batch, lane, run)
-        else:
-            tiles.visit(batch, lane, run, backwards=True)
-        for part in call.qk_parts:
-            fill_rows(d_q, batch.tokens * call.heads, len(d_q), span(*part), lane=program, lanes=programs)
+        tiles.visit(batch, lane, run, backwards=True)
+        for part in parts:
+            fill_rows(d_q, batch.tokens * call.heads, len(d_q), part, lane=program, lanes=programs)
 
     each = jax.ShapeDtypeStruct(outputs.lse.shape, jnp.float32)
     results = launch(
         kernel,
         name="attention_query_gradients",
         inputs={"operands": operands, "outputs": outputs, "d_lse": d_lse, "batch": batch},
-        outputs={"d_q": jax.ShapeDtypeStruct(operands.q.shape, call.dtype), "sums": Sums(each, each)},
+        outputs={
+            "d_q": jax.ShapeDtypeStruct(operands.q.shape, call.dtype),
+            "sums": Sums(each, each),
+        },
         programs=programs,
-        warps=tiling.warps,
-        stages=tiling.stages,
+        warps=sweep.warps,
+        stages=sweep.stages,
     )
     return results["d_q"], results["sums"]

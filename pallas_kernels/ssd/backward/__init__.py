@@ -1,1 +1,1 @@
-"""The derivative of the Mamba-2 recurrence. `gradients` launches its four kernels."""
+"""The derivative of the Mamba-2 recurrence. `gradients` launches its kernels."""

@@ -15,7 +15,7 @@ from pallas_kernels.batch import Batch
 from pallas_kernels.launch import Ref, launch
 from pallas_kernels.maths import dot, exp2
 from pallas_kernels.schedule import fill_rows
-from pallas_kernels.ssd.backward.layout import Across, Boundaries, Layout, Steps, V
+from pallas_kernels.ssd.backward.layout import Across, Boundaries, Layout, Steps
 from pallas_kernels.ssd.inputs import Inputs
 from pallas_kernels.tiles import divide, iota, load, span, store
 
@@ -53,26 +53,47 @@ def pull(
             def add_tile(i: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
                 head, part, dims = layout.tile(group, i)
                 place = chunk, head, part
-                a, delta, until = (load(ref, chunk, head, layout.steps) for ref in (steps.a, steps.delta, steps.until))
-                x, dy = (load(ref, tokens, head, dims).astype(jnp.float32) for ref in (inputs.x, d_output))
+                a, delta, until = steps.of_head(chunk, head, layout.steps)
+                x, dy = (
+                    load(ref, tokens, head, dims).astype(jnp.float32)
+                    for ref in (inputs.x, d_output)
+                )
                 state, d_state = (load(ref, chunk, head, dims, columns) for ref in boundaries)
                 if d_D is not None and inputs.D.ndim == 2:
                     store(d_D, chunk, head, dims, value=jnp.sum(x * dy, axis=0))
                 elif d_D is not None:
                     store(d_D, *place, layout.steps, value=jnp.sum(x * dy, axis=1))
                 dy *= exp2(a)[:, None]
-                store(shares.recalled, *place, layout.steps, value=jnp.sum(dot(c, state.T) * dy, axis=1))
+                store(
+                    shares.recalled,
+                    *place,
+                    layout.steps,
+                    value=jnp.sum(dot(c, state.T) * dy, axis=1),
+                )
                 # The tensor cores take the trace of this product faster than the others could sum.
                 diagonal = jnp.where(row[:, None] == row[None, :], dot(state, d_state.T), 0)
-                store(shares.carried, *place, span(0, layout.height, layout.height), value=jnp.sum(diagonal, axis=1))
+                store(
+                    shares.carried,
+                    *place,
+                    span(0, layout.height, layout.height),
+                    value=jnp.sum(diagonal, axis=1),
+                )
                 d_b = totals[0] + dot((x * (until * delta)[:, None]).astype(dtype), d_state)
                 return d_b, totals[1] + dot(dy.astype(dtype), state)
 
             zeros = jnp.zeros(c.shape, jnp.float32)
-            d_b, d_c = lax.fori_loop(jnp.int32(0), jnp.int32(layout.tiles), add_tile, (zeros, zeros))
+            d_b, d_c = lax.fori_loop(
+                jnp.int32(0), jnp.int32(layout.tiles), add_tile, (zeros, zeros)
+            )
             pairs = load(d_scores, chunk, group, layout.steps, layout.steps)
             store(d_B, tokens, group, columns, value=d_b + dot(pairs, c))
-            store(d_C, tokens, group, columns, value=d_c + dot(pairs.T, load(inputs.B, tokens, group, columns)))
+            store(
+                d_C,
+                tokens,
+                group,
+                columns,
+                value=d_c + dot(pairs.T, load(inputs.B, tokens, group, columns)),
+            )
 
         for ref in (d_B, d_C):
             fill_rows(ref, batch.tokens, len(ref), group, columns, lane=chunk, lanes=layout.chunks)
@@ -84,10 +105,19 @@ def pull(
     results = launch(
         kernel,
         name="ssd_across_gradients",
-        inputs={"inputs": inputs, "cotangents": cotangents, "batch": batch, "steps": steps, "boundaries": boundaries},
-        outputs={"gradients": (keys, keys, of_skip), "shares": Across(layout.share(layout.chunk), layout.share(layout.height))},
+        inputs={
+            "inputs": inputs,
+            "cotangents": cotangents,
+            "batch": batch,
+            "steps": steps,
+            "boundaries": boundaries,
+        },
+        outputs={
+            "gradients": (keys, keys, of_skip),
+            "shares": Across(layout.share(layout.chunk), layout.share(layout.height)),
+        },
         programs=layout.chunks * groups,
-        warps=V.get("w2", layout.warps),
-        stages=V.get("s2", layout.stages),
+        warps=4,
+        stages=layout.stages,
     )
     return results["gradients"], results["shares"]

@@ -15,7 +15,7 @@ from pallas_kernels.batch import Batch
 from pallas_kernels.launch import Ref, launch
 from pallas_kernels.maths import exp2
 from pallas_kernels.schedule import first_tile
-from pallas_kernels.ssd.backward.layout import Boundaries, Layout, Steps, V
+from pallas_kernels.ssd.backward.layout import Boundaries, Layout, Steps
 from pallas_kernels.ssd.chunk import outer_sum
 from pallas_kernels.ssd.inputs import Inputs
 from pallas_kernels.tiles import cdiv, div, divide, load, load_f32, span, store
@@ -97,7 +97,7 @@ def scan(
             "d_initial": jax.ShapeDtypeStruct(initial.shape, initial.dtype),
         },
         programs=2 * batch.requests * tiles,
-        warps=V.get("scan_warps", 4),
-        stages=V.get("scan_stages", layout.stages),
+        warps=4,
+        stages=layout.stages,
     )
     return results["boundaries"], results["d_initial"]

@@ -11,10 +11,10 @@ from pallas_kernels.batch import Batch
 from pallas_kernels.device import current_device
 from pallas_kernels.launch import Ref
 from pallas_kernels.ssd.inputs import Inputs
-from pallas_kernels.tiles import Axis, Index, block, divide, span, tile_size
+from pallas_kernels.tiles import Axis, Index, block, divide, load, span, tile_size
 
-_ROOMY_BYTES = 200 << 10
-V: dict = {}
+_ROOMY_BYTES = 160 << 10
+_ELEMENTS = 8192  # Of a float32 tile that takes 64 registers in each thread.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,22 +28,14 @@ class Layout:
     height: int  # Rows of the state in one tile. A tile spans all its columns.
     dim: int
     state_size: int
-    warps: int
     stages: int
 
     @classmethod
     def of(cls, inputs: Inputs, batch: Batch) -> "Layout":
         (tokens, heads, dim), (_, groups, state_size) = inputs.x.shape, inputs.B.shape
-        width, roomy = tile_size(state_size, 128), current_device().shared_bytes > _ROOMY_BYTES
-        if inputs.x.dtype == jnp.float32:  # No tensor cores: every product is unrolled.
-            chunk, height, stages = 32 if width == 128 else 16, 16, 1
-        elif roomy:
-            chunk, height, stages = 64 if width <= 256 else 32, 8192 // width, 3 if width == 128 else 2
-        else:
-            chunk, height, stages = 8192 // width, max(16, 4096 // width), 2 if width < 512 else 1
-        chunk, height, stages = V.get("chunk", chunk), V.get("height", height), V.get("stages", stages)
-        chunks = tokens // chunk + batch.requests
-        return cls(chunk, chunks, heads, groups, tile_size(dim, 16, height), dim, state_size, V.get("warps", 4), stages)
+        chunk, rows, stages = _tiles(inputs.x.dtype.itemsize, tile_size(state_size, 128))
+        chunks, height = tokens // chunk + batch.requests, tile_size(dim, 16, rows)
+        return cls(chunk, chunks, heads, groups, height, dim, state_size, stages)
 
     @property
     def blocks(self) -> int:
@@ -73,6 +65,15 @@ class Layout:
         return jax.ShapeDtypeStruct((self.chunks, self.heads, self.blocks, size), jnp.float32)
 
 
+def _tiles(itemsize: int, width: int) -> tuple[int, int, int]:
+    """A chunk's tokens, a tile's rows, and the stages. dB and dC take 2·chunk·width registers."""
+    if itemsize == 4:  # No tensor cores: every product is unrolled.
+        return 32 if width == 128 else 16, 16, 1
+    if current_device().shared_bytes > _ROOMY_BYTES:
+        return _ELEMENTS // width, _ELEMENTS // width, 3 if width == 128 else 2
+    return _ELEMENTS // width, max(16, _ELEMENTS // 2 // width), 2 if width < 512 else 1
+
+
 class Steps(NamedTuple):
     """Each chunk's token rows, and its step sizes. Steps past its end have Δ = 0."""
 
@@ -81,6 +82,11 @@ class Steps(NamedTuple):
     delta: Ref  # [chunks, heads, chunk], like the rest.
     a: Ref  # log₂ of the decay from the chunk's start.
     until: Ref  # The decay to the chunk's end.
+
+    def of_head(self, chunk: Array, head: Array, steps: Axis) -> tuple[Array, Array, Array]:
+        """`a`, `delta` and `until`, inside a kernel."""
+        a, delta, until = (load(x, chunk, head, steps) for x in (self.a, self.delta, self.until))
+        return a, delta, until
 
 
 class Boundaries(NamedTuple):

@@ -56,7 +56,12 @@ def prepare(layout: Layout, inputs: Inputs, batch: Batch, rule: StepSize) -> Ste
 
 
 def pull(
-    layout: Layout, inputs: Inputs, batch: Batch, steps: Steps, shares: tuple[Within, Across], rule: StepSize
+    layout: Layout,
+    inputs: Inputs,
+    batch: Batch,
+    steps: Steps,
+    shares: tuple[Within, Across],
+    rule: StepSize,
 ) -> tuple[Array, Array, Array]:
     """The cotangent of dt; and each chunk's shares, `[chunks, heads]`, of those of A and dt_bias.
 
@@ -89,7 +94,9 @@ def pull(
 
         delta, a = (load(ref, chunk, heads, layout.steps) for ref in (steps.delta, steps.a))
         d_delta, leaving, crossing, recalled, carried = map(total, (*shares[0], *shares[1]))
-        from_state = exp2(_last(a)) * jnp.sum(carried, axis=1, keepdims=True) + jnp.sum(recalled, axis=1, keepdims=True)
+        from_state = exp2(_last(a)) * jnp.sum(carried, axis=1, keepdims=True) + jnp.sum(
+            recalled, axis=1, keepdims=True
+        )
         change, rate = delta * leaving - recalled, load_f32(A, heads)[:, None]
         d_terms = crossing + (from_state + (jnp.cumsum(change, axis=1) - change))
         d_terms = jnp.where(real & (rate * LOG2_E * delta >= LOG2_DECAY_FLOOR), d_terms, 0)

@@ -11,15 +11,15 @@ A program takes one chunk through all the heads of a group, so that sum stays in
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 
 from pallas_kernels.batch import Batch
 from pallas_kernels.launch import Ref, launch
-from pallas_kernels.maths import dot, exp2, fma
+from pallas_kernels.maths import dot, exp2
 from pallas_kernels.schedule import fill_rows, for_each
-from pallas_kernels.ssd.backward.layout import Layout, Steps, Within, V
+from pallas_kernels.ssd.backward.layout import Layout, Steps, Within
 from pallas_kernels.ssd.inputs import Head, Inputs
 from pallas_kernels.tiles import divide, iota, load, span, store
-from jax.experimental import pallas as pl
 
 
 def pull(
@@ -52,8 +52,7 @@ def pull(
 
             def add_tile(i: Array, total: Array) -> Array:
                 head, part, dims = layout.tile(group, i)
-                place = chunk, head, part, layout.steps
-                a, delta, until = (load(ref, chunk, head, layout.steps) for ref in (steps.a, steps.delta, steps.until))
+                a, delta, until = steps.of_head(chunk, head, layout.steps)
                 x, dy = (load(ref, tokens, head, dims) for ref in (inputs.x, d_output))
                 d_state = load(d_leaving, chunk, head, dims, columns)
                 skip = Head.load(inputs, head, dims).D
@@ -61,27 +60,33 @@ def pull(
                 decay = exp2(jnp.minimum(a[None, :] - a[:, None], 0))
                 pairs = dot(x, dy.T) * decay * delta[:, None]
                 total += pairs
-                mixed = (scores * decay).astype(dtype)
-                flow = (pairs * scores).astype(dtype)
-                if V.get("order", 0) == 0:
-                    crossing = jnp.sum(jnp.where(ordered, dot(earlier, flow), 0), axis=1)
-                passed = dot(b, d_state.T) * until[:, None]
-                leaving = jnp.sum(passed * x, axis=1)
-                if V.get("chain", 1):
-                    d_weighted = passed + dot(mixed, dy)
-                else:
-                    d_weighted = fma(dot(mixed, dy), jnp.float32(1), passed)
+                mixed, flow = ((scores * factor).astype(dtype) for factor in (decay, pairs))
+
+                from_state = dot(b, d_state.T) * until[:, None]
+                leaving = jnp.sum(from_state * x, axis=1)
+                d_weighted = from_state + dot(mixed, dy)  # The cotangent of Δₛ·xₛ.
                 d_delta = jnp.sum(d_weighted * x, axis=1)
                 value = d_weighted * delta[:, None]
                 store(d_x, tokens, head, dims, value=value if skip is None else value + skip * dy)
-                if V.get("order", 0) == 1:
-                    crossing = jnp.sum(jnp.where(ordered, dot(earlier, flow), 0), axis=1)
-                for ref, value in zip(shares, (d_delta, leaving, crossing)):
-                    store(ref, *place, value=value)
+
+                # Row r of the product sums over s < r. Running sums of what each token takes and
+                # gives would be cheaper, but their difference cancels in 16 bits.
+                crossing = jnp.sum(jnp.where(ordered, dot(earlier, flow), 0), axis=1)
+                for ref, share in zip(shares, (d_delta, leaving, crossing), strict=True):
+                    store(ref, chunk, head, part, layout.steps, value=share)
                 return total
 
-            total = lax.fori_loop(jnp.int32(0), jnp.int32(layout.tiles), add_tile, jnp.zeros_like(scores))
-            store(d_scores, chunk, group, layout.steps, layout.steps, value=jnp.where(ordered, total, 0))
+            total = lax.fori_loop(
+                jnp.int32(0), jnp.int32(layout.tiles), add_tile, jnp.zeros_like(scores)
+            )
+            store(
+                d_scores,
+                chunk,
+                group,
+                layout.steps,
+                layout.steps,
+                value=jnp.where(ordered, total, 0),
+            )
 
         def fill(i: Array) -> None:
             head, _, dims = layout.tile(group, i)
@@ -93,14 +98,22 @@ def pull(
     results = launch(
         kernel,
         name="ssd_within_gradients",
-        inputs={"inputs": inputs, "d_output": dy, "batch": batch, "steps": steps, "d_leaving": d_leaving},
+        inputs={
+            "inputs": inputs,
+            "d_output": dy,
+            "batch": batch,
+            "steps": steps,
+            "d_leaving": d_leaving,
+        },
         outputs={
             "d_x": jax.ShapeDtypeStruct(dy.shape, dtype),
-            "d_scores": jax.ShapeDtypeStruct((layout.chunks, groups, layout.chunk, layout.chunk), dtype),
+            "d_scores": jax.ShapeDtypeStruct(
+                (layout.chunks, groups, layout.chunk, layout.chunk), dtype
+            ),
             "shares": Within(each, each, each),
         },
         programs=layout.chunks * groups,
-        warps=V.get("w1", layout.warps),
-        stages=V.get("s1", 2),
+        warps=4,
+        stages=min(layout.stages, 2),  # With more, a core would hold one program, not two.
     )
     return results["d_x"], results["d_scores"], results["shares"]

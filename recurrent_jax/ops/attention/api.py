@@ -213,7 +213,7 @@ RAGGED: dict[str, Implementation] = {
 _HOPPER = Hopper(
     functools.partial(flash.attention, hopper=True), flash.hopper_obstacle, flash.hopper_is_faster
 )
-_BACKWARD = Backward(gradients.gradients, forward=gradients.keep_results)
+_BACKWARD = Backward(gradients.gradients, gradients.obstacle, gradients.keep_results)
 _ragged = functools.partial(Op, implementations=RAGGED, limits=flash.obstacle, hopper=_HOPPER)
 _PACKED = _ragged("packed_attention", derivative=tiled.documents, backward=_BACKWARD)
 _PAGED = _ragged("paged_attention", derivative=TRAIN)
