@@ -27,7 +27,7 @@ _LARGE = Sweep(128, 64, 8, 3), Sweep(128, 64, 8, 2)
 # Two of these share a core, so one's exponentials overlap the other's products.
 _PAIRED = Sweep(64, 32, 4, 3), Sweep(64, 32, 4, 2)
 _SMALL = Sweep(32, 32, 4, 2), Sweep(16, 16, 4, 2), Sweep(16, 16, 4, 1)
-_FLOAT32 = (Sweep(16, 16, 4, 1),)  # No tensor cores: every product is unrolled.
+_FLOAT32 = _SMALL[1:]  # No tensor cores: every product is unrolled.
 
 
 def choose_sweeps(call: Attention) -> Sweeps | None:

@@ -3,7 +3,8 @@
     dBₛ = Σ_heads Δₛ·exp(a_last − aₛ)·dSᵀxₛ + Σₜ d(Bₛ·Cₜ)·Cₜ
     dCₜ = Σ_heads exp(aₜ)·S₀ᵀdyₜ + Σₛ d(Bₛ·Cₜ)·Bₛ
 
-A program takes one chunk through all the heads of a group, so both sums stay in its registers.
+A program takes one chunk, and a slice of the state's columns, through all the heads of a group.
+So both sums stay in its registers.
 """
 
 import jax
@@ -17,7 +18,7 @@ from pallas_kernels.maths import dot, exp2
 from pallas_kernels.schedule import fill_rows
 from pallas_kernels.ssd.backward.layout import Across, Boundaries, Layout, Steps
 from pallas_kernels.ssd.inputs import Inputs
-from pallas_kernels.tiles import divide, iota, load, span, store
+from pallas_kernels.tiles import divide, load, load_f32, span, store
 
 
 def pull(
@@ -30,6 +31,7 @@ def pull(
 ) -> tuple[tuple[Array, Array, Array | None], Across]:
     """From the cotangents of y and B·Cᵀ: those of B and C, and each tile's shares of D's."""
     dtype, groups = inputs.x.dtype, inputs.B.shape[1]
+    by_dim = inputs.D is not None and inputs.D.ndim == 2
 
     def kernel(
         program: Array,
@@ -42,9 +44,11 @@ def pull(
         shares: Across,
     ) -> None:
         (d_output, d_scores), (d_B, d_C, d_D) = cotangents, gradients
-        chunk, group = divide(program, groups)
+        item, piece = divide(program, layout.slices)
+        chunk, group = divide(item, groups)
         first, end = steps.first[chunk], steps.end[chunk]
-        tokens, columns, row = span(first, layout.chunk, end), layout.columns, iota(layout.height)
+        tokens, columns = span(first, layout.chunk, end), layout.columns(piece)
+        rows = span(0, layout.height, layout.height)
 
         @pl.when(first < end)
         def _() -> None:
@@ -52,32 +56,22 @@ def pull(
 
             def add_tile(i: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
                 head, part, dims = layout.tile(group, i)
-                place = chunk, head, part
                 a, delta, until = steps.of_head(chunk, head, layout.steps)
-                x, dy = (
-                    load(ref, tokens, head, dims).astype(jnp.float32)
-                    for ref in (inputs.x, d_output)
-                )
+                x, dy = (load_f32(ref, tokens, head, dims) for ref in (inputs.x, d_output))
                 state, d_state = (load(ref, chunk, head, dims, columns) for ref in boundaries)
-                if d_D is not None and inputs.D.ndim == 2:
-                    store(d_D, chunk, head, dims, value=jnp.sum(x * dy, axis=0))
-                elif d_D is not None:
-                    store(d_D, *place, layout.steps, value=jnp.sum(x * dy, axis=1))
+                if d_D is not None:
+                    at = (dims,) if by_dim else (part, layout.steps)
+                    skipped = jnp.sum(x * dy, axis=0 if by_dim else 1)
+                    store(d_D, chunk, head, *at, value=skipped, where=piece == 0)
+
+                place = chunk, head, part * layout.slices + piece
                 dy *= exp2(a)[:, None]
-                store(
-                    shares.recalled,
-                    *place,
-                    layout.steps,
-                    value=jnp.sum(dot(c, state.T) * dy, axis=1),
-                )
-                # The tensor cores take the trace of this product faster than the others could sum.
-                diagonal = jnp.where(row[:, None] == row[None, :], dot(state, d_state.T), 0)
-                store(
-                    shares.carried,
-                    *place,
-                    span(0, layout.height, layout.height),
-                    value=jnp.sum(diagonal, axis=1),
-                )
+                recalled = jnp.sum(dot(c, state.T) * dy, axis=1)
+                store(shares.recalled, *place, layout.steps, value=recalled)
+                # This product's diagonal is ⟨dS, S₀⟩ by rows, with neither moved into registers.
+                diagonal = jnp.where(rows.index[:, None] == rows.index, dot(state, d_state.T), 0)
+                store(shares.carried, *place, rows, value=jnp.sum(diagonal, axis=1))
+
                 d_b = totals[0] + dot((x * (until * delta)[:, None]).astype(dtype), d_state)
                 return d_b, totals[1] + dot(dy.astype(dtype), state)
 
@@ -86,22 +80,18 @@ def pull(
                 jnp.int32(0), jnp.int32(layout.tiles), add_tile, (zeros, zeros)
             )
             pairs = load(d_scores, chunk, group, layout.steps, layout.steps)
+            b = load(inputs.B, tokens, group, columns)
             store(d_B, tokens, group, columns, value=d_b + dot(pairs, c))
-            store(
-                d_C,
-                tokens,
-                group,
-                columns,
-                value=d_c + dot(pairs.T, load(inputs.B, tokens, group, columns)),
-            )
+            store(d_C, tokens, group, columns, value=d_c + dot(pairs.T, b))
 
         for ref in (d_B, d_C):
             fill_rows(ref, batch.tokens, len(ref), group, columns, lane=chunk, lanes=layout.chunks)
 
     keys, of_skip = jax.ShapeDtypeStruct(inputs.B.shape, dtype), None
     if inputs.D is not None:
-        by_dim = jax.ShapeDtypeStruct((layout.chunks, *inputs.D.shape), jnp.float32)
-        of_skip = by_dim if inputs.D.ndim == 2 else layout.share(layout.chunk)
+        each_dim = jax.ShapeDtypeStruct((layout.chunks, *inputs.D.shape), jnp.float32)
+        of_skip = each_dim if by_dim else layout.share(layout.chunk)
+    shares = Across(*(layout.share(size, layout.slices) for size in (layout.chunk, layout.height)))
     results = launch(
         kernel,
         name="ssd_across_gradients",
@@ -112,11 +102,8 @@ def pull(
             "steps": steps,
             "boundaries": boundaries,
         },
-        outputs={
-            "gradients": (keys, keys, of_skip),
-            "shares": Across(layout.share(layout.chunk), layout.share(layout.height)),
-        },
-        programs=layout.chunks * groups,
+        outputs={"gradients": (keys, keys, of_skip), "shares": shares},
+        programs=layout.chunks * groups * layout.slices,
         warps=4,
         stages=layout.stages,
     )

@@ -47,11 +47,12 @@ def scan(
         boundaries: Boundaries,
         d_initial: Ref,
     ) -> None:
-        item, number = divide(program, tiles)
+        item, piece = divide(program, layout.slices)
+        item, number = divide(item, tiles)
         request, direction = divide(item, 2)
         request = batch.requests - 1 - request  # Schedulers put the long requests last.
         head, _, dims = layout.tile(0, number)
-        group, columns = div(head, heads // groups), layout.columns
+        group, columns = div(head, heads // groups), layout.columns(piece)
         start, end = batch.rows(request)
         base, count = first_tile(request, start, layout.chunk), cdiv(end - start, layout.chunk)
 
@@ -96,7 +97,7 @@ def scan(
             "boundaries": Boundaries(states, states),
             "d_initial": jax.ShapeDtypeStruct(initial.shape, initial.dtype),
         },
-        programs=2 * batch.requests * tiles,
+        programs=2 * batch.requests * tiles * layout.slices,
         warps=4,
         stages=layout.stages,
     )

@@ -14,7 +14,7 @@ from pallas_kernels.ssd.inputs import Inputs
 from pallas_kernels.tiles import Axis, Index, block, divide, load, span, tile_size
 
 _ROOMY_BYTES = 160 << 10
-_ELEMENTS = 8192  # Of a float32 tile that takes 64 registers in each thread.
+_WIDEST = 128  # At 64 tokens, so many columns of dB and dC take half of a thread's registers.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,17 +25,24 @@ class Layout:
     chunks: int
     heads: int
     groups: int
-    height: int  # Rows of the state in one tile. A tile spans all its columns.
     dim: int
     state_size: int
+    height: int  # Rows of the state in one tile.
+    width: int  # Columns in one slice of a tile.
     stages: int
 
     @classmethod
     def of(cls, inputs: Inputs, batch: Batch) -> "Layout":
-        (tokens, heads, dim), (_, groups, state_size) = inputs.x.shape, inputs.B.shape
-        chunk, rows, stages = _tiles(inputs.x.dtype.itemsize, tile_size(state_size, 128))
-        chunks, height = tokens // chunk + batch.requests, tile_size(dim, 16, rows)
-        return cls(chunk, chunks, heads, groups, height, dim, state_size, stages)
+        (tokens, heads, dim), (_, groups, size) = inputs.x.shape, inputs.B.shape
+        wide, widest = size > 256, _WIDEST
+        if inputs.x.dtype == jnp.float32:  # No tensor cores: every product is unrolled.
+            chunk, rows, widest, stages = 32 if size <= 128 else 16, 16, 64, 1
+        elif current_device().shared_bytes > _ROOMY_BYTES:
+            chunk, rows, stages = 64, 32 if wide else 64, 3
+        else:
+            chunk, rows, stages = (32, 16, 2) if wide else (64, 32, 2)
+        tile = tile_size(dim, 16, rows), tile_size(size, 16, widest)
+        return cls(chunk, tokens // chunk + batch.requests, heads, groups, dim, size, *tile, stages)
 
     @property
     def blocks(self) -> int:
@@ -47,8 +54,12 @@ class Layout:
         return span(0, self.chunk, self.chunk)
 
     @property
-    def columns(self) -> Axis:
-        return block(0, tile_size(self.state_size, 16), self.state_size)
+    def slices(self) -> int:
+        return -(-self.state_size // self.width)
+
+    def columns(self, number: Array) -> Axis:
+        """Those of one slice."""
+        return block(number, self.width, self.state_size)
 
     @property
     def tiles(self) -> int:
@@ -60,18 +71,10 @@ class Layout:
         head, part = divide(group * self.tiles + number, self.blocks)
         return head, part, block(part, self.height, self.dim)
 
-    def share(self, size: int) -> jax.ShapeDtypeStruct:
-        """Room for a vector from each tile of each chunk."""
-        return jax.ShapeDtypeStruct((self.chunks, self.heads, self.blocks, size), jnp.float32)
-
-
-def _tiles(itemsize: int, width: int) -> tuple[int, int, int]:
-    """A chunk's tokens, a tile's rows, and the stages. dB and dC take 2·chunk·width registers."""
-    if itemsize == 4:  # No tensor cores: every product is unrolled.
-        return 32 if width == 128 else 16, 16, 1
-    if current_device().shared_bytes > _ROOMY_BYTES:
-        return _ELEMENTS // width, _ELEMENTS // width, 3 if width == 128 else 2
-    return _ELEMENTS // width, max(16, _ELEMENTS // 2 // width), 2 if width < 512 else 1
+    def share(self, size: int, slices: int = 1) -> jax.ShapeDtypeStruct:
+        """Room for a vector from each tile of each chunk, or from each slice of those."""
+        shape = self.chunks, self.heads, self.blocks * slices, size
+        return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
 class Steps(NamedTuple):
@@ -105,7 +108,7 @@ class Within(NamedTuple):
 
 
 class Across(NamedTuple):
-    """More such shares."""
+    """More such shares, from each slice of each tile."""
 
     recalled: Ref  # dyₜ·(what S₀ adds to yₜ)
     carried: Ref  # ⟨dS, S₀⟩, for each row of the tile.

@@ -89,7 +89,7 @@ def pull(
 
         def total(ref: Ref) -> Array:
             each = span(0, ref.shape[-1], ref.shape[-1])
-            first, *others = (load(ref, chunk, heads, i, each) for i in range(layout.blocks))
+            first, *others = (load(ref, chunk, heads, i, each) for i in range(ref.shape[2]))
             return sum(others, first)
 
         delta, a = (load(ref, chunk, heads, layout.steps) for ref in (steps.delta, steps.a))

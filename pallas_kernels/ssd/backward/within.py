@@ -19,7 +19,7 @@ from pallas_kernels.maths import dot, exp2
 from pallas_kernels.schedule import fill_rows, for_each
 from pallas_kernels.ssd.backward.layout import Layout, Steps, Within
 from pallas_kernels.ssd.inputs import Head, Inputs
-from pallas_kernels.tiles import divide, iota, load, span, store
+from pallas_kernels.tiles import block, divide, iota, load, span, store, tile_size
 
 
 def pull(
@@ -41,7 +41,8 @@ def pull(
     ) -> None:
         chunk, group = divide(program, groups)
         first, end = steps.first[chunk], steps.end[chunk]
-        tokens, columns, step = span(first, layout.chunk, end), layout.columns, iota(layout.chunk)
+        tokens, step = span(first, layout.chunk, end), iota(layout.chunk)
+        columns = block(0, tile_size(layout.state_size, 16), layout.state_size)
         ordered = step[:, None] <= step[None, :]
 
         @pl.when(first < end)
