@@ -30,7 +30,7 @@ DIFFERENTIABLE = {
     "ssd_state_passing",
 }
 DIFFERENTIABLE |= {name for name in EVERY_OP if name.startswith("packed_")}
-FUSED = ["ssd", "packed ssd"]  # The cases that have backward kernels.
+FUSED = ["ssd", "packed ssd", "attention", "packed attention"]  # These have backward kernels.
 
 
 def gradients(case, backend, arrays=None):
