@@ -8,10 +8,11 @@ import jax
 import numpy as np
 
 import recurrent_jax as rj
+from benchmarks.builders.training import forward_only
 from benchmarks.calls import Call
 from benchmarks.lengths import LENGTHS
 from benchmarks.timing import wall_microseconds
-from benchmarks.workloads import Builder
+from benchmarks.workloads import Builder, workloads
 
 
 class Pair(NamedTuple):
@@ -56,6 +57,13 @@ def pairs(make: Builder) -> dict[str, Pair]:
             )
             for kind in ("global", "local")
             for name, batch in inkling.items()
+        },
+        **{
+            f"with backward/{name.removeprefix('backward/')}, pallas": Pair(
+                forward_only(call), call, "pallas"
+            )
+            for name, call in workloads(make).items()
+            if name.startswith("backward/")
         },
         "64× context/latent_attention": Pair(
             make.mla_decode(16), make.mla_decode(16, context=131072)

@@ -40,14 +40,19 @@ class Training(Base):
 def train(
     op: Callable[..., Any], cotangent: Array, backend: str, **arguments: Any
 ) -> tuple[Array, dict[str, Array]]:
-    """The op's first result, and the gradient of each array."""
+    """The op's first result, and the gradient of each array.
+
+    A parameter's gradient is one row, and is judged whole. Its entries are sums of signed terms
+    over all the tokens, so some come out near 0, where a relative error says nothing.
+    """
     arrays = {name: x for name, x in arguments.items() if isinstance(x, Array)}
     options = {name: x for name, x in arguments.items() if name not in arrays}
     run = functools.partial(op, **options, backend=backend)
     if backend == "reference":
         run = functools.partial(_in_float32, functools.partial(op, **options))
     output, pull = jax.vjp(lambda arrays: jax.tree.leaves(run(**arrays))[0], arrays)
-    return output, pull(cotangent.astype(output.dtype))[0]
+    (gradients,) = pull(cotangent.astype(output.dtype))
+    return output, {n: x[None] if n in _PARAMETERS else x for n, x in gradients.items()}
 
 
 def forward_only(call: Call) -> Call:
@@ -55,23 +60,6 @@ def forward_only(call: Call) -> Call:
     options = dict(call.options)
     arrays = {name: x for name, x in call.arrays.items() if name != "cotangent"}
     return Call(options.pop("op"), arrays, options=options)
-
-
-def on_cudnn(call: Call) -> Call | None:
-    """A call from `Training.backward` on cuDNN, if it is attention. It ignores its backend."""
-    if call.options["op"] is not rj.attention:
-        return None
-    return dataclasses.replace(call, options=call.options | {"op": _cudnn_attention})
-
-
-def _cudnn_attention(q: Array, k: Array, v: Array, window: int | None, backend: str) -> Array:
-    """`jax.nn` needs values as wide as the keys."""
-    padded = jnp.pad(v, [(0, 0)] * 3 + [(0, k.shape[-1] - v.shape[-1])])
-    reach = None if window is None else (window - 1, 0)
-    out = jax.nn.dot_product_attention(
-        q, k, padded, is_causal=True, local_window_size=reach, implementation="cudnn"
-    )
-    return out[..., : v.shape[-1]]
 
 
 def _in_float32(op: Callable[..., Any], **arrays: Array) -> Any:

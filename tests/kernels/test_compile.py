@@ -31,6 +31,11 @@ SPILL_LIMITS = {
     "ssd_state_passing": 0,
     "ssd_activate": 0,
     "ssd_verify": 32,
+    "ssd_steps": 0,
+    "ssd_boundaries": 0,
+    "ssd_within_gradients": 32,
+    "ssd_across_gradients": 64,
+    "ssd_step_gradients": 0,
     "delta_prepare": 0,
     "delta_scan": 32,
     "delta_decode": 0,
@@ -47,6 +52,9 @@ SPILL_LIMITS = {
     "attention_weights": 0,
     "attention_values": 0,
     "attention_padding": 0,
+    "attention_query_gradients": 0,
+    "attention_key_gradients": 64,
+    "attention_value_gradients": 0,
     "cache_write": 0,
     "mla_absorb": 0,
     "mla_project": 16,
@@ -94,7 +102,10 @@ def test_workload_is_lean_on_an_h100(name, backend):
             assert not (kernel.serialised and "mosaic" in kernel.name), kernel
     memory = compiled.memory_analysis()
     assert memory.alias_size_in_bytes == size(state)
-    assert largest_copy(compiled) <= 2**15 * name.startswith("mla_prefill")  # Its tables.
+    if name.startswith("backward"):  # The initial states are both advanced and kept.
+        assert largest_copy(compiled) <= 8 * 128 * 64 * 128
+    else:
+        assert largest_copy(compiled) <= 2**15 * name.startswith("mla_prefill")  # Its tables.
     if name.startswith(("kda_prefill", "gdn_prefill")):
         limit = 2 * size(arrays)
     elif name.startswith("mla_prefill"):
@@ -234,6 +245,14 @@ def norm_call(size, dtype):
     return Call(rj.gated_rms_norm, {"x": rows, "gate": rows, "weight": Random((size,), F32)})
 
 
+def training_call(build, *sizes):
+    return Builder().backward(build(*sizes))
+
+
+def packed_call(qk_dim, dtype):
+    return retyped(Builder().packed([300] * 2, 6, 2, qk_dim, 99), dtype)
+
+
 SHAPES = [
     *[(ssd_call, length, *sizes) for length in (1, 3000) for sizes in [
         (64, 128, BF16), (80, 256, F16), (64, 512, BF16),
@@ -267,6 +286,9 @@ SHAPES = [
     (inkling_call, [1, 30], "global", True, F32),
     (norm_call, 1, F32),
     (norm_call, 32768, BF16),
+    (training_call, packed_call, 192, BF16),
+    (training_call, packed_call, 80, F32),
+    (training_call, ssd_call, 300, 80, 256, F16),
 ]  # fmt: skip
 
 

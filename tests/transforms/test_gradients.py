@@ -151,7 +151,7 @@ def test_backward_kernels_name_the_backend_for_other_derivatives(name):
             jax.jit(derivative).lower(1.0)
 
 
-@pytest.mark.parametrize("name", cases(FUSED))
+@pytest.mark.parametrize("name", cases(["ssd", "packed attention"]))
 def test_backward_kernels_run_under_checkpoint_scan_and_strict_promotion(name):
     case = CASES[name]()
     narrow = case.arrays | {n: x.astype(BF16) for n, x in case.tokens.items()}
@@ -216,16 +216,18 @@ def test_a_huge_step_leaves_later_gradients_right(backend):
 @pytest.mark.slow
 @pytest.mark.parametrize("causal", [True, False])
 def test_packed_attention_with_other_key_lengths(causal):
-    """The first request has queries that see no key, and the second has no key."""
+    """The first request has queries that see no key, the second no key, and the last no query."""
     rng, capacity = np.random.default_rng(0), rj.Capacity(tokens=90, key_tokens=80, requests=4)
-    plan = rj.plan_batch([70, 3, 9], key_lengths=[40, 0, 33], capacity=capacity)
+    plan = rj.plan_batch([70, 3, 9, 0], key_lengths=[40, 0, 33, 4], capacity=capacity)
     arrays = normal(rng, 90, 4, 8), *normal(rng, 2, 80, 2, 8)
 
     def gradient(backend):
         loss = loss_of(lambda x: [rj.packed_attention(*x, plan, causal=causal, backend=backend)])
         return quick_jit(jax.grad(loss))(arrays)
 
-    assert_trees_close(gradient("xla"), gradient("reference"))
+    expected = gradient("reference")
+    for backend in ("xla", "pallas"):
+        assert_trees_close(gradient(backend), expected)
 
 
 def test_every_op_is_listed():

@@ -1,0 +1,86 @@
+"""The backward kernels of SSD and attention, where the shared cases do not reach."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import recurrent_jax as rj
+from benchmarks import accuracy
+from benchmarks.offline import L4, tracing_for
+from benchmarks.workloads import Builder
+from tests.layers.stepping import quick_jit
+from tests.ops import test_ssd
+from tests.support import BF16, F16, F32, TOLERANCE, normal
+from tests.transforms.cases import assert_trees_close, loss_of
+
+pytestmark = pytest.mark.transforms
+
+
+def gradients(op, arrays, backend):
+    loss = loss_of(lambda arrays: jax.tree.leaves(op(**arrays, backend=backend)))
+    return quick_jit(jax.grad(loss))(arrays)
+
+
+def check(op, arrays, dtype):
+    wide = {name: x.astype(F32) for name, x in arrays.items()}
+    assert_trees_close(gradients(op, arrays, "pallas"), gradients(op, wide, "reference"), dtype)
+
+
+@pytest.mark.slow
+def test_ssd_with_several_tiles_and_slices_and_clamped_steps():
+    rng = np.random.default_rng(0)
+    tokens, params = test_ssd.operands(rng, 1, 70, heads=2, dim=80, groups=1, state=136, dtype=F16)
+    del tokens["z"]
+    op = functools.partial(rj.ssd, dt_softplus=True, dt_limit=(0.05, 0.3))
+    check(op, tokens | params | {"D": normal(rng, 2, 80)}, F16)
+
+
+@pytest.mark.slow
+def test_attention_with_heads_too_wide_for_one_kernel_of_keys():
+    rng, sizes = np.random.default_rng(0), {"q": (3, 192), "k": (1, 192), "v": (1, 96)}
+    arrays = {name: normal(rng, 1, 150, *size, dtype=BF16) for name, size in sizes.items()}
+    check(functools.partial(rj.attention, causal=False, window=70), arrays, BF16)
+
+
+@pytest.mark.slow
+def test_nan_behind_the_window_reaches_no_gradient():
+    rng, op = np.random.default_rng(0), functools.partial(rj.attention, window=8)
+    q, (k, v) = normal(rng, 1, 2, 1, 8), normal(rng, 2, 1, 40, 1, 8)
+    expected = gradients(op, {"q": q, "k": k, "v": v}, "reference")
+    k[:, :31] = v[:, :31] = np.nan
+    assert_trees_close(gradients(op, {"q": q, "k": k, "v": v}, "pallas"), expected)
+
+
+def test_a_gradient_whose_tiles_do_not_fit_warns_and_takes_xla():
+    x = jax.ShapeDtypeStruct((1, 32, 1, 512), F32)
+    with tracing_for(L4), pytest.warns(rj.FallbackWarning, match="no backward tile"):
+        program = str(jax.make_jaxpr(jax.grad(lambda x: rj.attention(x, x, x).sum()))(x))
+    assert "attention_prefill" in program
+    assert "attention_key_gradients" not in program
+
+
+@pytest.mark.gpu
+def test_128k_tokens_train_through_ssd():
+    """The last tokens' gradients depend on the others only through the state that those leave."""
+    make, cut = Builder(), 2**17 - 512
+    call = make.backward(make.ssd([2**17]))
+    _, arrays = call.draw()
+
+    @functools.partial(jax.jit, static_argnames="backend")
+    def pull(arrays, backend, **state):
+        return call.op(**arrays, **call.options, **state, backend=backend)[1]
+
+    @jax.jit
+    def state_at_cut(arrays):
+        head = {n: x[:, :cut] if x.ndim > 1 else x for n, x in arrays.items() if n != "cotangent"}
+        return rj.ssd(**head, dt_softplus=True)[1]
+
+    got = pull(arrays, "auto")
+    assert all(jnp.isfinite(x).all() for x in got.values())
+    tail = {name: x[:, cut:] if x.ndim > 1 else x for name, x in arrays.items()}
+    expected = pull(tail, "reference", initial_state=state_at_cut(arrays))
+    for name in ("x", "dt", "B", "C"):
+        assert accuracy.distance(got[name][0, cut:], expected[name][0]) <= TOLERANCE[BF16], name
