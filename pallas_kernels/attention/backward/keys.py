@@ -40,8 +40,10 @@ def pull(
         by_keys: Batch,
         d: dict[str, Ref],
     ) -> None:
-        # Early keys have the most queries, so all heads start on theirs first.
-        lane, kv_head = divide(program, call.kv_heads)
+        if call.mask.behind is None:  # Early keys have the most queries, so they start first.
+            lane, kv_head = divide(program, call.kv_heads)
+        else:  # Tiles take equally long, and neighbours in one head share their queries in L2.
+            kv_head, lane = divide(program, tiles.lanes)
 
         def run(request: Array, first: Array) -> None:
             parts = [span(*part) for part in call.qk_parts]
