@@ -51,7 +51,7 @@ def scan(
         item, number = divide(item, tiles)
         request, direction = divide(item, 2)
         request = batch.requests - 1 - request  # Schedulers put the long requests last.
-        head, _, dims = layout.tile(0, number)
+        head, _part, dims = layout.tile(0, number)
         group, columns = div(head, heads // groups), layout.columns(piece)
         start, end = batch.rows(request)
         base, count = first_tile(request, start, layout.chunk), cdiv(end - start, layout.chunk)

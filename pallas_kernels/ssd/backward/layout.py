@@ -13,7 +13,7 @@ from pallas_kernels.launch import Ref
 from pallas_kernels.ssd.inputs import Inputs
 from pallas_kernels.tiles import Axis, Index, block, divide, load, span, tile_size
 
-_ROOMY_BYTES = 160 << 10
+_ROOMY_BYTES = 200 << 10
 _WIDEST = 128  # At 64 tokens, so many columns of dB and dC take half of a thread's registers.
 
 
@@ -39,7 +39,7 @@ class Layout:
             chunk, rows, widest, stages = 32 if size <= 128 else 16, 16, 64, 1
         elif current_device().shared_bytes > _ROOMY_BYTES:
             chunk, rows, stages = 64, 32 if wide else 64, 3
-        else:
+        else:  # Before Hopper every operand passes through registers, and taller tiles spill.
             chunk, rows, stages = (32, 16, 2) if wide else (64, 32, 2)
         tile = tile_size(dim, 16, rows), tile_size(size, 16, widest)
         return cls(chunk, tokens // chunk + batch.requests, heads, groups, dim, size, *tile, stages)

@@ -193,7 +193,7 @@ def _as_packed(
 
 
 def _dense_gradients(arrays: tuple[Inputs], kept: Any, cotangents: Any, **options: Any) -> Any:
-    def packed(out: Array, lse: Array | None) -> tuple[Array, Array | None]:
+    def packed(out: Array, lse: Array | None) -> tuple[Array, Any]:
         return lax.collapse(out, 0, 2), None if lse is None else lax.collapse(lse.swapaxes(0, 1), 1)
 
     rows, _ = gradients.gradients(_packed(*arrays), packed(*kept), packed(*cotangents), **options)
@@ -202,7 +202,8 @@ def _dense_gradients(arrays: tuple[Inputs], kept: Any, cotangents: Any, **option
 
 def _packed(inputs: Inputs) -> tuple[Inputs, Batch]:
     rows = jax.tree.map(lambda x: lax.collapse(x, 0, 2), inputs)
-    return rows, dense_batch(*inputs.q.shape[:2], inputs.k.shape[1])
+    size, time, *_ = inputs.q.shape
+    return rows, dense_batch(size, time, inputs.k.shape[1])
 
 
 RAGGED: dict[str, Implementation] = {
