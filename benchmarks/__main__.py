@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from benchmarks import measure, report, scaling, workers
 from benchmarks.calls import Call
-from benchmarks.peers import fetch
+from benchmarks.peers import cudnn, fetch
 from benchmarks.workloads import Builder, shrink, workloads
 
 _MAX_ERROR = 2e-2
@@ -90,6 +90,8 @@ def _measure(name: str) -> dict[str, Any]:
 
 
 def _stand_in(name: str) -> dict[str, Any]:
+    if twin := cudnn.twin(_calls()[name]):
+        return {"peer": "cudnn", "peer_us": measure.microseconds(twin, "auto")}
     return {"peer": "xla", "peer_us": measure.microseconds(_calls()[name], "xla")}
 
 

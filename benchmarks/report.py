@@ -17,6 +17,7 @@ _LARGE_US = 20
 _PEERS = {
     "vllm": "vLLM",
     "fa3": "FlashAttention-3",
+    "cudnn": "cuDNN",
     "flashkda": "FlashKDA",
     "fla": "flash-linear-attention",
     "flashmla": "FlashMLA",
