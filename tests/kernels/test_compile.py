@@ -113,7 +113,8 @@ def test_workload_is_lean_on_an_h100(name, backend):
     elif name.endswith("projected"):
         limit = 2**24 + 128 * 64 * (1088 + 1024) * 2  # The absorbed queries, and their outputs.
     elif name.startswith("backward/ssd"):
-        limit = 2 * size(arrays)  # A state and its cotangent for each chunk.
+        states = 2 * 8 * (2048 // 64 + 1) * 128 * 64 * 128 * 2  # Two for each chunk, in bfloat16.
+        limit = states + size(arrays) // 4  # And some floats for each token and head.
     elif name.startswith("qkvr"):
         limit = 2**20 - 1
     elif name.startswith("write_latent"):
