@@ -1,7 +1,6 @@
 """Times the public calls beside their peers, or beside the `xla` backend where there is none."""
 
 import argparse
-import functools
 import importlib.metadata
 import json
 import platform
@@ -14,10 +13,9 @@ from typing import Any
 import jax
 from tqdm import tqdm
 
-from benchmarks import measure, report, scaling, workers
-from benchmarks.calls import Call
-from benchmarks.peers import cudnn, fetch
-from benchmarks.workloads import Builder, shrink, workloads
+from benchmarks import jobs, measure, report, scaling, workers
+from benchmarks.peers import fetch
+from benchmarks.workloads import shrink
 
 _MAX_ERROR = 2e-2
 
@@ -31,7 +29,7 @@ def main() -> None:
     workers.share_the_gpu()
 
     wanted, device = tuple(arguments.prefixes) or "", jax.devices()[0]
-    names = [name for name in (*_calls(), *_pairs()) if name.startswith(wanted)]
+    names = [name for name in (*jobs.calls(), *jobs.pairs()) if name.startswith(wanted)]
     if not names and not "planning".startswith(wanted):
         parser.error(f"no workload starts with {' or '.join(arguments.prefixes)}")
     results: dict[str, Any] = {
@@ -44,14 +42,14 @@ def main() -> None:
     peers: dict[str, dict[str, Any]] = {}
 
     def time_peers() -> None:
-        peers.update(_time_peers([name for name in names if name in _calls()]))
+        peers.update(_time_peers([name for name in names if name in jobs.calls()]))
 
-    measured = list(workers.each(_measure, names, first=time_peers))
+    measured = list(workers.each(jobs.ours, names, first=time_peers))
     results["rows"] = rows = [row for row in measured if "workload" in row]
     results["scaling"] = [row for row in measured if "workload" not in row]
     results["versions"] |= fetch.VERSIONS if peers else {}
     peerless = [row["workload"] for row in rows if row["workload"] not in peers]
-    peers |= dict(zip(peerless, workers.each(_stand_in, peerless), strict=True))
+    peers |= dict(zip(peerless, workers.each(jobs.stand_in, peerless), strict=True))
     for row in rows:
         row |= peers[row["workload"]]
     print(report.markdown(results))
@@ -68,33 +66,6 @@ def main() -> None:
         sys.exit(f"Further than {_MAX_ERROR} from the reference: {', '.join(wrong)}")
 
 
-@functools.cache
-def _calls() -> dict[str, Call]:
-    return workloads(Builder(shrink()))
-
-
-@functools.cache
-def _pairs() -> dict[str, scaling.Pair]:
-    return scaling.pairs(Builder(shrink()))
-
-
-def _measure(name: str) -> dict[str, Any]:
-    if name in _calls():
-        return {"workload": name, **measure.row(_calls()[name])}
-    pair = _pairs()[name]
-    base, grown = (measure.microseconds(call, pair.backend) for call in (pair.base, pair.grown))
-    row = {"name": name, "base_us": base, "grown_us": grown}
-    if pair.padded:
-        row["zeroing_us"] = measure.zeroing_microseconds(pair.base, pair.grown)
-    return row
-
-
-def _stand_in(name: str) -> dict[str, Any]:
-    if twin := cudnn.twin(_calls()[name]):
-        return {"peer": "cudnn", "peer_us": measure.microseconds(twin, "auto")}
-    return {"peer": "xla", "peer_us": measure.microseconds(_calls()[name], "xla")}
-
-
 def _time_peers(names: list[str]) -> dict[str, dict[str, Any]]:
     """They get their own process, since they replace modules and autotune."""
     if not names:
@@ -106,6 +77,7 @@ def _time_peers(names: list[str]) -> dict[str, dict[str, Any]]:
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         lines = (line for line in process.stdout or () if line.startswith("{"))
         rows = [json.loads(line) for line in tqdm(lines, "peers, which autotune first")]
+    print(*rows, sep="\n")
     if process.returncode:
         sys.exit("The peers failed; their error is above.")
     return {row["workload"]: row for row in rows}

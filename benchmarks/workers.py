@@ -1,6 +1,7 @@
 """Compiles in many processes, which take turns on the GPU."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -31,18 +32,25 @@ def share_the_gpu() -> None:
 def each(
     job: Callable[[str], Any], names: Sequence[str], first: Callable[[], None] = lambda: None
 ) -> Iterator[Any]:
-    """`job(name)` for every name. `first` has the GPU while the workers start and compile."""
-    if jax.default_backend() != "gpu":
+    """`job(name)` for every name. `first` has the GPU while the workers start and compile.
+
+    Each result is printed as it comes, so a later failure does not lose it.
+    """
+    pool, turn = _pool()
+    with turn:
+        results = pool.map(job, names)
         first()
-        yield from map(job, tqdm(names))
-        return
+    for name, result in zip(tqdm(names), results, strict=True):
+        tqdm.write(f"{name}: {result}")
+        yield result
+
+
+@functools.cache
+def _pool() -> tuple[ProcessPoolExecutor, Any]:
     context = multiprocessing.get_context("spawn")
-    turn, count = context.Lock(), min(os.cpu_count() or 1, _MOST_WORKERS, len(names) or 1)
-    with ProcessPoolExecutor(count, context, _join, (turn,)) as pool:
-        with turn:
-            results = pool.map(job, names)
-            first()
-        yield from tqdm(results, total=len(names))
+    count = min(os.cpu_count() or 1, _MOST_WORKERS) if jax.default_backend() == "gpu" else 1
+    turn = context.Lock()
+    return ProcessPoolExecutor(count, context, _join, (turn,)), turn
 
 
 def _join(turn: Any) -> None:

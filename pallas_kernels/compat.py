@@ -1,5 +1,6 @@
 """Everything that depends on the version of JAX, or on an optional package."""
 
+import dataclasses
 import functools
 import importlib
 from collections.abc import Iterator
@@ -52,3 +53,8 @@ def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
         yield equation
         for inner in core.jaxprs_in_params(equation.params):
             yield from equations(inner)
+
+
+def read_only(ref_type: Any) -> Any:
+    """Mosaic's `RefType`. JAX 0.12 refuses inline code that may write to a kernel's input."""
+    return dataclasses.replace(ref_type, write=False) if hasattr(ref_type, "write") else ref_type

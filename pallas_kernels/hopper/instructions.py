@@ -151,7 +151,7 @@ def copy_rows(strip: Ref, ref: Ref, row: Array, first: Array, count: Array) -> N
         return code
 
     at = shared_address(strip, SWIZZLED) + 128 * own + 16 * (piece ^ (own & 7))
-    assemble(write, ref, at, row + own, first + 8 * piece, count - own)
+    assemble(write, ref, at, row + own, first + 8 * piece, count - own, stores=True)
 
 
 def fence() -> None:

@@ -111,7 +111,7 @@ def zero_rows(ref: Ref, rows: tuple[Array, Array], first: Index, width: int) -> 
     def zero(row: Array, _: None) -> None:
         def some(i: Array, _: None) -> None:
             column = first + 8 * (i * LANES + numbers())
-            assemble(write, ref, row, column, jnp.int32(first + width))
+            assemble(write, ref, row, column, jnp.int32(first + width), stores=True)
 
         if compiling_kernel():
             lax.fori_loop(jnp.int32(0), cdiv(width, 8 * LANES), some, None)

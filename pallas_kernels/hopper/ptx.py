@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, nvvm
 
+from pallas_kernels.compat import read_only
 from pallas_kernels.hopper.launch import SWIZZLE
 from pallas_kernels.launch import Ref
 
@@ -28,11 +29,14 @@ def inline(emit: Callable[..., Any], types: list[Any], like: Any = None, layout:
     return plgpu.inline_mgpu(arg_types=tuple(types), return_type=result)(lambda _, *x: emit(*x))
 
 
-def assemble(write: Callable[..., str], *operands: Any, like: Any = None) -> Any:
+def assemble(
+    write: Callable[..., str], *operands: Any, like: Any = None, stores: bool = False
+) -> Any:
     """Runs the PTX of `write(the result's names, each operand's names)`.
 
     A scalar or a ref in global memory has one name, and a column or a tile a list, in the order of
-    `words`. The result is a scalar or a tile, with the shape and dtype of `like`.
+    `words`. The result is a scalar or a tile, with the shape and dtype of `like`. The refs are
+    only read, unless it `stores`.
     """
     count = 0 if like is None else like.shape[1] * like.dtype.itemsize // 8 if like.shape else 1
 
@@ -52,8 +56,8 @@ def assemble(write: Callable[..., str], *operands: Any, like: Any = None) -> Any
             return as_tile(results, like.dtype, like.shape[1])
         return _scalar(results[0], like.dtype)
 
-    layouts = SCALAR, COLUMN, TILE
-    types = [layouts[x.ndim] if isinstance(x, Array) else PLAIN for x in operands]
+    layouts, ref_type = (SCALAR, COLUMN, TILE), PLAIN if stores else read_only(PLAIN)
+    types = [layouts[x.ndim] if isinstance(x, Array) else ref_type for x in operands]
     return inline(emit, types, like, None if like is None else layouts[len(like.shape)])(*operands)
 
 

@@ -104,6 +104,14 @@ def test_auto_splits_the_keys_of_few_or_unbounded_latent_decodes():
         assert chosen_for(make.mla_decode(64, context=20000)) == "mosaic"
 
 
+@pytest.mark.mosaic
+def test_auto_takes_mosaic_for_recurrent_prefills():
+    make = Builder()
+    calls = make.ssd([99]), make.delta([99]), make.ssd([37]), make.delta([99], "softplus")
+    with tracing_for(H100):
+        assert [chosen_for(x) for x in calls] == ["mosaic", "mosaic", "pallas", "pallas"]
+
+
 @pytest.fixture
 def no_pallas_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)

@@ -1,0 +1,38 @@
+"""What the benchmark's workers do, given a name."""
+
+import functools
+from typing import Any
+
+from benchmarks import measure, scaling
+from benchmarks.calls import Call
+from benchmarks.peers import cudnn
+from benchmarks.workloads import Builder, shrink, workloads
+
+
+@functools.cache
+def calls() -> dict[str, Call]:
+    return workloads(Builder(shrink()))
+
+
+@functools.cache
+def pairs() -> dict[str, scaling.Pair]:
+    return scaling.pairs(Builder(shrink()))
+
+
+def ours(name: str) -> dict[str, Any]:
+    """A workload's row, or a pair's."""
+    if name in calls():
+        return {"workload": name, **measure.row(calls()[name])}
+    pair = pairs()[name]
+    base, grown = (measure.microseconds(call, pair.backend) for call in (pair.base, pair.grown))
+    row = {"name": name, "base_us": base, "grown_us": grown}
+    if pair.padded:
+        row["zeroing_us"] = measure.zeroing_microseconds(pair.base, pair.grown)
+    return row
+
+
+def stand_in(name: str) -> dict[str, Any]:
+    """The time to beat, for a workload that has no peer in torch."""
+    if twin := cudnn.twin(calls()[name]):
+        return {"peer": "cudnn", "peer_us": measure.microseconds(twin, "auto")}
+    return {"peer": "xla", "peer_us": measure.microseconds(calls()[name], "xla")}
