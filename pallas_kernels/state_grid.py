@@ -45,11 +45,11 @@ class StateGrid:
     def programs(self) -> int:
         return self.lanes * self.heads * self.blocks
 
-    def locate(self, program: Array) -> tuple[Array, Tile]:
+    def locate(self, program: Array, least_columns: int = 1) -> tuple[Array, Tile]:
         """A program's lane, and its tile of the state."""
         lane, rest = divide(program, self.heads * self.blocks)
         head, number = divide(rest, self.blocks)
-        columns = block(0, tile_size(self.columns), self.columns)
+        columns = block(0, tile_size(self.columns, least_columns), self.columns)
         return lane, (head, block(number, self.height, self.rows), columns)
 
     def for_each_request(self, lane: Array, batch: Batch, body: Callable[[Array], None]) -> None:

@@ -1,16 +1,18 @@
 """How a delta-rule prefill is cut into chunks, and what its first kernel leaves for its second."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 
 from pallas_kernels.batch import CHECKPOINT, CHECKPOINT_ALIGNMENT, Batch
 from pallas_kernels.delta.inputs import Inputs
 from pallas_kernels.launch import Ref
-from pallas_kernels.schedule import count_tiles, find_tile, first_tile
+from pallas_kernels.schedule import count_tiles, find_tile, first_tile, for_each, tile_lanes
 from pallas_kernels.tiles import Axis, divide, iota
 
 
@@ -20,9 +22,9 @@ class Prepared(NamedTuple):
     The arrays are `[heads, tokens, ...]`, so their size does not depend on how requests fall.
     """
 
-    solve: Ref  # Rows of (I + M)⁻¹·diag(β).
-    scores: Ref  # Rows of ⟨q̂ₜ, k̂ₛ⟩ for s ≤ t.
-    # q̂·exp Γ, k̂·exp Γ and k̂·exp(Γ_last − Γ). With a scalar gate, just the factors on q, k and k.
+    solve: Ref  # Rows of (I + M)⁻¹.
+    scores: Ref  # Rows of ⟨q̂ₜ, k̂ₛ⟩·βₛ for s ≤ t.
+    # q̂·exp Γ, k̂·exp Γ and β·k̂·exp(Γ_last − Γ); with a scalar gate, the factors on q, k and k.
     decayed: tuple[Ref, Ref, Ref]
     decay: Ref  # exp Γ_last, by item rather than by token.
 
@@ -66,6 +68,24 @@ class Chunking:
     def rows(self, first: Array, start: Array, end: Array) -> Axis:
         index = first + iota(self.size)
         return Axis(index, (index < end) & (index >= start) if self.shifts else index < end)
+
+    def lanes(self, batch: Batch, tokens: int) -> int:
+        return tile_lanes(pl.cdiv(tokens, self.size), batch.requests * self._spare)
+
+    def visit(
+        self, batch: Batch, tokens: int, lane: Array, body: Callable[[Array, Axis], None]
+    ) -> None:
+        """Calls `body(item, rows)` on this lane's share of the live requests' chunks."""
+
+        def run(item: Array) -> None:
+            request, number = self.find(batch, item)
+            start, end = batch.rows(request)
+            first = self.origin(batch, request) + number * self.size
+            wanted = batch.slots(request).live & (first < end)
+            pl.when(wanted)(lambda: body(item, self.rows(first, start, end)))
+
+        lanes, most = self.lanes(batch, tokens), self.capacity(batch, tokens)
+        for_each(lane, lanes, self.count(batch), run, most)
 
     def workspace(self, inputs: Inputs, batch: Batch) -> Prepared:
         tokens, heads, _ = inputs.v.shape

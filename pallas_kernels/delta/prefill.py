@@ -2,10 +2,11 @@
 
 With S₀ the state that enters a chunk, and the pieces of `Prepared`:
 
-    U = (I + M)⁻¹·diag(β)·(V − (k̂·exp Γ) S₀ᵀ)
-    O = scale·((q̂·exp Γ) S₀ᵀ + scores·U)
-    S = S₀·diag(exp Γ_last) + Uᵀ (k̂·exp(Γ_last − Γ))
+    E = (I + M)⁻¹·(V − (k̂·exp Γ) S₀ᵀ)
+    O = scale·((q̂·exp Γ) S₀ᵀ + scores·E)
+    S = S₀·diag(exp Γ_last) + Eᵀ (β·k̂·exp(Γ_last − Γ))
 
+A row of E is a token's error, v − S k̂.
 Rows of the state are independent, so a program takes one slice of them.
 """
 
@@ -14,7 +15,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 from jaxtyping import Float
 
@@ -23,22 +24,12 @@ from pallas_kernels.checkpoint import scan_and_store
 from pallas_kernels.delta.chunks import Chunking, Prepared
 from pallas_kernels.delta.inputs import Inputs, Rule
 from pallas_kernels.delta.prepare import prepare
+from pallas_kernels.delta.scan import Config, Scan, Step, scan_grid
 from pallas_kernels.device import current_device
 from pallas_kernels.launch import Ref, launch
 from pallas_kernels.maths import dot
-from pallas_kernels.schedule import count_lanes, fill_rows, for_each
-from pallas_kernels.state_grid import Tile
-from pallas_kernels.tiles import block, cdiv, div, divide, load, load_f32, store, tile_size
-
-_PROGRAMS_PER_CORE = 32
-
-
-@dataclasses.dataclass(frozen=True)
-class Config:
-    chunk: int
-    rows: int  # Of the state, in one program.
-    warps: int
-    stages: int
+from pallas_kernels.schedule import fill_rows, for_each
+from pallas_kernels.tiles import load, load_f32, store, tile_size
 
 
 def choose_config(inputs: Inputs, batch: Batch, rule: Rule) -> Config:
@@ -73,20 +64,22 @@ def prefill(
     rule: Rule,
 ) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "slots heads value_dim key_dim"]]:
     config = choose_config(inputs, batch, rule)
-    tokens = len(inputs.v)
-    _, heads, value_dim, key_dim = pool.shape
-    chunking = Chunking.of(batch, config.chunk)
-    height = tile_size(value_dim, 16, config.rows)
-    blocks = pl.cdiv(value_dim, height)
-    lanes = count_lanes(batch.requests, heads * blocks, _PROGRAMS_PER_CORE)
+    chunking, grid = Chunking.of(batch, config.chunk), scan_grid(pool, batch, config)
+    tokens, dtype = len(inputs.v), inputs.v.dtype
 
     def kernel(
         program: Array, inputs: Inputs, batch: Batch, prepared: Prepared, o: Ref, pool: Ref
     ) -> None:
-        lane, rest = divide(program, heads * blocks)
-        head, number = divide(rest, blocks)
-        dims = block(number, height, value_dim)
-        tile = (head, dims, block(0, tile_size(key_dim, 16), key_dim))
+        lane, tile = grid.locate(program, least_columns=16)
+        head, dims, _ = tile
+
+        def advance(step: Step, state: Array) -> Array:
+            entering = state.astype(dtype)
+            output = step.q.read(entering)
+            error = step.error(entering, load(inputs.v, step.rows, head, dims))
+            output += dot(error.astype(dtype), step.scores.T)
+            store(o, step.rows, head, dims, value=(rule.scale * output).astype(dtype).T)
+            return state * step.decay + step.k_last.write(error)
 
         def run(item: Array) -> None:
             request = batch.count - 1 - item  # Schedulers put the long requests last.
@@ -95,80 +88,23 @@ def prefill(
             @pl.when(slots.live)
             def _() -> None:
                 state = load_f32(pool, slots.source, *tile, where=slots.resumes)
-                scan = functools.partial(
-                    _scan, inputs, prepared, o, batch, request, tile, chunking, rule
-                )
-                scan_and_store(scan, state, (start, end), batch, request, pool, tile)
+                scan = Scan(inputs, prepared, batch, chunking, request, tile)
+                forwards = functools.partial(scan.run, advance)
+                scan_and_store(forwards, state, (start, end), batch, request, pool, tile)
 
             fill_rows(o, start, jnp.where(slots.live, start, end), head, dims)
 
-        for_each(lane, lanes, batch.count, run)
-        fill_rows(o, batch.tokens, tokens, head, dims, lane=lane, lanes=lanes)
+        for_each(lane, grid.lanes, batch.count, run)
+        fill_rows(o, batch.tokens, tokens, head, dims, lane=lane, lanes=grid.lanes)
 
     prepared = prepare(inputs, batch, chunking, rule)
     results = launch(
         kernel,
         name="delta_scan",
         inputs={"inputs": inputs, "batch": batch, "prepared": prepared},
-        outputs={"o": jax.ShapeDtypeStruct(inputs.v.shape, inputs.v.dtype), "pool": pool},
-        programs=lanes * heads * blocks,
+        outputs={"o": jax.ShapeDtypeStruct(inputs.v.shape, dtype), "pool": pool},
+        programs=grid.programs,
         warps=config.warps,
         stages=config.stages,
     )
     return results["o"], results["pool"]
-
-
-def _scan(
-    inputs: Inputs,
-    prepared: Prepared,
-    o: Ref,
-    batch: Batch,
-    request: Array,
-    tile: Tile,
-    chunking: Chunking,
-    rule: Rule,
-    state: Array,
-    span: tuple[Array, Array],
-) -> Array:
-    """Everything is transposed, so that the state is a left operand and stays in registers."""
-    head, dims, columns = tile
-    size, dtype = chunking.size, inputs.v.dtype
-    origin, first_item = chunking.origin(batch, request), chunking.first_item(batch, request)
-    first, stop = div(span[0] - origin, size), cdiv(span[1] - origin, size)
-    square = block(0, size, size)
-
-    def fetch(i: Array) -> list[Array]:
-        """The loads that Triton would not pipeline: the chunk's decay, and any scalar factors."""
-        if inputs.per_channel:
-            return [load(prepared.decay, head, first_item + i, columns, where=i < stop)]
-        rows = chunking.rows(origin + i * size, *span)
-        decay = load(prepared.decay, head, first_item + i, 0, where=i < stop)
-        return [decay, *(load(ref, head, rows) for ref in prepared.decayed)]
-
-    def advance(i: Array, carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
-        state, (decay, *factors) = carry
-        rows = chunking.rows(origin + i * size, *span)
-        following = fetch(i + 1)
-        if inputs.per_channel:
-            q, k, k_last = (load(ref, head, rows, columns) for ref in prepared.decayed)
-        else:
-            q, k = (load(ref, rows, inputs.key_head(head), columns) for ref in (inputs.q, inputs.k))
-            k_last = k
-        v = load(inputs.v, rows, head, dims)
-        solve, scores = (load(ref, head, rows, square) for ref in (prepared.solve, prepared.scores))
-
-        entering = state.astype(dtype)
-        recalled, output = dot(entering, k.T), dot(entering, q.T)
-        if factors:
-            output, recalled = output * factors[0][None, :], recalled * factors[1][None, :]
-        update = dot((v.T.astype(jnp.float32) - recalled).astype(dtype), solve.T)
-        output += dot(update.astype(dtype), scores.T)
-        store(o, rows, head, dims, value=(rule.scale * output).astype(dtype).T)
-        if factors and dtype == jnp.float16:  # A small key's factor would overflow the update.
-            k_last = (k * factors[2][:, None]).astype(dtype)
-        elif factors:
-            update *= factors[2][None, :]
-        return state * decay + dot(update.astype(dtype), k_last), following
-
-    state, _ = lax.fori_loop(first, stop, advance, (state, fetch(first)))
-    return state

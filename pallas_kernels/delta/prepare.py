@@ -1,24 +1,23 @@
 """The delta rule's first prefill kernel: the work on each chunk that needs no state.
 
 With Γ the chunk's running sum of g, and ⟨a, b⟩ₜₛ = Σ_c aₜ_c·bₛ_c·exp(Γₜ_c − Γₛ_c), it finds the
-scores ⟨q̂, k̂⟩ and solves for (I + M)⁻¹, where Mₜₛ = βₜ·⟨k̂, k̂⟩ₜₛ below the diagonal. Logs are base 2.
+scores ⟨q̂, k̂⟩ and solves for (I + M)⁻¹, where Mₜₛ = ⟨k̂, k̂⟩ₜₛ·βₛ below the diagonal. Logs are base 2.
 """
 
 import dataclasses
-import functools
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.typing import DTypeLike
 
 from pallas_kernels.batch import Batch
 from pallas_kernels.delta.chunks import Chunking, Prepared
 from pallas_kernels.delta.inputs import Inputs, Rule
+from pallas_kernels.delta.within import Chunk
 from pallas_kernels.launch import launch
-from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, dot, exp2
-from pallas_kernels.schedule import for_each, tile_lanes
-from pallas_kernels.tiles import Axis, block, divide, iota, load, load_f32, store, tile_size
+from pallas_kernels.maths import dot, exp2
+from pallas_kernels.schedule import for_each
+from pallas_kernels.tiles import Axis, block, divide, iota, load, store, tile_size
 
 _SAFE_TOKENS = 16  # A bounded gate's decay over so many, and its inverse, fit in bfloat16.
 _CHANNELS = 32  # Of a per-channel gate, at a time. More would spill registers.
@@ -28,29 +27,22 @@ def prepare(inputs: Inputs, batch: Batch, chunking: Chunking, rule: Rule) -> Pre
     tokens, heads, _ = inputs.v.shape
     # With a scalar gate, the value heads of one key head share its products, and one program.
     width = heads if inputs.per_channel else inputs.k.shape[1]
-    lanes = tile_lanes(pl.cdiv(tokens, chunking.size), batch.requests * (1 + chunking.shifts))
 
     def kernel(program: Array, inputs: Inputs, batch: Batch, out: Prepared) -> None:
         lane, head = divide(program, width)
 
-        def run(item: Array) -> None:
-            request, number = chunking.find(batch, item)
-            start, end = batch.rows(request)
-            first = chunking.origin(batch, request) + number * chunking.size
+        def run(item: Array, rows: Axis) -> None:
+            chunk = _Preparation(inputs, rule, item, rows, out)
+            (chunk.per_channel if inputs.per_channel else chunk.scalar)(head)
 
-            @pl.when(batch.slots(request).live & (first < end))
-            def _() -> None:
-                chunk = _Chunk(inputs, out, rule, item, chunking.rows(first, start, end))
-                (chunk.per_channel if inputs.per_channel else chunk.scalar)(head)
-
-        for_each(lane, lanes, chunking.count(batch), run, chunking.capacity(batch, tokens))
+        chunking.visit(batch, tokens, lane, run)
 
     results = launch(
         kernel,
         name="delta_prepare",
         inputs={"inputs": inputs, "batch": batch},
         outputs={"out": chunking.workspace(inputs, batch)},
-        programs=lanes * width,
+        programs=chunking.lanes(batch, tokens) * width,
         # With one warp, the many small products need no barriers. float32 needs more registers.
         warps=4 if inputs.v.dtype == jnp.float32 else 1,
         stages=3 if inputs.per_channel else 2,
@@ -59,45 +51,24 @@ def prepare(inputs: Inputs, batch: Batch, chunking: Chunking, rule: Rule) -> Pre
 
 
 @dataclasses.dataclass(frozen=True)
-class _Chunk:
-    """One chunk, inside the kernel. Absent rows get g = 0 and β = 0, which change nothing."""
-
-    inputs: Inputs
+class _Preparation(Chunk):
     out: Prepared
-    rule: Rule
-    item: Array
-    rows: Axis
-
-    @property
-    def size(self) -> int:
-        return len(self.rows.index)
-
-    @property
-    def pairs(self) -> tuple[Array, Array]:
-        """The indices t and s of a `[size, size]` matrix."""
-        t, s = (lax.broadcast_in_dim(iota(self.size), (self.size,) * 2, (d,)) for d in (0, 1))
-        return t, s
-
-    @property
-    def small(self) -> DTypeLike:
-        """The operand type for values of moderate size, where float16's precision is free."""
-        return jnp.float32 if self.inputs.v.dtype == jnp.float32 else jnp.float16
 
     def scalar(self, key_head: Array) -> None:
         inputs, (t, s) = self.inputs, self.pairs
         key_dim, per_key = inputs.k.shape[2], inputs.v.shape[1] // inputs.k.shape[1]
         columns = block(0, tile_size(key_dim, 16), key_dim)
         q, k = (load(x, self.rows, key_head, columns) for x in (inputs.q, inputs.k))
-        q_norm, k_norm = self._inverse_norm([q]), self._inverse_norm([k])
+        q_norm, k_norm = self.inverse_norm([q]), self.inverse_norm([k])
         qk = dot(q, k.T) * q_norm[:, None] * k_norm[None, :]
         kk = dot(k, k.T) * k_norm[:, None] * k_norm[None, :]
 
         def value_head(member: Array) -> None:
             head = key_head * per_key + member
-            beta = load_f32(inputs.beta, self.rows, head)
-            sums = jnp.cumsum(self._log2_decay(inputs.load_gate(self.rows, head, columns)))
+            beta = self.strength(head)
+            sums = jnp.cumsum(self.log2_decay(inputs.load_gate(self.rows, head, columns)))
             last = jnp.sum(jnp.where(iota(self.size) == self.size - 1, sums, 0))
-            factors = q_norm * exp2(sums), k_norm * exp2(sums), k_norm * exp2(last - sums)
+            factors = q_norm * exp2(sums), k_norm * exp2(sums), beta * k_norm * exp2(last - sums)
             for ref, factor in zip(self.out.decayed, factors, strict=True):
                 store(ref, head, self.rows, value=factor)
             store(self.out.decay, head, self.item, 0, value=exp2(last))
@@ -114,17 +85,18 @@ class _Chunk:
         qs, ks = (
             [load(x, self.rows, key_head, part) for part in parts] for x in (inputs.q, inputs.k)
         )
-        beta = load_f32(inputs.beta, self.rows, head)
-        q_norm, k_norm = self._inverse_norm(qs), self._inverse_norm(ks)
+        beta = self.strength(head)
+        q_norm, k_norm = self.inverse_norm(qs), self.inverse_norm(ks)
         products = self._one_anchor if rule.bounds_decay(inputs) else self._nested_anchors
 
         def add(i: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
             """Loading q and k again, from the cache, is cheaper than holding them."""
             part = block(i, width, key_dim)
             q, k = (load(x, self.rows, key_head, part) for x in (inputs.q, inputs.k))
-            g = self._log2_decay(inputs.load_gate(self.rows, head, part)).astype(self.small)
+            g = self.log2_decay(inputs.load_gate(self.rows, head, part)).astype(self.small)
             total = jnp.sum(g.astype(jnp.float32), axis=0)
             qk, kk, decayed = products(q * q_norm[:, None], k * k_norm[:, None], g, total, *sums)
+            decayed[2] *= beta[:, None]
             for ref, tile in zip(self.out.decayed, decayed, strict=True):
                 store(ref, head, self.rows, part, value=tile)
             store(self.out.decay, head, self.item, part, value=exp2(total))
@@ -164,47 +136,22 @@ class _Chunk:
             return exp2(dot(summed.astype(jnp.float32).astype(g.dtype), g))
 
         qk += jnp.where(t == s, jnp.sum(q * k, axis=1)[:, None], 0)
-        for half in _halves(self.size):
-            to_middle = decay(((t ^ s) < half) & ((t & half > 0) == (s <= t)))
+        for half in self.halves:
+            to_middle = decay(self.to_middle(t, s, half))
             q_half, k_half = ((x * to_middle).astype(dtype) for x in (q, k))
-            qk += jnp.where(self._parted(half), dot(q_half, k_half.T), 0)
-            kk += jnp.where(self._parted(half), dot(k_half, k_half.T), 0)
+            qk += jnp.where(self.parted(half), dot(q_half, k_half.T), 0)
+            kk += jnp.where(self.parted(half), dot(k_half, k_half.T), 0)
         from_start = decay(s <= t)
         return qk, kk, [q * from_start, k * from_start, k * decay(s > t)]
 
-    def _finish(self, head: Array, raw_beta: Array, qk: Array, kk: Array) -> None:
+    def _finish(self, head: Array, beta: Array, qk: Array, kk: Array) -> None:
         """Inverts I + M by doubling blocks. A power series would cancel on near-equal keys."""
         t, s = self.pairs
-        beta = jnp.where(self._valid, self.rule.strength(raw_beta), 0)
-        m = beta[:, None] * kk
-        inverse = jnp.where(t == s, 1, jnp.where(self._parted(1), -m, 0))
-        for half in _halves(self.size)[1:]:
-            known, corner = inverse.astype(self.small), jnp.where(self._parted(half), m, 0)
+        m, scores = kk * beta[None, :], jnp.where(t >= s, qk * beta[None, :], 0)
+        inverse = jnp.where(t == s, 1, jnp.where(self.parted(1), -m, 0))
+        for half in self.halves[1:]:
+            known, corner = inverse.astype(self.small), jnp.where(self.parted(half), m, 0)
             inverse -= dot(dot(known, corner.astype(self.small)).astype(self.small), known)
         columns = block(0, self.size, self.size)
-        store(self.out.solve, head, self.rows, columns, value=inverse * beta[None, :])
-        store(self.out.scores, head, self.rows, columns, value=jnp.where(t >= s, qk, 0))
-
-    @property
-    def _valid(self) -> Array:
-        assert self.rows.valid is not None
-        return self.rows.valid
-
-    def _parted(self, half: int) -> Array:
-        """The pairs with s in the first half, and t in the second, of one block of 2·half."""
-        t, s = self.pairs
-        return (t > s) & ((t ^ s) >= half) & ((t ^ s) < 2 * half)
-
-    def _inverse_norm(self, parts: list[Array]) -> Array:
-        squares = (jnp.square(part.astype(jnp.float32)) for part in parts)
-        return self.rule.inverse_norm(jnp.sum(functools.reduce(jnp.add, squares), axis=1))
-
-    def _log2_decay(self, gate: tuple[Array, Array | None, Array | None]) -> Array:
-        g = LOG2_E * self.rule.log_decay(*gate)
-        if self.rule.lower_bound is None:
-            g = jnp.where(g < LOG2_DECAY_FLOOR, LOG2_DECAY_FLOOR, g)
-        return jnp.where(self._valid if g.ndim == 1 else self._valid[:, None], g, 0)
-
-
-def _halves(size: int) -> list[int]:
-    return [1 << i for i in range(size.bit_length() - 1)]
+        store(self.out.solve, head, self.rows, columns, value=inverse)
+        store(self.out.scores, head, self.rows, columns, value=scores)

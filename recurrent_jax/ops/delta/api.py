@@ -3,6 +3,7 @@
 from jax import Array
 from jaxtyping import Float
 
+from pallas_kernels.delta.backward import backward
 from pallas_kernels.delta.inputs import LEAST_BOUND, MAX_KEY_DIM, Inputs, Rule
 from pallas_kernels.delta.prefill import prefill
 from pallas_kernels.delta.step import load_token
@@ -13,6 +14,7 @@ from recurrent_jax.ops.dispatch import Backend
 from recurrent_jax.ops.recurrence.commit import Records
 from recurrent_jax.ops.recurrence.family import Family
 from recurrent_jax.ops.sequence import AxisName
+from recurrent_jax.ops.transforms import Backward
 from recurrent_jax.plans.plan import Plan
 
 
@@ -278,4 +280,5 @@ _FAMILY = Family(
     prefill=prefill,
     across=formulas.across,
     limits=_limits,
+    backward=Backward(backward, lambda inputs, *_: _limits(inputs)),
 )

@@ -1,0 +1,128 @@
+"""The loop over a request's prepared chunks, in either direction, on one slice of its state.
+
+Everything is transposed, so that the state is a left operand and stays in registers.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.batch import Batch
+from pallas_kernels.delta.chunks import Chunking, Prepared
+from pallas_kernels.delta.inputs import Inputs
+from pallas_kernels.maths import dot
+from pallas_kernels.schedule import count_lanes
+from pallas_kernels.state_grid import StateGrid, Tile
+from pallas_kernels.tiles import Axis, block, cdiv, div, load, tile_size
+
+_PROGRAMS_PER_CORE = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    chunk: int
+    rows: int  # Of the state, in one program.
+    warps: int
+    stages: int
+
+
+def scan_grid(states: Array, batch: Batch, config: Config) -> StateGrid:
+    _, heads, value_dim, key_dim = states.shape
+    height = tile_size(value_dim, 16, config.rows)
+    lanes = count_lanes(batch.requests, heads * pl.cdiv(value_dim, height), _PROGRAMS_PER_CORE)
+    return StateGrid(heads, value_dim, key_dim, height, lanes, config.warps)
+
+
+class Keys(NamedTuple):
+    """A chunk's decayed queries or keys: a tile, times a factor for each token if there is one."""
+
+    tile: Array
+    factor: Array | None = None
+
+    def read(self, state: Array) -> Array:
+        """state·keysᵀ."""
+        product = dot(state, self.tile.T)
+        return product if self.factor is None else product * self.factor[None, :]
+
+    def write(self, values: Array) -> Array:
+        """values·keys, for float32 values with a column for each token."""
+        tile, dtype = self.tile, self.tile.dtype
+        if self.factor is not None and dtype == jnp.float16:
+            tile = (tile * self.factor[:, None]).astype(dtype)  # A small key's factor is huge.
+        elif self.factor is not None:
+            values *= self.factor[None, :]
+        return dot(values.astype(dtype), tile)
+
+
+class Step(NamedTuple):
+    """One chunk of `Prepared`, loaded. The compiler drops what a kernel does not use."""
+
+    number: Array  # Within its request.
+    rows: Axis
+    q: Keys
+    k: Keys
+    k_last: Keys
+    solve: Array
+    scores: Array
+    decay: Array
+
+    def error(self, entering: Array, v: Array) -> Array:
+        """Eᵀ, from the state that enters the chunk."""
+        return dot((v.T.astype(jnp.float32) - self.k.read(entering)).astype(v.dtype), self.solve.T)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scan:
+    inputs: Inputs
+    prepared: Prepared
+    batch: Batch
+    chunking: Chunking
+    request: Array
+    tile: Tile
+
+    def run(
+        self,
+        advance: Callable[[Step, Array], Array],
+        state: Array,
+        span: tuple[Array, Array],
+        *,
+        backwards: bool = False,
+    ) -> Array:
+        """Passes the state through `advance` for each chunk of a span of rows."""
+        inputs, prepared, chunking = self.inputs, self.prepared, self.chunking
+        (head, _, columns), size = self.tile, chunking.size
+        origin = chunking.origin(self.batch, self.request)
+        first_item = chunking.first_item(self.batch, self.request)
+        first, stop = div(span[0] - origin, size), cdiv(span[1] - origin, size)
+        square = block(0, size, size)
+
+        def locate(turn: Array) -> tuple[Array, Axis]:
+            number = jnp.maximum(first + stop - 1 - turn, first) if backwards else turn
+            return number, chunking.rows(origin + number * size, *span)
+
+        def fetch(turn: Array) -> list[Array]:
+            """The loads that Triton would not pipeline: the decay, and any scalar factors."""
+            number, rows = locate(turn)
+            channels = columns if inputs.per_channel else 0
+            decay = load(prepared.decay, head, first_item + number, channels, where=turn < stop)
+            factors = () if inputs.per_channel else prepared.decayed
+            return [decay, *(load(ref, head, rows) for ref in factors)]
+
+        def step(turn: Array, carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+            state, (decay, *factors) = carry
+            (number, rows), following = locate(turn), fetch(turn + 1)
+            if inputs.per_channel:
+                q, k, k_last = (Keys(load(ref, head, rows, columns)) for ref in prepared.decayed)
+            else:
+                key_head = inputs.key_head(head)
+                raw_q, raw_k = (load(ref, rows, key_head, columns) for ref in (inputs.q, inputs.k))
+                q, k, k_last = map(Keys, (raw_q, raw_k, raw_k), factors)
+            solve, scores = (load(x, head, rows, square) for x in (prepared.solve, prepared.scores))
+            return advance(Step(number, rows, q, k, k_last, solve, scores, decay), state), following
+
+        state, _ = lax.fori_loop(first, stop, step, (state, fetch(first)))
+        return state

@@ -1,0 +1,80 @@
+"""One chunk of the delta rule, as the kernels that take chunks side by side see it."""
+
+import dataclasses
+import functools
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from pallas_kernels.delta.inputs import Inputs, Rule
+from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E
+from pallas_kernels.tiles import Axis, iota, load_f32
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    """Absent rows get g = 0 and β = 0, which change nothing."""
+
+    inputs: Inputs
+    rule: Rule
+    item: Array
+    rows: Axis
+
+    @property
+    def size(self) -> int:
+        return len(self.rows.index)
+
+    @property
+    def valid(self) -> Array:
+        assert self.rows.valid is not None
+        return self.rows.valid
+
+    @property
+    def pairs(self) -> tuple[Array, Array]:
+        return square_indices(self.size)
+
+    @property
+    def halves(self) -> list[int]:
+        """1, 2, 4, …: the sizes of the halves into which the chunk is cut, and cut again."""
+        return [1 << i for i in range(self.size.bit_length() - 1)]
+
+    @property
+    def small(self) -> DTypeLike:
+        """The operand type for values of moderate size, where float16's precision is free."""
+        return jnp.float32 if self.inputs.v.dtype == jnp.float32 else jnp.float16
+
+    def apart(self, half: int) -> Array:
+        """The pairs with one token in each half of one block of 2·half."""
+        t, s = self.pairs
+        return ((t ^ s) >= half) & ((t ^ s) < 2 * half)
+
+    def parted(self, half: int) -> Array:
+        """Those of them with s < t."""
+        t, s = self.pairs
+        return (t > s) & self.apart(half)
+
+    @staticmethod
+    def to_middle(t: Array, s: Array, half: int) -> Array:
+        """Whether gₛ is in the decay between token t and the middle of its block of 2·half."""
+        return ((t ^ s) < half) & ((t & half > 0) == (s <= t))
+
+    def inverse_norm(self, parts: list[Array]) -> Array:
+        squares = (jnp.square(part.astype(jnp.float32)) for part in parts)
+        return self.rule.inverse_norm(jnp.sum(functools.reduce(jnp.add, squares), axis=1))
+
+    def log2_decay(self, gate: tuple[Array, Array | None, Array | None]) -> Array:
+        g = LOG2_E * self.rule.log_decay(*gate)
+        if self.rule.lower_bound is None:
+            g = jnp.where(g < LOG2_DECAY_FLOOR, LOG2_DECAY_FLOOR, g)
+        return jnp.where(self.valid if g.ndim == 1 else self.valid[:, None], g, 0)
+
+    def strength(self, head: Array) -> Array:
+        beta = self.rule.strength(load_f32(self.inputs.beta, self.rows, head))
+        return jnp.where(self.valid, beta, 0)
+
+
+def square_indices(size: int) -> tuple[Array, Array]:
+    """The row and the column of each entry of a `[size, size]` matrix."""
+    row, column = (lax.broadcast_in_dim(iota(size), (size, size), (d,)) for d in (0, 1))
+    return row, column
