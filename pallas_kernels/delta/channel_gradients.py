@@ -10,11 +10,11 @@ Tiles are `[channels, tokens]`. They are left operands, and stay in registers.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.batch import Batch
@@ -28,10 +28,11 @@ from pallas_kernels.delta.blocks import (
 )
 from pallas_kernels.delta.chunks import Chunking
 from pallas_kernels.delta.inputs import Inputs, Rule
-from pallas_kernels.launch import launch
-from pallas_kernels.maths import dot, exp2, sigmoid
+from pallas_kernels.delta.within import halves, small_dtype, to_middle
+from pallas_kernels.launch import Ref, launch
+from pallas_kernels.maths import dot, exp2, fma, sigmoid
 from pallas_kernels.schedule import fill_rows
-from pallas_kernels.tiles import Axis, block, divide, iota, load, store, tile_size
+from pallas_kernels.tiles import Axis, all_of, block, divide, iota, load, store, tile_size
 
 
 def channel_gradients(
@@ -42,11 +43,18 @@ def channel_gradients(
     blocks = Chunking(config.tokens, shifts=False)
     lanes = blocks.lanes(batch, tokens)
 
-    def kernel(program: Array, inputs: Inputs, batch: Batch, swept: Swept, out: Inputs) -> None:
+    def kernel(
+        program: Array,
+        inputs: Inputs,
+        batch: Batch,
+        swept: Swept,
+        tables: tuple[Ref, Ref],
+        out: Inputs,
+    ) -> None:
         lane, head = divide(program, heads)
 
         def run(item: Array, rows: Axis) -> None:
-            _Gradients(inputs, rule, item, rows, swept, config).store(out, head)
+            _Gradients(inputs, rule, item, rows, swept, config, out, head).store(tables)
 
         blocks.visit(batch, tokens, lane, run)
         columns = block(0, tile_size(key_dim), key_dim)
@@ -67,10 +75,12 @@ def channel_gradients(
         "A_log": None if inputs.A_log is None else sums,
         "dt_bias": None if inputs.dt_bias is None else sums,
     }
+    dtypes = small_dtype(inputs), inputs.v.dtype
+    tables = tuple(jnp.asarray(_spans(config.tokens).astype(dtype)) for dtype in dtypes)
     out: Inputs = launch(
         kernel,
         name="delta_channel_gradients",
-        inputs={"inputs": inputs, "batch": batch, "swept": swept},
+        inputs={"inputs": inputs, "batch": batch, "swept": swept, "tables": tables},
         outputs={"out": inputs._replace(**wanted)},
         programs=lanes * heads,
         warps=config.warps,
@@ -93,119 +103,136 @@ class _Roles(NamedTuple):
     writer: Array  # β·k̂, where it writes.
 
 
+def _spans(size: int) -> np.ndarray:
+    """Whether gₛ is in token t's decay: from the start, to the end, and to each middle."""
+    t, s = np.indices((size, size))
+    return np.stack([s <= t, s > t, *(to_middle(t, s, half) for half in halves(size))])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Span:
+    """One matrix of `_spans`, in the operand types of g and of the cotangents."""
+
+    of_g: Array
+    of_cotangents: Array
+
+    def decay(self, g: Array) -> Array:
+        return exp2(dot(g, self.of_g.T))
+
+    def pull(self, d_sums: Array) -> Array:
+        return dot(d_sums.astype(self.of_cotangents.dtype), self.of_cotangents)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Gradients(Block):
-    def store(self, out: Inputs, head: Array) -> None:
-        inputs, dtype, (t, s) = self.inputs, self.inputs.v.dtype, self.pairs
+    out: Inputs
+    head: Array
+
+    def store(self, tables: tuple[Ref, Ref]) -> None:
+        inputs, head, dtype, (t, s) = self.inputs, self.head, self.inputs.v.dtype, self.pairs
         key_head, beta = inputs.key_head(head), self.strength(head)[None, :]
         q_norm, k_norm = (
             self.inverse_norm(self.load_parts(x, key_head))[None, :] for x in (inputs.q, inputs.k)
         )
-        over_values = self.over_values(head)
+        over_values, square = self.over_values(head), block(0, self.size, self.size)
+        from_start, to_end, *to_middles = (
+            _Span(*(load(ref, i, square, square) for ref in tables))
+            for i in range(tables[0].shape[0])
+        )
 
         # The cotangents of each pair's two scores, mirrored so that one product serves both tokens.
         d_qk, d_kk = over_values(lambda x: [dot(x.d_output, x.error.T), dot(x.d_v, x.error.T)])
         d_own = self.rule.scale * diagonal(d_qk)[None, :]
         lower = (self.rule.scale * d_qk).astype(dtype), (-d_kk).astype(dtype)
         mirrored = [jnp.where(t > s, x, x.T) for x in lower]
-        halvings = {
-            half: [jnp.where(self.apart(half), x, 0) for x in mirrored] for half in self.halves
-        }
+        halvings = [
+            (half, span, [jnp.where(self.apart(half), x, 0) for x in mirrored])
+            for half, span in zip(halves(self.size), to_middles, strict=True)
+        ]
 
         def add(number: Array, carry: tuple[list[Array], list[Array], Array]) -> object:
             part = self.part(number)
             q, k = (load(x, self.rows, key_head, part).T for x in (inputs.q, inputs.k))
             units = _Roles(q * q_norm, k * k_norm, k * k_norm * beta)
-            gate = inputs.load_gate(self.rows, head, part)
-            g = self.log2_decay(gate)
-            narrow = g.astype(self.small).T
-            products = over_values(functools.partial(self._with_states, head, part))
-            d, d_g = self._through_states(units, narrow, *products)
-            d = _Roles(d.q + d_own * units.writer, d.reader, d.writer + d_own * units.q)
-            for half, matrices in halvings.items():
-                d, d_g = self._across_halves(units, narrow, half, matrices, d, d_g)
-            self._store_gate(out, head, part, gate, g, d_g.T)
+            g = self.log2_decay(self._gate(part), axis=1).astype(self.small)
+            products = over_values(functools.partial(self._with_states, part))
+            d, d_g = self._through_states(units, g, from_start, to_end, products)
+            d = _Roles(fma(d_own, units.writer, d.q), d.reader, fma(d_own, units.q, d.writer))
+            for halving in halvings:
+                d, d_g = self._across_halves(units, g, *halving, d, d_g)
+            self._store_gate(part, d_g)
             # The norms' gradients need every part, so the parts queue up in registers.
             d_qs, d_ks, d_beta = carry
-            d_q, d_k = d.q.T, (d.reader + beta * d.writer).T
+            d_q, d_k = d.q.astype(dtype), fma(beta, d.writer, d.reader).astype(dtype)
             d_beta += jnp.sum(units.reader * d.writer, axis=0)
             return [*d_qs[1:], d_q], [*d_ks[1:], d_k], d_beta
 
-        queue = [jnp.zeros((self.size, len(part.index)), jnp.float32) for part in self.parts]
+        queue = [jnp.zeros((len(part.index), self.size), dtype) for part in self.parts]
         start = queue, queue, jnp.zeros(self.size, jnp.float32)
-        d_qs, d_ks, d_beta = lax.fori_loop(jnp.int32(0), jnp.int32(len(queue)), add, start)
-        self.store_through_norm(out.q, head, self.load_parts(inputs.q, key_head), d_qs)
-        self.store_through_norm(out.k, head, self.load_parts(inputs.k, key_head), d_ks)
-        store(out.beta, self.rows, head, value=d_beta)
+        *d_units, d_beta = lax.fori_loop(jnp.int32(0), jnp.int32(len(queue)), add, start)
+        for ref, raw, parts in zip(self.out[:2], inputs[:2], d_units, strict=True):
+            self.store_through_norm(ref, head, self.load_parts(raw, key_head), [x.T for x in parts])
+        store(self.out.beta, self.rows, head, value=d_beta)
 
-    def _with_states(self, head: Array, part: Axis, x: Values) -> list[Array]:
-        entering, d_leaving = self.states(head, x.dims, part)
+    def _gate(self, part: Axis) -> tuple[Array, Array | None, Array | None]:
+        raw, a_log, bias = self.inputs.load_gate(self.rows, self.head, part)
+        return raw.T, a_log, None if bias is None else bias[:, None]
+
+    def _with_states(self, part: Axis, x: Values) -> list[Array]:
+        entering, d_leaving = self.states(self.head, x.dims, part)
         pairs = (entering, x.d_output), (entering, x.d_v), (d_leaving, x.error)
         return [column_products(entering, d_leaving), *(dot(a.T, b.T) for a, b in pairs)]
 
     def _through_states(
+        self, units: _Roles, g: Array, from_start: _Span, to_end: _Span, products: list[Array]
+    ) -> tuple[_Roles, Array]:
+        """The gradients from reading S, from writing the state that leaves, and from carrying S."""
+        carried, of_q, of_reader, of_writer = products
+        before, after = from_start.decay(g), to_end.decay(g)
+        d = _Roles(self.rule.scale * of_q * before, -of_reader * before, of_writer * after)
+        d_g = (carried * exp2(jnp.sum(g.astype(jnp.float32), axis=1)))[:, None]
+        d_g += from_start.pull(fma(units.q, d.q, units.reader * d.reader))
+        return d, d_g + to_end.pull(units.writer * d.writer)
+
+    def _across_halves(
         self,
         units: _Roles,
         g: Array,
-        carried: Array,
-        of_q: Array,
-        of_reader: Array,
-        of_writer: Array,
-    ) -> tuple[_Roles, Array]:
-        """The gradients from reading S, from writing the state that leaves, and from carrying S."""
-        from_start, pull_start = self._decay(g, lambda t, s: s <= t)
-        to_end, pull_end = self._decay(g, lambda t, s: s > t)
-        d = _Roles(self.rule.scale * of_q * from_start, -of_reader * from_start, of_writer * to_end)
-        d_g = (carried * exp2(jnp.sum(g.astype(jnp.float32), axis=1)))[:, None]
-        d_g += pull_start(units.q * d.q + units.reader * d.reader)
-        return d, d_g + pull_end(units.writer * d.writer)
-
-    def _across_halves(
-        self, units: _Roles, g: Array, half: int, matrices: list[Array], d: _Roles, d_g: Array
+        half: int,
+        span: _Span,
+        matrices: list[Array],
+        d: _Roles,
+        d_g: Array,
     ) -> tuple[_Roles, Array]:
         """Adds the gradients from the writes in one half that the next half reads."""
-        decay, pull = self._decay(g, functools.partial(self.to_middle, half=half))
-        reads = (iota(self.size) & half > 0)[None, :]
+        decay, reads = span.decay(g), (iota(self.size) & half > 0)[None, :]
         q, k = (decay * jnp.where(reads, x, units.writer) for x in (units.q, units.reader))
         of_q, of_k = (dot(x.astype(m.dtype), m) for x, m in zip((q, k), matrices, strict=True))
         d = _Roles(
-            jnp.where(reads, d.q + decay * of_q, d.q),
-            jnp.where(reads, d.reader + decay * of_k, d.reader),
-            jnp.where(reads, d.writer, d.writer + decay * (of_q + of_k)),
+            jnp.where(reads, fma(decay, of_q, d.q), d.q),
+            jnp.where(reads, fma(decay, of_k, d.reader), d.reader),
+            jnp.where(reads, d.writer, fma(decay, of_q + of_k, d.writer)),
         )
-        return d, d_g + pull(q * of_q + k * of_k)
+        return d, d_g + span.pull(fma(q, of_q, k * of_k))
 
-    def _decay(
-        self, g: Array, includes: Callable[[Array, Array], Array]
-    ) -> tuple[Array, Callable[[Array], Array]]:
-        """For each t, exp Σ gₛ over the s it includes; and the transpose of that sum."""
-        (row, column), dtype = self.pairs, self.inputs.v.dtype
-        decay = exp2(dot(g, includes(column, row).astype(jnp.float32).astype(g.dtype)))
-        spread = includes(row, column).astype(jnp.float32).astype(dtype)
-        return decay, lambda d_sum: dot(d_sum.astype(dtype), spread)
-
-    def _store_gate(
-        self,
-        out: Inputs,
-        head: Array,
-        part: Axis,
-        gate: tuple[Array, Array | None, Array | None],
-        log2_g: Array,
-        d_g: Array,
-    ) -> None:
+    def _store_gate(self, part: Axis, d_g: Array) -> None:
         """Takes g's gradient back through `Rule.log_decay`."""
-        (raw, a_log, bias), bound = gate, self.rule.lower_bound
-        d_raw = d_g = jnp.where(self.valid[:, None], d_g, 0)
+        (raw, a_log, bias), bound = (gate := self._gate(part)), self.rule.lower_bound
+        d_raw = d_g = jnp.where(self.valid[None, :], d_g, 0)
         if self.rule.activate_gate:
             raw = raw if bias is None else raw + bias
             rate = 1.0 if a_log is None else jnp.exp(a_log)
             if bound is None:
-                d_raw, d_a_log = -rate * sigmoid(raw) * d_g, math.log(2) * log2_g * d_g
+                d_raw = -rate * sigmoid(raw) * d_g
+                d_a_log = math.log(2) * self.log2_decay(gate, axis=1) * d_g
             else:
                 level = sigmoid(rate * raw)
                 d_raw = bound * rate * level * (1 - level) * d_g
                 d_a_log = raw * d_raw
-            for ref, terms in ((out.A_log, d_a_log), (out.dt_bias, d_raw)):
+            for ref, terms in ((self.out.A_log, d_a_log), (self.out.dt_bias, d_raw)):
                 if ref is not None:
-                    store(ref, self.item, head, part, value=jnp.sum(terms, axis=0))
-        store(out.gate, self.rows, head, part, value=d_raw)
+                    store(ref, self.item, self.head, part, value=jnp.sum(terms, axis=1))
+        # Transposing the indices is free. Triton would repeat all that led to a transposed value.
+        channels, tokens = jnp.broadcast_arrays(part.index[:, None], self.rows.index[None, :])
+        valid = all_of(self.valid[None, :], None if part.valid is None else part.valid[:, None])
+        store(self.out.gate, Axis(tokens), self.head, channels, value=d_raw, where=valid)

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.batch import Batch
 from pallas_kernels.delta.chunks import Chunking, Prepared
 from pallas_kernels.delta.inputs import Inputs, Rule
-from pallas_kernels.delta.within import Chunk
+from pallas_kernels.delta.within import Chunk, halves, to_middle
 from pallas_kernels.launch import launch
 from pallas_kernels.maths import dot, exp2
 from pallas_kernels.schedule import for_each
@@ -136,9 +136,9 @@ class _Preparation(Chunk):
             return exp2(dot(summed.astype(jnp.float32).astype(g.dtype), g))
 
         qk += jnp.where(t == s, jnp.sum(q * k, axis=1)[:, None], 0)
-        for half in self.halves:
-            to_middle = decay(self.to_middle(t, s, half))
-            q_half, k_half = ((x * to_middle).astype(dtype) for x in (q, k))
+        for half in halves(self.size):
+            factor = decay(to_middle(t, s, half))
+            q_half, k_half = ((x * factor).astype(dtype) for x in (q, k))
             qk += jnp.where(self.parted(half), dot(q_half, k_half.T), 0)
             kk += jnp.where(self.parted(half), dot(k_half, k_half.T), 0)
         from_start = decay(s <= t)
@@ -149,7 +149,7 @@ class _Preparation(Chunk):
         t, s = self.pairs
         m, scores = kk * beta[None, :], jnp.where(t >= s, qk * beta[None, :], 0)
         inverse = jnp.where(t == s, 1, jnp.where(self.parted(1), -m, 0))
-        for half in self.halves[1:]:
+        for half in halves(self.size)[1:]:
             known, corner = inverse.astype(self.small), jnp.where(self.parted(half), m, 0)
             inverse -= dot(dot(known, corner.astype(self.small)).astype(self.small), known)
         columns = block(0, self.size, self.size)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -35,14 +36,8 @@ class Chunk:
         return square_indices(self.size)
 
     @property
-    def halves(self) -> list[int]:
-        """1, 2, 4, …: the sizes of the halves into which the chunk is cut, and cut again."""
-        return [1 << i for i in range(self.size.bit_length() - 1)]
-
-    @property
     def small(self) -> DTypeLike:
-        """The operand type for values of moderate size, where float16's precision is free."""
-        return jnp.float32 if self.inputs.v.dtype == jnp.float32 else jnp.float16
+        return small_dtype(self.inputs)
 
     def apart(self, half: int) -> Array:
         """The pairs with one token in each half of one block of 2·half."""
@@ -54,20 +49,16 @@ class Chunk:
         t, s = self.pairs
         return (t > s) & self.apart(half)
 
-    @staticmethod
-    def to_middle(t: Array, s: Array, half: int) -> Array:
-        """Whether gₛ is in the decay between token t and the middle of its block of 2·half."""
-        return ((t ^ s) < half) & ((t & half > 0) == (s <= t))
-
     def inverse_norm(self, parts: list[Array]) -> Array:
         squares = (jnp.square(part.astype(jnp.float32)) for part in parts)
         return self.rule.inverse_norm(jnp.sum(functools.reduce(jnp.add, squares), axis=1))
 
-    def log2_decay(self, gate: tuple[Array, Array | None, Array | None]) -> Array:
+    def log2_decay(self, gate: tuple[Array, Array | None, Array | None], axis: int = 0) -> Array:
+        """g in base 2, from a gate whose tokens lie along `axis`."""
         g = LOG2_E * self.rule.log_decay(*gate)
         if self.rule.lower_bound is None:
             g = jnp.where(g < LOG2_DECAY_FLOOR, LOG2_DECAY_FLOOR, g)
-        return jnp.where(self.valid if g.ndim == 1 else self.valid[:, None], g, 0)
+        return jnp.where(lax.broadcast_in_dim(self.valid, g.shape, (axis,)), g, 0)
 
     def strength(self, head: Array) -> Array:
         beta = self.rule.strength(load_f32(self.inputs.beta, self.rows, head))
@@ -78,3 +69,18 @@ def square_indices(size: int) -> tuple[Array, Array]:
     """The row and the column of each entry of a `[size, size]` matrix."""
     row, column = (lax.broadcast_in_dim(iota(size), (size, size), (d,)) for d in (0, 1))
     return row, column
+
+
+def small_dtype(inputs: Inputs) -> DTypeLike:
+    """The operand type for values of moderate size, where float16's precision is free."""
+    return jnp.float32 if inputs.v.dtype == jnp.float32 else jnp.float16
+
+
+def halves(size: int) -> list[int]:
+    """1, 2, 4, …: the sizes of the halves into which a chunk is cut, and cut again."""
+    return [1 << i for i in range(size.bit_length() - 1)]
+
+
+def to_middle(t: Any, s: Any, half: int) -> Any:
+    """Whether gₛ is in the decay between token t and the middle of its block of 2·half."""
+    return ((t ^ s) < half) & ((t & half > 0) == (s <= t))
