@@ -6,7 +6,7 @@ import itertools
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import jax
@@ -38,7 +38,10 @@ _warned: set[str] = set()
 
 
 class FallbackWarning(UserWarning):
-    """On an NVIDIA GPU, `backend="auto"` found no kernel for a call and took `"xla"`."""
+    """On an NVIDIA GPU, `backend="auto"` found no kernel for a call and took `"xla"`.
+
+    Or a call ran on a kernel, and its op's backward kernels could not take its derivative.
+    """
 
 
 class Hopper(NamedTuple):
@@ -85,13 +88,14 @@ class Op:
                 backend = self._choose(arrays, options)
             elif reason := self._obstacle(backend, arrays, options):
                 raise NotImplementedError(f"{self._name} cannot run on {backend!r}: {reason}")
-            return self._jitted(backend, self._is_fused(backend, arrays), **options)(*arrays)
+            unfused = self._backward_obstacle(backend, arrays)
+            return self._jitted(backend, unfused, **options)(*arrays)
 
-    def _is_fused(self, backend: str, arrays: tuple[Any, ...]) -> bool:
-        """Whether the call's derivative would come from the backward kernels."""
-        if self._backward is None or backend in _PORTABLE or self._obstacle("pallas", arrays, {}):
-            return False
-        return self._backward.limits(*arrays) is None
+    def _backward_obstacle(self, backend: str, arrays: tuple[Any, ...]) -> str | None:
+        """Why backward kernels that would serve this backend cannot take the call."""
+        if self._backward is None or backend in _PORTABLE:
+            return None
+        return self._obstacle("pallas", arrays, {}) or self._backward.limits(*arrays)
 
     def _choose(self, arrays: tuple[Any, ...], options: Mapping[str, Any]) -> str:
         if not current_device().is_nvidia:
@@ -103,10 +107,7 @@ class Op:
             if (reason := self._obstacle(backend, arrays, options)) is None:
                 return backend
             reasons.append(f"{backend}: {reason}")
-        message = f"{self._name} runs on 'xla', which is slower ({'; '.join(reasons)})"
-        if message not in _warned:
-            _warned.add(message)
-            warnings.warn(message, FallbackWarning, stacklevel=_depth_of_caller())
+        _warn_once(f"{self._name} runs on 'xla', which is slower ({'; '.join(reasons)})")
         return "xla"
 
     def _obstacle(
@@ -130,13 +131,19 @@ class Op:
             return failure
         return self._limits(*arrays)
 
-    def _jit(self, backend: str, fused: bool, **options: Any) -> Implementation:
+    def _jit(self, backend: str, unfused: str | None, **options: Any) -> Implementation:
         """A jitted function whose name records the choice, in jaxprs and in profiles."""
         implementation = self._implementations[backend]
 
         def bound(function: Implementation, *arrays: Any) -> Any:
             operands = arrays if backend in _PORTABLE else unmarked(arrays)
-            return vary(function(*operands, **options), like=arrays)
+            with _usual_promotion():  # A derivative's rule is traced after the call has returned.
+                return vary(function(*operands, **options), like=arrays)
+
+        def formula(derivative: Implementation, *arrays: Any) -> Any:
+            if unfused and current_device().is_nvidia:
+                _warn_once(f"{self._name} is differentiated on 'xla', which is slower ({unfused})")
+            return derivative(*arrays, **options)
 
         def mappable(function: Implementation, map_batch: MapBatch | None) -> Implementation:
             kernel = functools.partial(bound, function)
@@ -144,11 +151,15 @@ class Op:
 
         plain: Implementation = functools.partial(bound, implementation)
         run, mapped = plain, mappable(implementation, self._map_batch)
-        if fused and self._backward:
+        if self._backward and backend not in _PORTABLE and not unfused:
             forward = functools.partial(self._backward.forward, implementation)
             # Merging entries would sum their parameters' gradients.
             backward = mappable(self._backward.run, None)
-            run = with_backward(mapped, mappable(forward, self._map_batch), backward)
+            reason = (
+                f"{self._name} on {backend!r} has first derivatives in reverse mode only; "
+                'for forward mode or higher derivatives, pass backend="xla"'
+            )
+            run = with_backward(mapped, mappable(forward, self._map_batch), backward, reason)
         elif isinstance(self._derivative, str):
             run = without_derivatives(
                 plain if backend in _PORTABLE else mapped,
@@ -156,10 +167,10 @@ class Op:
                 f"train with {self._derivative}",
             )
         elif backend != "reference" and implementation is not self._derivative:
-            run = with_derivatives(mapped, functools.partial(self._derivative, **options))
+            run = with_derivatives(mapped, functools.partial(formula, self._derivative))
 
         def call(*arrays: Any) -> Any:
-            with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            with _usual_promotion():
                 return _with_auto_axes(run)(*vary(arrays, like=arrays))
 
         call.__name__ = call.__qualname__ = f"{_PREFIX}{self._name}.{backend}"
@@ -185,6 +196,18 @@ def backends_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[tu
     names = (str(equation.params.get("name", "")) for equation in equations)
     parts = (name.split(".") for name in names if name.startswith(_PREFIX))
     return [(op, backend) for _, op, backend in parts]
+
+
+def _warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, FallbackWarning, stacklevel=_depth_of_caller())
+
+
+@contextlib.contextmanager
+def _usual_promotion() -> Iterator[None]:
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 def _depth_of_caller() -> int:

@@ -1,11 +1,14 @@
 """Gives an op's implementations their rules for differentiation and for `jax.vmap`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from recurrent_jax.ops.packed import scan_some
 
@@ -24,19 +27,23 @@ class Backward(NamedTuple):
     Attributes:
         run: (arrays, kept, the results' cotangents, **options) → the arrays' cotangents, with None
             for integers.
-        limits: Takes the arrays, and says why the kernels cannot, or returns None.
+        limits: Takes the arrays, and says why these kernels cannot where the others can, if so.
         forward: (the backend, *arrays, **options) → (results, what `run` needs beside the arrays).
     """
 
     run: Implementation
-    limits: Callable[..., str | None]
+    limits: Callable[..., str | None] = lambda *_: None
     forward: Implementation = _keep_nothing
 
 
 def with_backward(
-    run: Implementation, forward: Implementation, backward: Implementation
+    run: Implementation, forward: Implementation, backward: Implementation, reason: str
 ) -> Implementation:
-    """`run`, with the two halves of a `Backward`. All three must come from `with_vmap`."""
+    """`run`, with the two halves of a `Backward`. All three must come from `with_vmap`.
+
+    Forward mode and higher derivatives raise, with `reason`.
+    """
+    forward, backward = (without_derivatives(half, reason) for half in (forward, backward))
 
     def save(*arrays: Any) -> tuple[Any, Any]:
         results, kept = forward(*arrays)
@@ -44,7 +51,7 @@ def with_backward(
 
     wrapped = jax.custom_vjp(lambda *arrays: run(*arrays))
     wrapped.defvjp(save, lambda saved, cotangents: tuple(backward(*saved, cotangents)))
-    return wrapped
+    return lambda *arrays: wrapped(*jax.tree.map(lambda x: _reverse_only(x, reason), arrays))
 
 
 def with_derivatives(run: Implementation, formula: Implementation) -> Implementation:
@@ -59,11 +66,8 @@ def with_derivatives(run: Implementation, formula: Implementation) -> Implementa
 
 
 def without_derivatives(run: Implementation, reason: str) -> Implementation:
-    def refuse(*_: Any) -> Any:
-        raise NotImplementedError(reason)
-
     wrapped = jax.custom_jvp(lambda *arrays: run(*arrays))
-    wrapped.defjvp(refuse)
+    wrapped.defjvp(functools.partial(_refuse, reason=reason))
     return wrapped
 
 
@@ -103,3 +107,27 @@ def _merge(size: int, x: Array, mapped: bool, batched: bool) -> Array:
         return x
     entries = x if mapped else jnp.broadcast_to(x, (size, *x.shape))
     return lax.collapse(entries, 0, 2)
+
+
+def _refuse(*_: Any, reason: str) -> Any:
+    raise NotImplementedError(reason)
+
+
+def _reverse_only(x: Array, reason: str) -> Array:
+    """`x`, whose tangent can only be transposed. JAX's own error would name no way out."""
+    return _PRIMAL.bind(x, reason=reason) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
+# Two identities. With `custom_jvp` as the first, `vmap` inside `grad` would reach the second.
+_PRIMAL, _TANGENT = Primitive("reverse_only"), Primitive("reverse_only_tangent")
+_PRIMAL.def_impl(lambda x, reason: x)
+_PRIMAL.def_abstract_eval(lambda x, reason: x)
+mlir.register_lowering(_PRIMAL, lambda _, x, reason: [x])
+batching.defvectorized(_PRIMAL)
+ad.defjvp(_PRIMAL, lambda tangent, _, reason: _TANGENT.bind(tangent, reason=reason))
+
+_TANGENT.def_impl(_refuse)
+_TANGENT.def_abstract_eval(lambda x, reason: x)
+mlir.register_lowering(_TANGENT, _refuse)
+batching.primitive_batchers[_TANGENT] = ad.primitive_jvps[_TANGENT] = _refuse
+ad.primitive_transposes[_TANGENT] = lambda cotangent, _, reason: [cotangent]
