@@ -3,11 +3,12 @@
 from benchmarks.builders.attention import Attention
 from benchmarks.builders.mla import MLA
 from benchmarks.builders.recurrent import Recurrent
+from benchmarks.builders.training import Training
 from benchmarks.calls import Call
 from benchmarks.lengths import LENGTHS
 
 
-class Builder(Recurrent, Attention, MLA):
+class Builder(Recurrent, Attention, MLA, Training):
     """Makes the calls of every family."""
 
 
@@ -55,4 +56,10 @@ def workloads(make: Builder) -> dict[str, Call]:
         "qkvr_prep/prefill-4x2k": make.qkvr([2048] * 4, 2048),
         "rel_attention/prefill-4x2k": make.relative([2048] * 4, 2048),
         "rel_attention/decode-b32": make.relative([1] * 32, 8192),
+        "backward/ssd-8x2k": make.backward(make.ssd(even)),
+        "backward/kda-8x2k": make.backward(make.delta(even)),
+        "backward/kda-8x2k-softplus": make.backward(make.delta(even, "softplus")),
+        "backward/gdn-8x2k": make.backward(make.delta(even, "scalar")),
+        "backward/causal-8x2k": make.backward(make.packed(even, 32, 8, 128, None)),
+        "backward/swa513-8x2k": make.backward(make.packed(even, 64, 64, 256, 513)),
     }

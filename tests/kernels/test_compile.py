@@ -101,6 +101,8 @@ def test_workload_is_lean_on_an_h100(name, backend):
         limit = workspace_bytes(call)
     elif name.endswith("projected"):
         limit = 2**24 + 128 * 64 * (1088 + 1024) * 2  # The absorbed queries, and their outputs.
+    elif name.startswith("backward/ssd"):
+        limit = 2 * size(arrays)  # A state and its cotangent for each chunk.
     elif name.startswith("qkvr"):
         limit = 2**20 - 1
     elif name.startswith("write_latent"):

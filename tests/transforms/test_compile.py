@@ -15,6 +15,7 @@ from tests.transforms.meshes import collectives
 pytestmark = [pytest.mark.transforms, pytest.mark.compiles, pytest.mark.slow]
 
 ONE_OF_EACH_OP = {call.op.__name__: name for name, call in reversed(WORKLOADS.items())}
+del ONE_OF_EACH_OP["train"]  # It has no pool.
 
 
 def compile_on_two(fn, *args, specs, out_specs, donate=()):

@@ -1,0 +1,82 @@
+"""Calls that take a dense op forward and then backward, with a given cotangent."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import recurrent_jax as rj
+from benchmarks.builders.base import Base
+from benchmarks.calls import Call, Random
+
+_DENSE: dict[Callable[..., Any], Callable[..., Any]] = {
+    rj.ssd_prefill: rj.ssd,
+    rj.delta_rule_prefill: rj.delta_rule,
+    rj.packed_attention: rj.attention,
+}
+_PARAMETERS = ("A", "A_log", "D", "dt_bias")
+
+
+class Training(Base):
+    def backward(self, serving: Call) -> Call:
+        """The output and gradients of the dense twin of a call whose requests are equally long."""
+        size = serving.arrays["plan"].capacity.requests
+
+        def dense(x: Random) -> Random:
+            return dataclasses.replace(x, shape=(size, x.shape[0] // size, *x.shape[1:]))
+
+        given = {name: x for name, x in serving.arrays.items() if name != "plan"}
+        arrays = {name: x if name in _PARAMETERS else dense(x) for name, x in given.items()}
+        values = arrays.get("x") or arrays["v"]
+        heads = arrays["q"].shape[2] if serving.op is rj.packed_attention else values.shape[2]
+        arrays["cotangent"] = Random((*values.shape[:2], heads, values.shape[3]), values.dtype)
+        return Call(train, arrays, options={"op": _DENSE[serving.op], **serving.options})
+
+
+def train(
+    op: Callable[..., Any], cotangent: Array, backend: str, **arguments: Any
+) -> tuple[Array, dict[str, Array]]:
+    """The op's first result, and the gradient of each array."""
+    arrays = {name: x for name, x in arguments.items() if isinstance(x, Array)}
+    options = {name: x for name, x in arguments.items() if name not in arrays}
+    run = functools.partial(op, **options, backend=backend)
+    if backend == "reference":
+        run = functools.partial(_in_float32, functools.partial(op, **options))
+    output, pull = jax.vjp(lambda arrays: jax.tree.leaves(run(**arrays))[0], arrays)
+    return output, pull(cotangent.astype(output.dtype))[0]
+
+
+def forward_only(call: Call) -> Call:
+    """The forward half of a call from `Training.backward`."""
+    options = dict(call.options)
+    arrays = {name: x for name, x in call.arrays.items() if name != "cotangent"}
+    return Call(options.pop("op"), arrays, options=options)
+
+
+def on_cudnn(call: Call) -> Call | None:
+    """A call from `Training.backward` on cuDNN, if it is attention. It ignores its backend."""
+    if call.options["op"] is not rj.attention:
+        return None
+    return dataclasses.replace(call, options=call.options | {"op": _cudnn_attention})
+
+
+def _cudnn_attention(q: Array, k: Array, v: Array, window: int | None, backend: str) -> Array:
+    """`jax.nn` needs values as wide as the keys."""
+    padded = jnp.pad(v, [(0, 0)] * 3 + [(0, k.shape[-1] - v.shape[-1])])
+    reach = None if window is None else (window - 1, 0)
+    out = jax.nn.dot_product_attention(
+        q, k, padded, is_causal=True, local_window_size=reach, implementation="cudnn"
+    )
+    return out[..., : v.shape[-1]]
+
+
+def _in_float32(op: Callable[..., Any], **arrays: Array) -> Any:
+    """The chunked formula with IEEE products, which the tests hold to the reference.
+
+    The derivative of the reference itself would keep a state, or all the keys, for each token.
+    """
+    return op(**{name: x.astype(jnp.float32) for name, x in arrays.items()}, backend="xla")
