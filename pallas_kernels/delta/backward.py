@@ -14,15 +14,17 @@ from jax import Array
 
 from pallas_kernels.batch import Batch
 from pallas_kernels.delta.blocks import BlockConfig, Swept
-from pallas_kernels.delta.channel_gradients import channel_gradients
+from pallas_kernels.delta.channel_gradients import ChannelGradients, span_tables
 from pallas_kernels.delta.chunks import Chunking
 from pallas_kernels.delta.inputs import Inputs, Rule
 from pallas_kernels.delta.prefill import choose_config
 from pallas_kernels.delta.prepare import prepare
-from pallas_kernels.delta.scalar_gradients import scalar_gradients
+from pallas_kernels.delta.scalar_gradients import ScalarGradients
 from pallas_kernels.delta.scan import Config
 from pallas_kernels.delta.sweeps import Sweeps
-from pallas_kernels.tiles import iota
+from pallas_kernels.launch import launch
+from pallas_kernels.schedule import fill_rows
+from pallas_kernels.tiles import Axis, block, divide, iota, tile_size
 
 
 def choose_configs(inputs: Inputs, batch: Batch, rule: Rule) -> tuple[Config, Config, BlockConfig]:
@@ -51,13 +53,55 @@ def backward(
         wide = jax.tree.map(lambda x: x.astype(jnp.float32), (jnp.where(used, raw, 0), *parameters))
         return jax.vjp(activation, *wide)[1](jnp.where(used, d, 0))
 
-    if inputs.per_channel:
-        d = channel_gradients(inputs, batch, swept, config, rule)._replace(v=d_v)
-    else:
-        d_q, d_k, d_g, d_beta = scalar_gradients(inputs, batch, swept, config, rule)
-        d_gate, *of_parameters = pull(
-            rule.log_decay, d_g, inputs.gate, inputs.A_log, inputs.dt_bias
-        )
-        d = Inputs(d_q, d_k, d_v, d_gate, d_beta, *of_parameters)
+    d = _block_gradients(inputs, batch, swept, config, rule)._replace(v=d_v)
+    if not inputs.per_channel:
+        gate, a_log, bias = pull(rule.log_decay, d.gate, inputs.gate, inputs.A_log, inputs.dt_bias)
+        d = d._replace(gate=gate, A_log=a_log, dt_bias=bias)
     d = d._replace(beta=pull(rule.strength, d.beta, inputs.beta)[0])
     return jax.tree.map(lambda d, x: d.astype(x.dtype), d, inputs), d_initial, None
+
+
+def _block_gradients(
+    inputs: Inputs, batch: Batch, swept: Swept, config: BlockConfig, rule: Rule
+) -> Inputs:
+    """The gradients of all but v. Those of β and of a scalar gate are of the activated values."""
+    (tokens, key_heads, key_dim), heads = inputs.k.shape, inputs.v.shape[1]
+    blocks, per_channel = Chunking(config.tokens, shifts=False), inputs.per_channel
+    lanes = blocks.lanes(batch, tokens)
+
+    def kernel(
+        program: Array, inputs: Inputs, batch: Batch, swept: Swept, tables: Any, out: Inputs
+    ) -> None:
+        lane, head = divide(program, heads)
+
+        def run(item: Array, rows: Axis) -> None:
+            kind = ChannelGradients if per_channel else ScalarGradients
+            kind(inputs, rule, item, rows, swept, config, out, head).store(tables)
+
+        blocks.visit(batch, tokens, lane, run)
+        columns = block(0, tile_size(key_dim), key_dim)
+        for ref in (out.q, out.k, out.gate) if per_channel else (out.q, out.k):
+            fill_rows(ref, batch.tokens, tokens, head, columns, lane=lane, lanes=lanes)
+
+    # Each value head writes its share of a key head's gradient, and each block of a parameter's.
+    keys = jax.ShapeDtypeStruct((tokens, heads, key_dim), inputs.k.dtype)
+    scalars = jax.ShapeDtypeStruct((tokens, heads), jnp.float32)
+    out, tables = Inputs(keys, keys, None, scalars, scalars, None, None), None
+    if per_channel:
+        sums = jnp.zeros((blocks.capacity(batch, tokens), heads, key_dim), jnp.float32)
+        a_log, bias = jax.tree.map(lambda _: sums, (inputs.A_log, inputs.dt_bias))
+        gate = jax.ShapeDtypeStruct(inputs.gate.shape, inputs.gate.dtype)
+        out = out._replace(gate=gate, A_log=a_log, dt_bias=bias)
+        tables = span_tables(inputs, config.tokens)
+    out = launch(
+        kernel,
+        name=f"delta_{'channel' if per_channel else 'scalar'}_gradients",
+        inputs={"inputs": inputs, "batch": batch, "swept": swept, "tables": tables},
+        outputs={"out": out},
+        programs=lanes * heads,
+        warps=config.warps,
+        stages=config.stages,
+    )["out"]
+    q, k = (x.reshape(tokens, key_heads, -1, key_dim).sum(2) for x in (out.q, out.k))
+    a_log, bias = jax.tree.map(lambda x: x.sum(0), (out.A_log, out.dt_bias))
+    return out._replace(q=q, k=k, A_log=None if a_log is None else a_log.sum(1), dt_bias=bias)

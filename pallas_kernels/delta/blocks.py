@@ -7,6 +7,7 @@ and the cotangent D of the one that leaves.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -15,10 +16,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.delta.within import Chunk, square_indices
+from pallas_kernels.delta.inputs import Inputs
+from pallas_kernels.delta.within import Chunk, row_products, square_indices, wide
 from pallas_kernels.launch import Ref
-from pallas_kernels.maths import dot
-from pallas_kernels.tiles import Axis, Index, block, load, store, tile_size
+from pallas_kernels.maths import dot, fma
+from pallas_kernels.tiles import Axis, Index, block, finish_reads, load, store, tile_size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +30,7 @@ class BlockConfig:
     values: int  # Of a value's channels, at a time.
     warps: int
     stages: int
+    unroll: bool = False
 
 
 class Swept(NamedTuple):
@@ -56,6 +59,8 @@ Products: TypeAlias = Callable[[Values], list[Array]]
 class Block(Chunk):
     swept: Swept
     config: BlockConfig
+    out: Inputs
+    head: Array
 
     @property
     def part_count(self) -> int:
@@ -73,49 +78,66 @@ class Block(Chunk):
         """Some of a key's channels."""
         return block(number, self._part_width, self.inputs.k.shape[2])
 
-    def load_parts(self, ref: Ref, key_head: Array) -> list[Array]:
+    def load_parts(self, ref: Ref) -> list[Array]:
+        key_head = self.inputs.key_head(self.head)
         return [load(ref, self.rows, key_head, part) for part in self.parts]
 
-    def over_values(self, head: Array) -> Callable[[Products], list[Array]]:
+    def over_values(self) -> Callable[[Products], list[Array]]:
         """A function that sums products over the value channels. If they fit, they load once."""
         value_dim = self.inputs.v.shape[2]
         width = tile_size(value_dim, 16, self.config.values)
 
         def values(number: Index) -> Values:
             dims = block(number, width, value_dim)
-            return Values(dims, *(load(ref, self.rows, head, dims) for ref in self.swept[:3]))
+            return Values(dims, *(load(ref, self.rows, self.head, dims) for ref in self.swept[:3]))
 
         if value_dim <= width:
             whole = values(0)
             return lambda products: products(whole)
 
-        def total(products: Products) -> list[Array]:
-            def add(number: Array, sums: list[Array]) -> list[Array]:
-                return list(map(jnp.add, sums, products(values(number))))
+        return lambda products: _total(lambda i: products(values(i)), pl.cdiv(value_dim, width))
 
-            shapes = jax.eval_shape(lambda: products(values(0)))
-            zeros = [jnp.zeros(x.shape, x.dtype) for x in shapes]
-            stop = jnp.int32(pl.cdiv(value_dim, width))
-            return list(lax.fori_loop(jnp.int32(0), stop, add, zeros))
-
-        return total
-
-    def states(self, head: Array, dims: Axis, part: Axis) -> tuple[Array, Array]:
+    def states(self, dims: Axis, part: Axis) -> tuple[Array, Array]:
         """A tile of S, and of D."""
-        entering, d_leaving = (load(ref, self.item, head, dims, part) for ref in self.swept[3:])
+        entering, d_leaving = (
+            load(ref, self.item, self.head, dims, part) for ref in self.swept[3:]
+        )
         return entering, d_leaving
 
-    def store_through_norm(
-        self, ref: Ref, head: Array, raw: list[Array], d_unit: list[Array]
-    ) -> None:
-        """Stores the gradient of q or k, given its parts and those of the unit vector's."""
-        norm = self.inverse_norm(raw)[:, None]
+    def over_parts(
+        self, gradients: Callable[[Axis], list[Array]], norms: list[Array]
+    ) -> list[Array]:
+        """Sums `gradients(part)`, which also stores a part of the gradients of q̂ and k̂.
+
+        Those then become q's and k's. That takes whole rows, which registers could not have held.
+        """
+        if self.config.unroll:
+            sums = [
+                functools.reduce(jnp.add, x) for x in zip(*map(gradients, self.parts), strict=True)
+            ]
+        else:
+            sums = _total(lambda number: gradients(self.part(number)), self.part_count)
         if self.rule.normalize:
-            terms = sum(x.astype(jnp.float32) * d for x, d in zip(raw, d_unit, strict=True))
-            along = jnp.sum(terms, axis=1)[:, None] * norm * norm
-            d_unit = [norm * (d - along * x) for x, d in zip(raw, d_unit, strict=True)]
-        for part, tile in zip(self.parts, d_unit, strict=True):
-            store(ref, self.rows, head, part, value=tile)
+            finish_reads()
+            for raw, out, norm in zip(self.inputs[:2], self.out[:2], norms, strict=True):
+                self._through_norm(raw, out, norm[:, None])
+        return sums
+
+    def _through_norm(self, raw: Ref, out: Ref, norm: Array) -> None:
+        xs, ds = self.load_parts(raw), [load(out, self.rows, self.head, p) for p in self.parts]
+        along = -row_products(xs, ds)[:, None] * norm * norm
+        finish_reads()
+        for part, x, d in zip(self.parts, xs, ds, strict=True):
+            store(out, self.rows, self.head, part, value=norm * fma(along, *wide(x, d)))
+
+
+def _total(terms: Callable[[Index], list[Array]], count: int) -> list[Array]:
+    zeros = [jnp.zeros(x.shape, x.dtype) for x in jax.eval_shape(lambda: terms(0))]
+
+    def add(number: Array, sums: list[Array]) -> list[Array]:
+        return list(map(jnp.add, sums, terms(number)))
+
+    return list(lax.fori_loop(jnp.int32(0), jnp.int32(count), add, zeros))
 
 
 def column_products(a: Array, b: Array) -> Array:

@@ -12,87 +12,21 @@ import functools
 import math
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from pallas_kernels.batch import Batch
 from pallas_kernels.delta.blocks import (
     Block,
-    BlockConfig,
-    Swept,
     Values,
     column_products,
     diagonal,
 )
-from pallas_kernels.delta.chunks import Chunking
-from pallas_kernels.delta.inputs import Inputs, Rule
+from pallas_kernels.delta.inputs import Inputs
 from pallas_kernels.delta.within import halves, small_dtype, to_middle
-from pallas_kernels.launch import Ref, launch
+from pallas_kernels.launch import Ref
 from pallas_kernels.maths import dot, exp2, fma, sigmoid
-from pallas_kernels.schedule import fill_rows
-from pallas_kernels.tiles import Axis, all_of, block, divide, iota, load, store, tile_size
-
-
-def channel_gradients(
-    inputs: Inputs, batch: Batch, swept: Swept, config: BlockConfig, rule: Rule
-) -> Inputs:
-    """The gradients of all but v. That of beta is still the activated β's, in float32."""
-    (tokens, heads, key_dim), key_heads = inputs.gate.shape, inputs.k.shape[1]
-    blocks = Chunking(config.tokens, shifts=False)
-    lanes = blocks.lanes(batch, tokens)
-
-    def kernel(
-        program: Array,
-        inputs: Inputs,
-        batch: Batch,
-        swept: Swept,
-        tables: tuple[Ref, Ref],
-        out: Inputs,
-    ) -> None:
-        lane, head = divide(program, heads)
-
-        def run(item: Array, rows: Axis) -> None:
-            _Gradients(inputs, rule, item, rows, swept, config, out, head).store(tables)
-
-        blocks.visit(batch, tokens, lane, run)
-        columns = block(0, tile_size(key_dim), key_dim)
-        for ref in (out.q, out.k, out.gate):
-            fill_rows(ref, batch.tokens, tokens, head, columns, lane=lane, lanes=lanes)
-
-    # Each value head writes its share of a key head's gradient, and each block of a parameter's.
-    shares = jax.ShapeDtypeStruct(
-        inputs.gate.shape, inputs.k.dtype if heads == key_heads else jnp.float32
-    )
-    sums = jnp.zeros((blocks.capacity(batch, tokens), heads, key_dim), jnp.float32)
-    wanted = {
-        "q": shares,
-        "k": shares,
-        "v": None,
-        "gate": jax.ShapeDtypeStruct(inputs.gate.shape, inputs.gate.dtype),
-        "beta": jax.ShapeDtypeStruct(inputs.beta.shape, jnp.float32),
-        "A_log": None if inputs.A_log is None else sums,
-        "dt_bias": None if inputs.dt_bias is None else sums,
-    }
-    dtypes = small_dtype(inputs), inputs.v.dtype
-    tables = tuple(jnp.asarray(_spans(config.tokens).astype(dtype)) for dtype in dtypes)
-    out: Inputs = launch(
-        kernel,
-        name="delta_channel_gradients",
-        inputs={"inputs": inputs, "batch": batch, "swept": swept, "tables": tables},
-        outputs={"out": inputs._replace(**wanted)},
-        programs=lanes * heads,
-        warps=config.warps,
-        stages=config.stages,
-    )["out"]
-    if heads != key_heads:
-        q, k = (x.reshape(tokens, key_heads, -1, key_dim).sum(2) for x in (out.q, out.k))
-        out = out._replace(q=q, k=k)
-    return out._replace(
-        A_log=None if out.A_log is None else out.A_log.sum(0).sum(1),
-        dt_bias=None if out.dt_bias is None else out.dt_bias.sum(0),
-    )
+from pallas_kernels.tiles import Axis, all_of, block, iota, load, store
 
 
 class _Roles(NamedTuple):
@@ -103,15 +37,16 @@ class _Roles(NamedTuple):
     writer: Array  # β·k̂, where it writes.
 
 
-def _spans(size: int) -> np.ndarray:
+def span_tables(inputs: Inputs, size: int) -> list[Array]:
     """Whether gₛ is in token t's decay: from the start, to the end, and to each middle."""
     t, s = np.indices((size, size))
-    return np.stack([s <= t, s > t, *(to_middle(t, s, half) for half in halves(size))])
+    spans = np.stack([s <= t, s > t, *(to_middle(t, s, half) for half in halves(size))])
+    return [jnp.asarray(spans, dtype) for dtype in (small_dtype(inputs), inputs.v.dtype)]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Span:
-    """One matrix of `_spans`, in the operand types of g and of the cotangents."""
+    """One matrix of `span_tables`, in the operand types of g and of the cotangents."""
 
     of_g: Array
     of_cotangents: Array
@@ -124,17 +59,13 @@ class _Span:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Gradients(Block):
-    out: Inputs
-    head: Array
-
-    def store(self, tables: tuple[Ref, Ref]) -> None:
+class ChannelGradients(Block):
+    def store(self, tables: list[Ref]) -> None:
         inputs, head, dtype, (t, s) = self.inputs, self.head, self.inputs.v.dtype, self.pairs
         key_head, beta = inputs.key_head(head), self.strength(head)[None, :]
-        q_norm, k_norm = (
-            self.inverse_norm(self.load_parts(x, key_head))[None, :] for x in (inputs.q, inputs.k)
-        )
-        over_values, square = self.over_values(head), block(0, self.size, self.size)
+        norms = [self.inverse_norm(self.load_parts(x)) for x in (inputs.q, inputs.k)]
+        q_norm, k_norm = (x[None, :] for x in norms)
+        over_values, square = self.over_values(), block(0, self.size, self.size)
         from_start, to_end, *to_middles = (
             _Span(*(load(ref, i, square, square) for ref in tables))
             for i in range(tables[0].shape[0])
@@ -150,8 +81,7 @@ class _Gradients(Block):
             for half, span in zip(halves(self.size), to_middles, strict=True)
         ]
 
-        def add(number: Array, carry: tuple[list[Array], list[Array], Array]) -> object:
-            part = self.part(number)
+        def gradients(part: Axis) -> list[Array]:
             q, k = (load(x, self.rows, key_head, part).T for x in (inputs.q, inputs.k))
             units = _Roles(q * q_norm, k * k_norm, k * k_norm * beta)
             g = self.log2_decay(self._gate(part), axis=1).astype(self.small)
@@ -161,17 +91,11 @@ class _Gradients(Block):
             for halving in halvings:
                 d, d_g = self._across_halves(units, g, *halving, d, d_g)
             self._store_gate(part, d_g)
-            # The norms' gradients need every part, so the parts queue up in registers.
-            d_qs, d_ks, d_beta = carry
-            d_q, d_k = d.q.astype(dtype), fma(beta, d.writer, d.reader).astype(dtype)
-            d_beta += jnp.sum(units.reader * d.writer, axis=0)
-            return [*d_qs[1:], d_q], [*d_ks[1:], d_k], d_beta
+            self._store(self.out.q, part, d.q)
+            self._store(self.out.k, part, fma(beta, d.writer, d.reader))
+            return [jnp.sum(units.reader * d.writer, axis=0)]
 
-        queue = [jnp.zeros((len(part.index), self.size), dtype) for part in self.parts]
-        start = queue, queue, jnp.zeros(self.size, jnp.float32)
-        *d_units, d_beta = lax.fori_loop(jnp.int32(0), jnp.int32(len(queue)), add, start)
-        for ref, raw, parts in zip(self.out[:2], inputs[:2], d_units, strict=True):
-            self.store_through_norm(ref, head, self.load_parts(raw, key_head), [x.T for x in parts])
+        (d_beta,) = self.over_parts(gradients, norms)
         store(self.out.beta, self.rows, head, value=d_beta)
 
     def _gate(self, part: Axis) -> tuple[Array, Array | None, Array | None]:
@@ -179,7 +103,7 @@ class _Gradients(Block):
         return raw.T, a_log, None if bias is None else bias[:, None]
 
     def _with_states(self, part: Axis, x: Values) -> list[Array]:
-        entering, d_leaving = self.states(self.head, x.dims, part)
+        entering, d_leaving = self.states(x.dims, part)
         pairs = (entering, x.d_output), (entering, x.d_v), (d_leaving, x.error)
         return [column_products(entering, d_leaving), *(dot(a.T, b.T) for a, b in pairs)]
 
@@ -232,7 +156,10 @@ class _Gradients(Block):
             for ref, terms in ((self.out.A_log, d_a_log), (self.out.dt_bias, d_raw)):
                 if ref is not None:
                     store(ref, self.item, self.head, part, value=jnp.sum(terms, axis=1))
-        # Transposing the indices is free. Triton would repeat all that led to a transposed value.
+        self._store(self.out.gate, part, d_raw)
+
+    def _store(self, ref: Ref, part: Axis, tile: Array) -> None:
+        """Transposes the indices: Triton would repeat all that led to a transposed value."""
         channels, tokens = jnp.broadcast_arrays(part.index[:, None], self.rows.index[None, :])
         valid = all_of(self.valid[None, :], None if part.valid is None else part.valid[:, None])
-        store(self.out.gate, Axis(tokens), self.head, channels, value=d_raw, where=valid)
+        store(ref, Axis(tokens), self.head, channels, value=tile, where=valid)

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from pallas_kernels.delta.inputs import Inputs, Rule
-from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E
+from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, fma
 from pallas_kernels.tiles import Axis, iota, load_f32
 
 
@@ -50,8 +50,7 @@ class Chunk:
         return (t > s) & self.apart(half)
 
     def inverse_norm(self, parts: list[Array]) -> Array:
-        squares = (jnp.square(part.astype(jnp.float32)) for part in parts)
-        return self.rule.inverse_norm(jnp.sum(functools.reduce(jnp.add, squares), axis=1))
+        return self.rule.inverse_norm(row_products(parts, parts))
 
     def log2_decay(self, gate: tuple[Array, Array | None, Array | None], axis: int = 0) -> Array:
         """g in base 2, from a gate whose tokens lie along `axis`."""
@@ -63,6 +62,17 @@ class Chunk:
     def strength(self, head: Array) -> Array:
         beta = self.rule.strength(load_f32(self.inputs.beta, self.rows, head))
         return jnp.where(self.valid, beta, 0)
+
+
+def wide(*tiles: Array) -> list[Array]:
+    return [x.astype(jnp.float32) for x in tiles]
+
+
+def row_products(left: list[Array], right: list[Array]) -> Array:
+    """Σⱼ aᵢⱼ·bᵢⱼ, for two matrices that are cut into parts of their columns."""
+    first, *rest = (wide(a, b) for a, b in zip(left, right, strict=True))
+    terms = functools.reduce(lambda total, pair: fma(*pair, total), rest, first[0] * first[1])
+    return jnp.sum(terms, axis=1)
 
 
 def square_indices(size: int) -> tuple[Array, Array]:
