@@ -22,8 +22,8 @@ from pallas_kernels.delta.prepare import prepare
 from pallas_kernels.delta.scalar_gradients import ScalarGradients
 from pallas_kernels.delta.scan import Config
 from pallas_kernels.delta.sweeps import Sweeps
-from pallas_kernels.launch import launch
-from pallas_kernels.schedule import fill_rows
+from pallas_kernels.launch import Ref, launch
+from pallas_kernels.schedule import fill_rows, for_each
 from pallas_kernels.tiles import Axis, block, divide, iota, tile_size
 
 
@@ -67,41 +67,50 @@ def _block_gradients(
     """The gradients of all but v. Those of β and of a scalar gate are of the activated values."""
     (tokens, key_heads, key_dim), heads = inputs.k.shape, inputs.v.shape[1]
     blocks, per_channel = Chunking(config.tokens, shifts=False), inputs.per_channel
-    lanes = blocks.lanes(batch, tokens)
+    lanes, group = blocks.lanes(batch, tokens), heads // key_heads
 
     def kernel(
         program: Array, inputs: Inputs, batch: Batch, swept: Swept, tables: Any, out: Inputs
     ) -> None:
-        lane, head = divide(program, heads)
-
-        def run(item: Array, rows: Axis) -> None:
-            kind = ChannelGradients if per_channel else ScalarGradients
-            kind(inputs, rule, item, rows, swept, config, out, head).store(tables)
-
-        blocks.visit(batch, tokens, lane, run)
+        lane, key_head = divide(program, key_heads)
         columns = block(0, tile_size(key_dim), key_dim)
-        for ref in (out.q, out.k, out.gate) if per_channel else (out.q, out.k):
+
+        def clear_padding(ref: Ref, head: Array) -> None:
             fill_rows(ref, batch.tokens, tokens, head, columns, lane=lane, lanes=lanes)
 
-    # Each value head writes its share of a key head's gradient, and each block of a parameter's.
-    keys = jax.ShapeDtypeStruct((tokens, heads, key_dim), inputs.k.dtype)
+        def value_head(member: Array) -> None:
+            head = key_head * group + member
+
+            def run(item: Array, rows: Axis) -> None:
+                kind = ChannelGradients if per_channel else ScalarGradients
+                kind(inputs, rule, item, rows, swept, config, out, head).store(tables)
+
+            blocks.visit(batch, tokens, lane, run)
+            if per_channel:
+                clear_padding(out.gate, head)
+
+        # One program takes a key head's value heads in turn, and adds up their shares in the cache.
+        for_each(0, 1, group, value_head, most=group)
+        clear_padding(out.q, key_head)
+        clear_padding(out.k, key_head)
+
+    keys = jax.ShapeDtypeStruct(inputs.k.shape, inputs.k.dtype)
     scalars = jax.ShapeDtypeStruct((tokens, heads), jnp.float32)
     out, tables = Inputs(keys, keys, None, scalars, scalars, None, None), None
-    if per_channel:
+    if per_channel:  # Each block writes its share of a parameter's gradient.
         sums = jnp.zeros((blocks.capacity(batch, tokens), heads, key_dim), jnp.float32)
         a_log, bias = jax.tree.map(lambda _: sums, (inputs.A_log, inputs.dt_bias))
         gate = jax.ShapeDtypeStruct(inputs.gate.shape, inputs.gate.dtype)
         out = out._replace(gate=gate, A_log=a_log, dt_bias=bias)
-        tables = span_tables(inputs, config.tokens)
+        tables = span_tables(inputs, rule, config.tokens)
     out = launch(
         kernel,
         name=f"delta_{'channel' if per_channel else 'scalar'}_gradients",
         inputs={"inputs": inputs, "batch": batch, "swept": swept, "tables": tables},
         outputs={"out": out},
-        programs=lanes * heads,
+        programs=lanes * key_heads,
         warps=config.warps,
         stages=config.stages,
     )["out"]
-    q, k = (x.reshape(tokens, key_heads, -1, key_dim).sum(2) for x in (out.q, out.k))
     a_log, bias = jax.tree.map(lambda x: x.sum(0), (out.A_log, out.dt_bias))
-    return out._replace(q=q, k=k, A_log=None if a_log is None else a_log.sum(1), dt_bias=bias)
+    return out._replace(A_log=None if a_log is None else a_log.sum(1), dt_bias=bias)

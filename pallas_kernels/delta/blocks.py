@@ -20,7 +20,17 @@ from pallas_kernels.delta.inputs import Inputs
 from pallas_kernels.delta.within import Chunk, row_products, square_indices, wide
 from pallas_kernels.launch import Ref
 from pallas_kernels.maths import dot, fma
-from pallas_kernels.tiles import Axis, Index, block, finish_reads, load, store, tile_size
+from pallas_kernels.tiles import (
+    Axis,
+    Index,
+    all_of,
+    block,
+    divide,
+    finish_reads,
+    load,
+    store,
+    tile_size,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,12 +114,11 @@ class Block(Chunk):
         )
         return entering, d_leaving
 
-    def over_parts(
-        self, gradients: Callable[[Axis], list[Array]], norms: list[Array]
-    ) -> list[Array]:
-        """Sums `gradients(part)`, which also stores a part of the gradients of q̂ and k̂.
+    def over_parts(self, gradients: Callable[[Axis], list[Array]]) -> list[Array]:
+        """Sums `gradients(part)`, which also adds to a part of the gradients of q̂ and k̂.
 
-        Those then become q's and k's. That takes whole rows, which registers could not have held.
+        After a key head's last value head, those become q's and k's. That takes whole rows, which
+        registers could not have held.
         """
         if self.config.unroll:
             sums = [
@@ -117,18 +126,37 @@ class Block(Chunk):
             ]
         else:
             sums = _total(lambda number: gradients(self.part(number)), self.part_count)
+        finish_reads()
         if self.rule.normalize:
-            finish_reads()
-            for raw, out, norm in zip(self.inputs[:2], self.out[:2], norms, strict=True):
-                self._through_norm(raw, out, norm[:, None])
+            pl.when(self._group == 1 or self._member == self._group - 1)(self._through_norms)
         return sums
 
-    def _through_norm(self, raw: Ref, out: Ref, norm: Array) -> None:
-        xs, ds = self.load_parts(raw), [load(out, self.rows, self.head, p) for p in self.parts]
-        along = -row_products(xs, ds)[:, None] * norm * norm
+    def add_share(
+        self, ref: Ref, rows: Axis, columns: Index | Axis, tile: Array, where: Array | None = None
+    ) -> None:
+        """Adds to what the key head's earlier value heads stored."""
+        index = rows, self.inputs.key_head(self.head), columns
+        if self._group > 1:
+            tile += load(ref, *index, where=all_of(where, self._member > 0))
+        store(ref, *index, value=tile, where=where)
+
+    @property
+    def _group(self) -> int:
+        return self.inputs.v.shape[1] // self.inputs.k.shape[1]
+
+    @property
+    def _member(self) -> Array:
+        return divide(self.head, self._group)[1]
+
+    def _through_norms(self) -> None:
+        key_head = self.inputs.key_head(self.head)
+        raws, units = ([self.load_parts(ref) for ref in x[:2]] for x in (self.inputs, self.out))
         finish_reads()
-        for part, x, d in zip(self.parts, xs, ds, strict=True):
-            store(out, self.rows, self.head, part, value=norm * fma(along, *wide(x, d)))
+        for out, xs, ds in zip(self.out[:2], raws, units, strict=True):
+            norm = self.inverse_norm(xs)[:, None]
+            along = -row_products(xs, ds)[:, None] * norm * norm
+            for part, x, d in zip(self.parts, xs, ds, strict=True):
+                store(out, self.rows, key_head, part, value=norm * fma(along, *wide(x, d)))
 
 
 def _total(terms: Callable[[Index], list[Array]], count: int) -> list[Array]:

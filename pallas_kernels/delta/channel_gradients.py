@@ -2,7 +2,8 @@
 
 Every decay that the block uses is the exponential of a plain sum of g's: from its start, to its
 end, or to the middle of the half, quarter, … that parts two tokens. None overflows. The gradient of
-each sum goes to just the g's in it, so no terms have to cancel, however fast the decay.
+each sum goes to just the g's in it, so no terms have to cancel, however fast the decay. A bounded
+gate stops halving early, and splits the decays within each short run at one anchor.
 
 Tiles are `[channels, tokens]`. They are left operands, and stay in registers.
 """
@@ -22,11 +23,14 @@ from pallas_kernels.delta.blocks import (
     column_products,
     diagonal,
 )
-from pallas_kernels.delta.inputs import Inputs
-from pallas_kernels.delta.within import halves, small_dtype, to_middle
+from pallas_kernels.delta.inputs import Inputs, Rule
+from pallas_kernels.delta.within import halves, small_dtype, to_middle, wide
 from pallas_kernels.launch import Ref
-from pallas_kernels.maths import dot, exp2, fma, sigmoid
+from pallas_kernels.maths import dot, exp2, fma, reciprocal, sigmoid
 from pallas_kernels.tiles import Axis, all_of, block, iota, load, store
+
+# A bounded gate's factors are then within e⁴⁰ of 1, which leaves room for any cotangent's size.
+_ANCHORED = 16
 
 
 class _Roles(NamedTuple):
@@ -37,11 +41,21 @@ class _Roles(NamedTuple):
     writer: Array  # β·k̂, where it writes.
 
 
-def span_tables(inputs: Inputs, size: int) -> list[Array]:
-    """Whether gₛ is in token t's decay: from the start, to the end, and to each middle."""
-    t, s = np.indices((size, size))
-    spans = np.stack([s <= t, s > t, *(to_middle(t, s, half) for half in halves(size))])
-    return [jnp.asarray(spans, dtype) for dtype in (small_dtype(inputs), inputs.v.dtype)]
+def _anchored_tokens(inputs: Inputs, rule: Rule) -> int:
+    """The length of the runs that need no halving, since one anchor serves all their pairs."""
+    return _ANCHORED if rule.bounds_decay(inputs) else 1
+
+
+def span_tables(inputs: Inputs, rule: Rule, size: int) -> list[Array]:
+    """The weight of gₛ in token t's sum: from the start, to the end, and to each middle.
+
+    Any anchor comes last. The tokens before it count their sums as negative.
+    """
+    (t, s), run = np.indices((size, size)), _anchored_tokens(inputs, rule)
+    spans = [s <= t, s > t, *(to_middle(t, s, half) for half in halves(size) if half >= run)]
+    if run > 1:
+        spans.append(to_middle(t, s, run // 2) * np.where(s <= t, 1, -1))
+    return [jnp.asarray(np.stack(spans), dtype) for dtype in (small_dtype(inputs), inputs.v.dtype)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +77,7 @@ class ChannelGradients(Block):
     def store(self, tables: list[Ref]) -> None:
         inputs, head, dtype, (t, s) = self.inputs, self.head, self.inputs.v.dtype, self.pairs
         key_head, beta = inputs.key_head(head), self.strength(head)[None, :]
-        norms = [self.inverse_norm(self.load_parts(x)) for x in (inputs.q, inputs.k)]
-        q_norm, k_norm = (x[None, :] for x in norms)
+        q_norm, k_norm = (self.inverse_norm(self.load_parts(x))[None, :] for x in inputs[:2])
         over_values, square = self.over_values(), block(0, self.size, self.size)
         from_start, to_end, *to_middles = (
             _Span(*(load(ref, i, square, square) for ref in tables))
@@ -76,9 +89,13 @@ class ChannelGradients(Block):
         d_own = self.rule.scale * diagonal(d_qk)[None, :]
         lower = (self.rule.scale * d_qk).astype(dtype), (-d_kk).astype(dtype)
         mirrored = [jnp.where(t > s, x, x.T) for x in lower]
+        run = _anchored_tokens(inputs, self.rule)
+        near = [jnp.where((t > s) & ((t ^ s) < run), x, 0) for x in lower]
         halvings = [
             (half, span, [jnp.where(self.apart(half), x, 0) for x in mirrored])
-            for half, span in zip(halves(self.size), to_middles, strict=True)
+            for half, span in zip(
+                halves(self.size)[run.bit_length() - 1 :], to_middles, strict=False
+            )
         ]
 
         def gradients(part: Axis) -> list[Array]:
@@ -90,12 +107,15 @@ class ChannelGradients(Block):
             d = _Roles(fma(d_own, units.writer, d.q), d.reader, fma(d_own, units.q, d.writer))
             for halving in halvings:
                 d, d_g = self._across_halves(units, g, *halving, d, d_g)
+            if run > 1:
+                d, d_g = self._around_anchors(units, g, to_middles[-1], near, d, d_g)
             self._store_gate(part, d_g)
-            self._store(self.out.q, part, d.q)
-            self._store(self.out.k, part, fma(beta, d.writer, d.reader))
+            tokens, channels, valid = self._transposed(part)
+            self.add_share(self.out.q, tokens, channels, d.q, valid)
+            self.add_share(self.out.k, tokens, channels, fma(beta, d.writer, d.reader), valid)
             return [jnp.sum(units.reader * d.writer, axis=0)]
 
-        (d_beta,) = self.over_parts(gradients, norms)
+        (d_beta,) = self.over_parts(gradients)
         store(self.out.beta, self.rows, head, value=d_beta)
 
     def _gate(self, part: Axis) -> tuple[Array, Array | None, Array | None]:
@@ -139,6 +159,21 @@ class ChannelGradients(Block):
         )
         return d, d_g + span.pull(fma(q, of_q, k * of_k))
 
+    def _around_anchors(
+        self, units: _Roles, g: Array, span: _Span, matrices: list[Array], d: _Roles, d_g: Array
+    ) -> tuple[_Roles, Array]:
+        """Adds the gradients from the writes that a later token of the same run reads."""
+        rise, (d_qk, d_kk) = span.decay(g), matrices
+        factors = rise, rise, reciprocal(rise)
+        q, reader, writer = (
+            (x * f).astype(d_qk.dtype) for x, f in zip(units, factors, strict=True)
+        )
+        of = _Roles(dot(writer, d_qk.T), dot(writer, d_kk.T), dot(q, d_qk) + dot(reader, d_kk))
+        # With the rounded operands, a pair's two terms cancel outside the tokens between them.
+        q, reader, writer = wide(q, reader, writer)
+        d_sums = fma(q, of.q, fma(reader, of.reader, -writer * of.writer))
+        return _Roles(*map(fma, factors, of, d)), d_g + span.pull(d_sums)
+
     def _store_gate(self, part: Axis, d_g: Array) -> None:
         """Takes g's gradient back through `Rule.log_decay`."""
         (raw, a_log, bias), bound = (gate := self._gate(part)), self.rule.lower_bound
@@ -156,10 +191,11 @@ class ChannelGradients(Block):
             for ref, terms in ((self.out.A_log, d_a_log), (self.out.dt_bias, d_raw)):
                 if ref is not None:
                     store(ref, self.item, self.head, part, value=jnp.sum(terms, axis=1))
-        self._store(self.out.gate, part, d_raw)
+        tokens, channels, valid = self._transposed(part)
+        store(self.out.gate, tokens, self.head, channels, value=d_raw, where=valid)
 
-    def _store(self, ref: Ref, part: Axis, tile: Array) -> None:
-        """Transposes the indices: Triton would repeat all that led to a transposed value."""
+    def _transposed(self, part: Axis) -> tuple[Axis, Array, Array | None]:
+        """A tile's indices and mask. Triton would repeat all that led to a transposed value."""
         channels, tokens = jnp.broadcast_arrays(part.index[:, None], self.rows.index[None, :])
         valid = all_of(self.valid[None, :], None if part.valid is None else part.valid[:, None])
-        store(ref, Axis(tokens), self.head, channels, value=tile, where=valid)
+        return Axis(tokens), channels, valid

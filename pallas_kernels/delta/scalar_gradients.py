@@ -11,7 +11,7 @@ import functools
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.delta.blocks import Block, Values, column_products
+from pallas_kernels.delta.blocks import Block, Values, column_products, diagonal
 from pallas_kernels.delta.within import row_products
 from pallas_kernels.maths import dot, exp2, fma
 from pallas_kernels.tiles import Axis, iota, load, store
@@ -27,13 +27,13 @@ class ScalarGradients(Block):
         last = jnp.sum(jnp.where(is_last, gamma, 0))
         from_start, to_end = exp2(gamma), exp2(last - gamma)
         qs, ks = self.load_parts(inputs.q), self.load_parts(inputs.k)
-        q_norm, k_norm = norms = [self.inverse_norm(qs), self.inverse_norm(ks)]
 
         # Pairs of tokens: s writes, and t reads.
-        kq, kk = (
-            functools.reduce(jnp.add, (dot(k, x.T) for x, k in zip(xs, ks, strict=True)))
-            for xs in (qs, ks)
+        qq, kq, kk = (
+            functools.reduce(jnp.add, (dot(a, b.T) for a, b in zip(*pair, strict=True)))
+            for pair in ((qs, qs), (ks, qs), (ks, ks))
         )
+        q_norm, k_norm = (self.rule.inverse_norm(diagonal(x)) for x in (qq, kk))
         over_values = self.over_values()
         d_kq, d_kk = over_values(lambda x: [dot(x.error, x.d_output.T), dot(x.error, x.d_v.T)])
         decay = exp2(jnp.where(s <= t, gamma[None, :] - gamma[:, None], -jnp.inf))
@@ -42,25 +42,32 @@ class ScalarGradients(Block):
         d_beta = k_norm * jnp.sum(terms, axis=1)
         terms = jnp.where(s < t, terms * (beta * k_norm)[:, None], 0)
         d_gamma = jnp.sum(terms, axis=0) - jnp.sum(terms, axis=1)
-        d_kq, d_kk = ((x * beta[:, None]).astype(dtype) for x in (d_kq, d_kk))
-        d_kk = jnp.where(s < t, d_kk, d_kk.T)
+        # The matrices take the norms, so that q and k are operands as they are. But a small key's
+        # inverse norm is too large for float16.
+        folds = dtype != jnp.float16
+        q_factor, k_factor = (x if folds else jnp.ones_like(x) for x in (q_norm, k_norm))
+        d_kq, d_kk = d_kq * beta[:, None], d_kk * beta[:, None]
+        q_from_k, k_from_q = (
+            (d_kq * x).astype(dtype) for x in (k_factor[:, None], q_factor[None, :])
+        )
+        later, earlier = ((d_kk * x).astype(dtype) for x in (k_factor[None, :], k_factor[:, None]))
+        k_from_k = jnp.where(s < t, later, earlier.T)
 
         def gradients(part: Axis) -> list[Array]:
             q, k = (load(x, self.rows, key_head, part) for x in (inputs.q, inputs.k))
-            unit_q, unit_k = ((x * n[:, None]).astype(dtype) for x, n in ((q, q_norm), (k, k_norm)))
             carried, of_q, of_reader, of_writer = over_values(
                 functools.partial(self._with_states, part)
             )
             sums = [row_products([x], [d]) for x, d in ((q, of_q), (k, of_reader), (k, of_writer))]
-            d_q = (scale * from_start)[:, None] * of_q + dot(d_kq.T, unit_k)
-            store(self.out.q, self.rows, head, part, value=d_q)
+            if not folds:
+                q, k = ((x * n[:, None]).astype(dtype) for x, n in ((q, q_norm), (k, k_norm)))
+            d_q = (scale * from_start)[:, None] * of_q + dot(q_from_k.T, k)
+            self.add_share(self.out.q, self.rows, part, d_q)
             d_k = fma((beta * to_end)[:, None], of_writer, -from_start[:, None] * of_reader)
-            store(
-                self.out.k, self.rows, head, part, value=d_k + dot(d_kq, unit_q) + dot(d_kk, unit_k)
-            )
+            self.add_share(self.out.k, self.rows, part, d_k + dot(k_from_q, q) + dot(k_from_k, k))
             return [carried, *sums]
 
-        carried, of_q, of_reader, of_writer = self.over_parts(gradients, norms)
+        carried, of_q, of_reader, of_writer = self.over_parts(gradients)
         read = from_start * (scale * q_norm * of_q - k_norm * of_reader)
         written = to_end * k_norm * of_writer
         d_gamma += read - jnp.where(is_last, 0, beta * written)
