@@ -1,10 +1,11 @@
 """The delta rule's backward pass, from its inputs alone.
 
-The chunks are prepared again, two scans run over them (`sweeps`), and a last kernel takes blocks
-of tokens side by side (`blocks`). Sums over programs are left to XLA, so no result depends on the
-order in which programs run.
+The chunks are prepared again, two scans run over them (`sweeps`), and a kernel takes blocks of
+tokens side by side (`blocks`). Sums over its programs come afterwards (`key_gradient`, and XLA), so
+no result depends on the order in which programs run.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -17,22 +18,33 @@ from pallas_kernels.delta.blocks import BlockConfig, Swept
 from pallas_kernels.delta.channel_gradients import ChannelGradients, span_tables
 from pallas_kernels.delta.chunks import Chunking
 from pallas_kernels.delta.inputs import Inputs, Rule
+from pallas_kernels.delta.key_gradient import key_gradient
 from pallas_kernels.delta.prefill import choose_config
 from pallas_kernels.delta.prepare import prepare
 from pallas_kernels.delta.scalar_gradients import ScalarGradients
 from pallas_kernels.delta.scan import Config
 from pallas_kernels.delta.sweeps import Sweeps
-from pallas_kernels.launch import Ref, launch
-from pallas_kernels.schedule import fill_rows, for_each
+from pallas_kernels.device import current_device
+from pallas_kernels.launch import launch
+from pallas_kernels.schedule import fill_rows
 from pallas_kernels.tiles import Axis, block, divide, iota, tile_size
 
+_ROOMY_BYTES = 160 * 1024  # Of shared memory, which the larger tiles need.
 
-def choose_configs(inputs: Inputs, batch: Batch, rule: Rule) -> tuple[Config, Config, BlockConfig]:
-    scan = choose_config(inputs, batch, rule)
-    if inputs.v.dtype == jnp.float32:
-        return scan, scan, BlockConfig(tokens=16, channels=32, values=32, warps=4, stages=1)
-    tokens = 32 if inputs.per_channel else 64
-    return scan, scan, BlockConfig(tokens, channels=64, values=128, warps=4, stages=1)
+
+def choose_configs(inputs: Inputs, batch: Batch, rule: Rule) -> tuple[Config, BlockConfig]:
+    """Longer blocks would save fewer states, but their tiles would not fit in registers."""
+    scan, roomy = choose_config(inputs, batch, rule), current_device().shared_bytes >= _ROOMY_BYTES
+    if inputs.v.dtype == jnp.float32:  # No tensor cores: every product is unrolled.
+        return scan, BlockConfig(tokens=16, channels=32, values=32, warps=4)
+    if not roomy:  # The scans also stage the states that they save.
+        scan = dataclasses.replace(scan, stages=1)
+        return scan, BlockConfig(tokens=32, channels=64, values=64, warps=4)
+    if not inputs.per_channel:
+        return scan, BlockConfig(tokens=64, channels=64, values=128, warps=4)
+    # Four warps take 64 channels. Looping over them instead would spill twice as many registers.
+    warps = 8 if inputs.k.shape[-1] > 64 else 4
+    return scan, BlockConfig(tokens=32, channels=16 * warps, values=128, warps=warps)
 
 
 def backward(
@@ -40,11 +52,11 @@ def backward(
 ) -> tuple[Inputs, Array, None]:
     """The cotangents of `prefill`'s arrays, where request i has slot i."""
     (inputs, initial, batch), (d_output, d_final) = arrays, cotangents
-    replay, reverse, config = choose_configs(inputs, batch, rule)
-    chunks, blocks = (Chunking(size, shifts=False) for size in (replay.chunk, config.tokens))
+    scan, config = choose_configs(inputs, batch, rule)
+    chunks, blocks = (Chunking(size, shifts=False) for size in (scan.chunk, config.tokens))
     sweeps = Sweeps(inputs, batch, prepare(inputs, batch, chunks, rule), chunks, blocks, rule)
-    error, entering = sweeps.forwards(initial, replay)
-    d_v, d_leaving, d_initial = sweeps.backwards(d_output, d_final, reverse)
+    error, entering = sweeps.forwards(initial, scan)
+    d_v, d_leaving, d_initial = sweeps.backwards(d_output, d_final, scan)
     swept = Swept(d_output, d_v, error, entering, d_leaving)
 
     def pull(activation: Callable[..., Array], d: Array, raw: Array, *parameters: Any) -> Any:
@@ -53,7 +65,9 @@ def backward(
         wide = jax.tree.map(lambda x: x.astype(jnp.float32), (jnp.where(used, raw, 0), *parameters))
         return jax.vjp(activation, *wide)[1](jnp.where(used, d, 0))
 
-    d = _block_gradients(inputs, batch, swept, config, rule)._replace(v=d_v)
+    d = _block_gradients(inputs, batch, swept, config, rule)
+    d_q, d_k = (key_gradient(*pair, batch, rule) for pair in ((inputs.q, d.q), (inputs.k, d.k)))
+    d = d._replace(q=d_q, k=d_k, v=d_v)
     if not inputs.per_channel:
         gate, a_log, bias = pull(rule.log_decay, d.gate, inputs.gate, inputs.A_log, inputs.dt_bias)
         d = d._replace(gate=gate, A_log=a_log, dt_bias=bias)
@@ -64,42 +78,34 @@ def backward(
 def _block_gradients(
     inputs: Inputs, batch: Batch, swept: Swept, config: BlockConfig, rule: Rule
 ) -> Inputs:
-    """The gradients of all but v. Those of β and of a scalar gate are of the activated values."""
-    (tokens, key_heads, key_dim), heads = inputs.k.shape, inputs.v.shape[1]
+    """The gradients of all but v. Those of β and of a scalar gate are of the activated values.
+
+    Those of q and k are each value head's share of q̂'s and k̂'s.
+    """
+    (tokens, _, key_dim), heads = inputs.k.shape, inputs.v.shape[1]
     blocks, per_channel = Chunking(config.tokens, shifts=False), inputs.per_channel
-    lanes, group = blocks.lanes(batch, tokens), heads // key_heads
+    lanes = blocks.lanes(batch, tokens)
 
     def kernel(
         program: Array, inputs: Inputs, batch: Batch, swept: Swept, tables: Any, out: Inputs
     ) -> None:
-        lane, key_head = divide(program, key_heads)
-        columns = block(0, tile_size(key_dim), key_dim)
+        lane, head = divide(program, heads)
 
-        def clear_padding(ref: Ref, head: Array) -> None:
-            fill_rows(ref, batch.tokens, tokens, head, columns, lane=lane, lanes=lanes)
+        def run(item: Array, rows: Axis) -> None:
+            kind = ChannelGradients if per_channel else ScalarGradients
+            kind(inputs, rule, item, rows, swept, config, out, head).store(tables)
 
-        def value_head(member: Array) -> None:
-            head = key_head * group + member
+        blocks.visit(batch, tokens, lane, run)
+        if per_channel:
+            columns = block(0, tile_size(key_dim), key_dim)
+            fill_rows(out.gate, batch.tokens, tokens, head, columns, lane=lane, lanes=lanes)
 
-            def run(item: Array, rows: Axis) -> None:
-                kind = ChannelGradients if per_channel else ScalarGradients
-                kind(inputs, rule, item, rows, swept, config, out, head).store(tables)
-
-            blocks.visit(batch, tokens, lane, run)
-            if per_channel:
-                clear_padding(out.gate, head)
-
-        # One program takes a key head's value heads in turn, and adds up their shares in the cache.
-        for_each(0, 1, group, value_head, most=group)
-        clear_padding(out.q, key_head)
-        clear_padding(out.k, key_head)
-
-    keys = jax.ShapeDtypeStruct(inputs.k.shape, inputs.k.dtype)
+    keys = jax.ShapeDtypeStruct((tokens, heads, key_dim), inputs.k.dtype)
     scalars = jax.ShapeDtypeStruct((tokens, heads), jnp.float32)
     out, tables = Inputs(keys, keys, None, scalars, scalars, None, None), None
     if per_channel:  # Each block writes its share of a parameter's gradient.
-        sums = jnp.zeros((blocks.capacity(batch, tokens), heads, key_dim), jnp.float32)
-        a_log, bias = jax.tree.map(lambda _: sums, (inputs.A_log, inputs.dt_bias))
+        items, parameters = blocks.capacity(batch, tokens), (inputs.A_log, inputs.dt_bias)
+        a_log, bias = jax.tree.map(lambda x: jnp.zeros((items, *x.shape), jnp.float32), parameters)
         gate = jax.ShapeDtypeStruct(inputs.gate.shape, inputs.gate.dtype)
         out = out._replace(gate=gate, A_log=a_log, dt_bias=bias)
         tables = span_tables(inputs, rule, config.tokens)
@@ -108,9 +114,8 @@ def _block_gradients(
         name=f"delta_{'channel' if per_channel else 'scalar'}_gradients",
         inputs={"inputs": inputs, "batch": batch, "swept": swept, "tables": tables},
         outputs={"out": out},
-        programs=lanes * key_heads,
+        programs=lanes * heads,
         warps=config.warps,
-        stages=config.stages,
     )["out"]
     a_log, bias = jax.tree.map(lambda x: x.sum(0), (out.A_log, out.dt_bias))
-    return out._replace(A_log=None if a_log is None else a_log.sum(1), dt_bias=bias)
+    return out._replace(A_log=a_log, dt_bias=bias)

@@ -7,7 +7,6 @@ and the cotangent D of the one that leaves.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -17,18 +16,14 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.delta.inputs import Inputs
-from pallas_kernels.delta.within import Chunk, row_products, square_indices, wide
+from pallas_kernels.delta.within import Chunk, square_indices
 from pallas_kernels.launch import Ref
-from pallas_kernels.maths import dot, fma
+from pallas_kernels.maths import dot
 from pallas_kernels.tiles import (
     Axis,
     Index,
-    all_of,
     block,
-    divide,
-    finish_reads,
     load,
-    store,
     tile_size,
 )
 
@@ -39,8 +34,6 @@ class BlockConfig:
     channels: int  # Of a key, at a time.
     values: int  # Of a value's channels, at a time.
     warps: int
-    stages: int
-    unroll: bool = False
 
 
 class Swept(NamedTuple):
@@ -62,7 +55,8 @@ class Values(NamedTuple):
     error: Array
 
 
-Products: TypeAlias = Callable[[Values], list[Array]]
+OverValues: TypeAlias = Callable[[Callable[[Values], list[Array]]], list[Array]]
+OverStates: TypeAlias = Callable[[Callable[[Values, Array, Array], list[Array]]], list[Array]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,10 +86,9 @@ class Block(Chunk):
         key_head = self.inputs.key_head(self.head)
         return [load(ref, self.rows, key_head, part) for part in self.parts]
 
-    def over_values(self) -> Callable[[Products], list[Array]]:
-        """A function that sums products over the value channels. If they fit, they load once."""
-        value_dim = self.inputs.v.shape[2]
-        width = tile_size(value_dim, 16, self.config.values)
+    def over_values(self) -> OverValues:
+        """A function that sums products over the value channels. If they fit, they load at once."""
+        value_dim, width = self.inputs.v.shape[2], self._value_width
 
         def values(number: Index) -> Values:
             dims = block(number, width, value_dim)
@@ -104,62 +97,32 @@ class Block(Chunk):
         if value_dim <= width:
             whole = values(0)
             return lambda products: products(whole)
-
         return lambda products: _total(lambda i: products(values(i)), pl.cdiv(value_dim, width))
 
-    def states(self, dims: Axis, part: Axis) -> tuple[Array, Array]:
-        """A tile of S, and of D."""
-        entering, d_leaving = (
-            load(ref, self.item, self.head, dims, part) for ref in self.swept[3:]
-        )
-        return entering, d_leaving
+    def with_states(self, over_values: OverValues, part: Axis) -> OverStates:
+        """`over_values`, for products that also take a part of S and of D."""
+        value_dim, width = self.inputs.v.shape[2], self._value_width
+
+        def states(dims: Axis) -> list[Array]:
+            return [load(ref, self.item, self.head, dims, part) for ref in self.swept[3:]]
+
+        if value_dim <= width:
+            whole = states(block(0, width, value_dim))
+            return lambda products: over_values(lambda x: products(x, *whole))
+        return lambda products: over_values(lambda x: products(x, *states(x.dims)))
+
+    @property
+    def _value_width(self) -> int:
+        return tile_size(self.inputs.v.shape[2], 16, self.config.values)
 
     def over_parts(self, gradients: Callable[[Axis], list[Array]]) -> list[Array]:
-        """Sums `gradients(part)`, which also adds to a part of the gradients of q̂ and k̂.
-
-        After a key head's last value head, those become q's and k's. That takes whole rows, which
-        registers could not have held.
-        """
-        if self.config.unroll:
-            sums = [
-                functools.reduce(jnp.add, x) for x in zip(*map(gradients, self.parts), strict=True)
-            ]
-        else:
-            sums = _total(lambda number: gradients(self.part(number)), self.part_count)
-        finish_reads()
-        if self.rule.normalize:
-            pl.when(self._group == 1 or self._member == self._group - 1)(self._through_norms)
-        return sums
-
-    def add_share(
-        self, ref: Ref, rows: Axis, columns: Index | Axis, tile: Array, where: Array | None = None
-    ) -> None:
-        """Adds to what the key head's earlier value heads stored."""
-        index = rows, self.inputs.key_head(self.head), columns
-        if self._group > 1:
-            tile += load(ref, *index, where=all_of(where, self._member > 0))
-        store(ref, *index, value=tile, where=where)
-
-    @property
-    def _group(self) -> int:
-        return self.inputs.v.shape[1] // self.inputs.k.shape[1]
-
-    @property
-    def _member(self) -> Array:
-        return divide(self.head, self._group)[1]
-
-    def _through_norms(self) -> None:
-        key_head = self.inputs.key_head(self.head)
-        raws, units = ([self.load_parts(ref) for ref in x[:2]] for x in (self.inputs, self.out))
-        finish_reads()
-        for out, xs, ds in zip(self.out[:2], raws, units, strict=True):
-            norm = self.inverse_norm(xs)[:, None]
-            along = -row_products(xs, ds)[:, None] * norm * norm
-            for part, x, d in zip(self.parts, xs, ds, strict=True):
-                store(out, self.rows, key_head, part, value=norm * fma(along, *wide(x, d)))
+        """Sums `gradients(part)` over the parts of a key's channels."""
+        return _total(lambda number: gradients(self.part(number)), self.part_count)
 
 
 def _total(terms: Callable[[Index], list[Array]], count: int) -> list[Array]:
+    if count == 1:
+        return terms(0)
     zeros = [jnp.zeros(x.shape, x.dtype) for x in jax.eval_shape(lambda: terms(0))]
 
     def add(number: Array, sums: list[Array]) -> list[Array]:

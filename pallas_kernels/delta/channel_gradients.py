@@ -9,9 +9,8 @@ Tiles are `[channels, tokens]`. They are left operands, and stay in registers.
 """
 
 import dataclasses
-import functools
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +18,7 @@ from jax import Array
 
 from pallas_kernels.delta.blocks import (
     Block,
-    Values,
+    OverStates,
     column_products,
     diagonal,
 )
@@ -31,6 +30,8 @@ from pallas_kernels.tiles import Axis, all_of, block, iota, load, store
 
 # A bounded gate's factors are then within e⁴⁰ of 1, which leaves room for any cotangent's size.
 _ANCHORED = 16
+
+_Gate: TypeAlias = tuple[Array, Array | None, Array | None]
 
 
 class _Roles(NamedTuple):
@@ -46,15 +47,18 @@ def _anchored_tokens(inputs: Inputs, rule: Rule) -> int:
     return _ANCHORED if rule.bounds_decay(inputs) else 1
 
 
+def _long_halves(size: int, run: int) -> list[int]:
+    return [half for half in halves(size) if half >= run]
+
+
 def span_tables(inputs: Inputs, rule: Rule, size: int) -> list[Array]:
     """The weight of gₛ in token t's sum: from the start, to the end, and to each middle.
 
-    Any anchor comes last. The tokens before it count their sums as negative.
+    Its run's anchor comes last. The tokens before it count their sums as negative.
     """
     (t, s), run = np.indices((size, size)), _anchored_tokens(inputs, rule)
-    spans = [s <= t, s > t, *(to_middle(t, s, half) for half in halves(size) if half >= run)]
-    if run > 1:
-        spans.append(to_middle(t, s, run // 2) * np.where(s <= t, 1, -1))
+    spans = [s <= t, s > t, *(to_middle(t, s, half) for half in _long_halves(size, run))]
+    spans.append(to_middle(t, s, run // 2) * np.where(s <= t, 1, -1))
     return [jnp.asarray(np.stack(spans), dtype) for dtype in (small_dtype(inputs), inputs.v.dtype)]
 
 
@@ -76,67 +80,76 @@ class _Span:
 class ChannelGradients(Block):
     def store(self, tables: list[Ref]) -> None:
         inputs, head, dtype, (t, s) = self.inputs, self.head, self.inputs.v.dtype, self.pairs
-        key_head, beta = inputs.key_head(head), self.strength(head)[None, :]
-        q_norm, k_norm = (self.inverse_norm(self.load_parts(x))[None, :] for x in inputs[:2])
+        key_head, run = inputs.key_head(head), _anchored_tokens(inputs, self.rule)
+        beta, raw = self.strength(head)[None, :], [self.load_parts(x) for x in (inputs.q, inputs.k)]
         over_values, square = self.over_values(), block(0, self.size, self.size)
-        from_start, to_end, *to_middles = (
+        from_start, to_end, *to_middles, to_anchor = (
             _Span(*(load(ref, i, square, square) for ref in tables))
             for i in range(tables[0].shape[0])
         )
+        q_norm, k_norm = (self.inverse_norm(x)[None, :] for x in raw)
 
-        # The cotangents of each pair's two scores, mirrored so that one product serves both tokens.
+        # The cotangents of each pair's two scores.
         d_qk, d_kk = over_values(lambda x: [dot(x.d_output, x.error.T), dot(x.d_v, x.error.T)])
-        d_own = self.rule.scale * diagonal(d_qk)[None, :]
-        lower = (self.rule.scale * d_qk).astype(dtype), (-d_kk).astype(dtype)
-        mirrored = [jnp.where(t > s, x, x.T) for x in lower]
-        run = _anchored_tokens(inputs, self.rule)
-        near = [jnp.where((t > s) & ((t ^ s) < run), x, 0) for x in lower]
+        d_qk, d_kk = self.rule.scale * d_qk, jnp.where(t == s, 0, -d_kk)
+        d_own, lower = diagonal(d_qk)[None, :], [x.astype(dtype) for x in (d_qk, d_kk)]
+        near = [jnp.where((t >= s) & ((t ^ s) < run), x, 0) for x in lower]
+        mirrored = [jnp.where(t > s, x, x.T) for x in lower]  # One product serves both tokens.
         halvings = [
             (half, span, [jnp.where(self.apart(half), x, 0) for x in mirrored])
-            for half, span in zip(
-                halves(self.size)[run.bit_length() - 1 :], to_middles, strict=False
-            )
+            for half, span in zip(_long_halves(self.size, run), to_middles, strict=True)
         ]
 
         def gradients(part: Axis) -> list[Array]:
+            """All loads come first, so that the program waits for memory once."""
             q, k = (load(x, self.rows, key_head, part).T for x in (inputs.q, inputs.k))
+            gate, with_states = self._gate(part), self.with_states(over_values, part)
             units = _Roles(q * q_norm, k * k_norm, k * k_norm * beta)
-            g = self.log2_decay(self._gate(part), axis=1).astype(self.small)
-            products = over_values(functools.partial(self._with_states, part))
-            d, d_g = self._through_states(units, g, from_start, to_end, products)
-            d = _Roles(fma(d_own, units.writer, d.q), d.reader, fma(d_own, units.q, d.writer))
+            g = self.log2_decay(gate, axis=1).astype(self.small)
+            if run > 1:
+                d, d_g = self._around_anchors(units, g, to_anchor, near)
+            else:  # A token reads its own write with no decay.
+                zeros = jnp.zeros_like(units.q)
+                d, d_g = _Roles(d_own * units.writer, zeros, d_own * units.q), zeros
             for halving in halvings:
                 d, d_g = self._across_halves(units, g, *halving, d, d_g)
-            if run > 1:
-                d, d_g = self._around_anchors(units, g, to_middles[-1], near, d, d_g)
-            self._store_gate(part, d_g)
-            tokens, channels, valid = self._transposed(part)
-            self.add_share(self.out.q, tokens, channels, d.q, valid)
-            self.add_share(self.out.k, tokens, channels, fma(beta, d.writer, d.reader), valid)
-            return [jnp.sum(units.reader * d.writer, axis=0)]
+            d, d_g = self._through_states(units, g, from_start, to_end, with_states, d, d_g)
+            self._store(self.out.q, part, d.q)
+            self._store(self.out.k, part, fma(beta, d.writer, d.reader))
+            return [units.reader * d.writer, self._store_gate(part, gate, d_g)]
 
-        (d_beta,) = self.over_parts(gradients)
-        store(self.out.beta, self.rows, head, value=d_beta)
+        d_beta, d_a_log = self.over_parts(gradients)
+        store(self.out.beta, self.rows, head, value=jnp.sum(d_beta, axis=0))
+        if self.out.A_log is not None:
+            store(self.out.A_log, self.item, head, value=jnp.sum(d_a_log))
 
-    def _gate(self, part: Axis) -> tuple[Array, Array | None, Array | None]:
+    def _gate(self, part: Axis) -> _Gate:
         raw, a_log, bias = self.inputs.load_gate(self.rows, self.head, part)
         return raw.T, a_log, None if bias is None else bias[:, None]
 
-    def _with_states(self, part: Axis, x: Values) -> list[Array]:
-        entering, d_leaving = self.states(x.dims, part)
-        pairs = (entering, x.d_output), (entering, x.d_v), (d_leaving, x.error)
-        return [column_products(entering, d_leaving), *(dot(a.T, b.T) for a, b in pairs)]
-
     def _through_states(
-        self, units: _Roles, g: Array, from_start: _Span, to_end: _Span, products: list[Array]
+        self,
+        units: _Roles,
+        g: Array,
+        from_start: _Span,
+        to_end: _Span,
+        with_states: OverStates,
+        d: _Roles,
+        d_g: Array,
     ) -> tuple[_Roles, Array]:
-        """The gradients from reading S, from writing the state that leaves, and from carrying S."""
-        carried, of_q, of_reader, of_writer = products
-        before, after = from_start.decay(g), to_end.decay(g)
-        d = _Roles(self.rule.scale * of_q * before, -of_reader * before, of_writer * after)
-        d_g = (carried * exp2(jnp.sum(g.astype(jnp.float32), axis=1)))[:, None]
-        d_g += from_start.pull(fma(units.q, d.q, units.reader * d.reader))
-        return d, d_g + to_end.pull(units.writer * d.writer)
+        """Adds the gradients from reading S, from writing the state that leaves, and carrying S."""
+        (carried,) = with_states(lambda x, S, D: [column_products(S, D)])
+        before = from_start.decay(g)
+        of_q, of_reader = with_states(lambda x, S, D: [dot(S.T, x.d_output.T), dot(S.T, x.d_v.T)])
+        of_q, of_reader = self.rule.scale * before * of_q, before * of_reader
+        d_q, d_reader = d.q + of_q, d.reader - of_reader
+        # S is carried with the last token's decay.
+        carried = jnp.where((iota(self.size) == self.size - 1)[None, :], carried[:, None], 0)
+        d_g += from_start.pull(fma(units.q, of_q, fma(carried, before, -units.reader * of_reader)))
+        (of_writer,) = with_states(lambda x, S, D: [dot(D.T, x.error.T)])
+        of_writer *= to_end.decay(g)
+        d = _Roles(d_q, d_reader, d.writer + of_writer)
+        return d, d_g + to_end.pull(units.writer * of_writer)
 
     def _across_halves(
         self,
@@ -160,9 +173,9 @@ class ChannelGradients(Block):
         return d, d_g + span.pull(fma(q, of_q, k * of_k))
 
     def _around_anchors(
-        self, units: _Roles, g: Array, span: _Span, matrices: list[Array], d: _Roles, d_g: Array
+        self, units: _Roles, g: Array, span: _Span, matrices: list[Array]
     ) -> tuple[_Roles, Array]:
-        """Adds the gradients from the writes that a later token of the same run reads."""
+        """The gradients from the writes that are read in the same run."""
         rise, (d_qk, d_kk) = span.decay(g), matrices
         factors = rise, rise, reciprocal(rise)
         q, reader, writer = (
@@ -172,12 +185,12 @@ class ChannelGradients(Block):
         # With the rounded operands, a pair's two terms cancel outside the tokens between them.
         q, reader, writer = wide(q, reader, writer)
         d_sums = fma(q, of.q, fma(reader, of.reader, -writer * of.writer))
-        return _Roles(*map(fma, factors, of, d)), d_g + span.pull(d_sums)
+        return _Roles(*map(jnp.multiply, factors, of)), span.pull(d_sums)
 
-    def _store_gate(self, part: Axis, d_g: Array) -> None:
-        """Takes g's gradient back through `Rule.log_decay`."""
-        (raw, a_log, bias), bound = (gate := self._gate(part)), self.rule.lower_bound
-        d_raw = d_g = jnp.where(self.valid[None, :], d_g, 0)
+    def _store_gate(self, part: Axis, gate: _Gate, d_g: Array) -> Array:
+        """Takes g's gradient back through `Rule.log_decay`, and returns A_log's by token."""
+        (raw, a_log, bias), bound = gate, self.rule.lower_bound
+        d_a_log = d_raw = d_g = jnp.where(self.valid[None, :], d_g, 0)
         if self.rule.activate_gate:
             raw = raw if bias is None else raw + bias
             rate = 1.0 if a_log is None else jnp.exp(a_log)
@@ -188,14 +201,13 @@ class ChannelGradients(Block):
                 level = sigmoid(rate * raw)
                 d_raw = bound * rate * level * (1 - level) * d_g
                 d_a_log = raw * d_raw
-            for ref, terms in ((self.out.A_log, d_a_log), (self.out.dt_bias, d_raw)):
-                if ref is not None:
-                    store(ref, self.item, self.head, part, value=jnp.sum(terms, axis=1))
-        tokens, channels, valid = self._transposed(part)
-        store(self.out.gate, tokens, self.head, channels, value=d_raw, where=valid)
+            if bias is not None:
+                store(self.out.dt_bias, self.item, self.head, part, value=jnp.sum(d_raw, axis=1))
+        self._store(self.out.gate, part, d_raw)
+        return jnp.sum(d_a_log, axis=0)
 
-    def _transposed(self, part: Axis) -> tuple[Axis, Array, Array | None]:
-        """A tile's indices and mask. Triton would repeat all that led to a transposed value."""
+    def _store(self, ref: Ref, part: Axis, tile: Array) -> None:
+        """Transposes the indices: Triton would repeat all that led to a transposed value."""
         channels, tokens = jnp.broadcast_arrays(part.index[:, None], self.rows.index[None, :])
         valid = all_of(self.valid[None, :], None if part.valid is None else part.valid[:, None])
-        return Axis(tokens), channels, valid
+        store(ref, Axis(tokens), self.head, channels, value=tile, where=valid)

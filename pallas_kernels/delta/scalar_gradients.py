@@ -7,75 +7,111 @@ would swamp the rest before they cancelled.
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.delta.blocks import Block, Values, column_products, diagonal
+from pallas_kernels.delta.blocks import Block, OverValues, column_products, diagonal
 from pallas_kernels.delta.within import row_products
 from pallas_kernels.maths import dot, exp2, fma
 from pallas_kernels.tiles import Axis, iota, load, store
 
 
+class _Pairs(NamedTuple):
+    """What a block's pairs of tokens give. A matrix takes a tile of q or k to one of a gradient."""
+
+    q_from_k: Array
+    k_from_q: Array
+    k_from_k: Array
+    d_gamma: Array
+    d_beta: Array
+    q_norm: Array
+    k_norm: Array
+
+
 @dataclasses.dataclass(frozen=True)
 class ScalarGradients(Block):
     def store(self, _: None) -> None:
-        inputs, head, dtype, (s, t) = self.inputs, self.head, self.inputs.v.dtype, self.pairs
-        scale, key_head, beta = self.rule.scale, inputs.key_head(head), self.strength(head)
-        gamma = jnp.cumsum(self.log2_decay(inputs.load_gate(self.rows, head, self.part(0))))
-        is_last = iota(self.size) == self.size - 1
+        inputs, head, dtype, scale = self.inputs, self.head, self.inputs.v.dtype, self.rule.scale
+        beta, gate = self.strength(head), inputs.load_gate(self.rows, head, self.part(0))
+        qs, ks, over_values = *map(self.load_parts, inputs[:2]), self.over_values()
+        gamma, is_last = jnp.cumsum(self.log2_decay(gate)), iota(self.size) == self.size - 1
         last = jnp.sum(jnp.where(is_last, gamma, 0))
         from_start, to_end = exp2(gamma), exp2(last - gamma)
-        qs, ks = self.load_parts(inputs.q), self.load_parts(inputs.k)
-
-        # Pairs of tokens: s writes, and t reads.
-        qq, kq, kk = (
-            functools.reduce(jnp.add, (dot(a, b.T) for a, b in zip(*pair, strict=True)))
-            for pair in ((qs, qs), (ks, qs), (ks, ks))
-        )
-        q_norm, k_norm = (self.rule.inverse_norm(diagonal(x)) for x in (qq, kk))
-        over_values = self.over_values()
-        d_kq, d_kk = over_values(lambda x: [dot(x.error, x.d_output.T), dot(x.error, x.d_v.T)])
-        decay = exp2(jnp.where(s <= t, gamma[None, :] - gamma[:, None], -jnp.inf))
-        d_kq, d_kk = scale * decay * d_kq, jnp.where(s < t, -decay * d_kk, 0)
-        terms = fma(kq * q_norm[None, :], d_kq, kk * k_norm[None, :] * d_kk)
-        d_beta = k_norm * jnp.sum(terms, axis=1)
-        terms = jnp.where(s < t, terms * (beta * k_norm)[:, None], 0)
-        d_gamma = jnp.sum(terms, axis=0) - jnp.sum(terms, axis=1)
-        # The matrices take the norms, so that q and k are operands as they are. But a small key's
-        # inverse norm is too large for float16.
-        folds = dtype != jnp.float16
-        q_factor, k_factor = (x if folds else jnp.ones_like(x) for x in (q_norm, k_norm))
-        d_kq, d_kk = d_kq * beta[:, None], d_kk * beta[:, None]
-        q_from_k, k_from_q = (
-            (d_kq * x).astype(dtype) for x in (k_factor[:, None], q_factor[None, :])
-        )
-        later, earlier = ((d_kk * x).astype(dtype) for x in (k_factor[None, :], k_factor[:, None]))
-        k_from_k = jnp.where(s < t, later, earlier.T)
+        pairs = self._pairs(qs, ks, over_values, beta, gamma)
 
         def gradients(part: Axis) -> list[Array]:
-            q, k = (load(x, self.rows, key_head, part) for x in (inputs.q, inputs.k))
-            carried, of_q, of_reader, of_writer = over_values(
-                functools.partial(self._with_states, part)
-            )
-            sums = [row_products([x], [d]) for x, d in ((q, of_q), (k, of_reader), (k, of_writer))]
-            if not folds:
-                q, k = ((x * n[:, None]).astype(dtype) for x, n in ((q, q_norm), (k, k_norm)))
-            d_q = (scale * from_start)[:, None] * of_q + dot(q_from_k.T, k)
-            self.add_share(self.out.q, self.rows, part, d_q)
-            d_k = fma((beta * to_end)[:, None], of_writer, -from_start[:, None] * of_reader)
-            self.add_share(self.out.k, self.rows, part, d_k + dot(k_from_q, q) + dot(k_from_k, k))
-            return [carried, *sums]
+            """One product at a time, since registers hold few of their results."""
+            q, k = (load(x, self.rows, inputs.key_head(head), part) for x in inputs[:2])
+            with_states, queries, keys = self.with_states(over_values, part), q, k
+            if not self._matrices_take_norms:
+                queries = (q * pairs.q_norm[:, None]).astype(dtype)
+                keys = (k * pairs.k_norm[:, None]).astype(dtype)
+            (carried,) = with_states(lambda _, S, D: [column_products(S, D)])
+
+            (of_q,) = with_states(lambda x, S, _: [dot(x.d_output, S)])
+            sums = [carried, row_products([q], [of_q])]
+            d_q = (scale * from_start)[:, None] * of_q + dot(pairs.q_from_k, keys)
+            store(self.out.q, self.rows, head, part, value=d_q)
+
+            (of_reader,) = with_states(lambda x, S, _: [dot(x.d_v, S)])
+            sums.append(row_products([k], [of_reader]))
+            d_k = -from_start[:, None] * of_reader + dot(pairs.k_from_k, keys)
+            (of_writer,) = with_states(lambda x, _, D: [dot(x.error, D)])
+            sums.append(row_products([k], [of_writer]))
+            d_k = fma((beta * to_end)[:, None], of_writer, d_k) + dot(pairs.k_from_q, queries)
+            store(self.out.k, self.rows, head, part, value=d_k)
+            return sums
 
         carried, of_q, of_reader, of_writer = self.over_parts(gradients)
-        read = from_start * (scale * q_norm * of_q - k_norm * of_reader)
-        written = to_end * k_norm * of_writer
-        d_gamma += read - jnp.where(is_last, 0, beta * written)
+        read = from_start * (scale * pairs.q_norm * of_q - pairs.k_norm * of_reader)
+        written = to_end * pairs.k_norm * of_writer
+        d_gamma = pairs.d_gamma + read - jnp.where(is_last, 0, beta * written)
         first = jnp.sum(read) + jnp.sum(carried) * exp2(last)
         store(self.out.gate, self.rows, head, value=first + (d_gamma - jnp.cumsum(d_gamma)))
-        store(self.out.beta, self.rows, head, value=d_beta + written)
+        store(self.out.beta, self.rows, head, value=pairs.d_beta + written)
 
-    def _with_states(self, part: Axis, x: Values) -> list[Array]:
-        entering, d_leaving = self.states(x.dims, part)
-        pairs = (x.d_output, entering), (x.d_v, entering), (x.error, d_leaving)
-        return [column_products(entering, d_leaving), *(dot(a, b) for a, b in pairs)]
+    @property
+    def _matrices_take_norms(self) -> bool:
+        """Then q and k are operands as they are. A small key's factor would overflow float16."""
+        return self.inputs.v.dtype != jnp.float16
+
+    def _pairs(
+        self, qs: list[Array], ks: list[Array], over_values: OverValues, beta: Array, gamma: Array
+    ) -> _Pairs:
+        """A matrix's transpose is a product of its own: Triton would repeat all that led to it."""
+        dtype, scale, (row, column) = self.inputs.v.dtype, self.rule.scale, self.pairs
+
+        def scores(left: list[Array], right: list[Array]) -> Array:
+            products = (dot(a, b.T) for a, b in zip(left, right, strict=True))
+            return functools.reduce(jnp.add, products)
+
+        q_norm = self.rule.inverse_norm(diagonal(scores(qs, qs)))
+        kk = scores(ks, ks)
+        k_norm = self.rule.inverse_norm(diagonal(kk))
+        steps = gamma[None, :] - gamma[:, None]
+        decay = exp2(jnp.where(row < column, steps, -steps))
+
+        def operand(matrix: Array, norm: Array) -> Array:
+            return (matrix * norm[None, :] if self._matrices_take_norms else matrix).astype(dtype)
+
+        # Above the diagonal, a row's token writes and a column's reads.
+        (d_kk,) = over_values(lambda x: [dot(x.error, x.d_v.T)])
+        d_kk = jnp.where(row < column, -decay * d_kk, 0)
+        terms, later = kk * (d_kk * k_norm[None, :]), operand(d_kk * beta[:, None], k_norm)
+        (d_kq,) = over_values(lambda x: [dot(x.error, x.d_output.T)])
+        d_kq = jnp.where(row <= column, scale * decay * d_kq, 0)
+        k_from_q = operand(d_kq * beta[:, None], q_norm)
+        terms = fma(scores(ks, qs), d_kq * q_norm[None, :], terms)
+        d_beta = k_norm * jnp.sum(terms, axis=1)
+        terms = jnp.where(row < column, terms * (beta * k_norm)[:, None], 0)
+        d_gamma = jnp.sum(terms, axis=0) - jnp.sum(terms, axis=1)
+
+        # Below it, they change places.
+        decay *= beta[None, :]
+        (d_kk,) = over_values(lambda x: [dot(x.d_v, x.error.T)])
+        k_from_k = jnp.where(row > column, operand(-decay * d_kk, k_norm), later)
+        (d_qk,) = over_values(lambda x: [dot(x.d_output, x.error.T)])
+        q_from_k = operand(jnp.where(row >= column, scale * decay * d_qk, 0), k_norm)
+        return _Pairs(q_from_k, k_from_q, k_from_k, d_gamma, d_beta, q_norm, k_norm)
