@@ -23,9 +23,9 @@ from pallas_kernels.delta.blocks import (
     diagonal,
 )
 from pallas_kernels.delta.inputs import Inputs, Rule
-from pallas_kernels.delta.within import halves, small_dtype, to_middle, wide
+from pallas_kernels.delta.within import halves, small_dtype, to_middle
 from pallas_kernels.launch import Ref
-from pallas_kernels.maths import dot, exp2, fma, reciprocal, sigmoid
+from pallas_kernels.maths import dot, exp2, fma, reciprocal, rounded, sigmoid
 from pallas_kernels.tiles import Axis, all_of, block, iota, load, store
 
 # A bounded gate's factors are then within e⁴⁰ of 1, which leaves room for any cotangent's size.
@@ -178,14 +178,15 @@ class ChannelGradients(Block):
         """The gradients from the writes that are read in the same run."""
         rise, (d_qk, d_kk) = span.decay(g), matrices
         factors = rise, rise, reciprocal(rise)
-        q, reader, writer = (
-            (x * f).astype(d_qk.dtype) for x, f in zip(units, factors, strict=True)
-        )
+        operands = [rounded(x * f, d_qk.dtype) for x, f in zip(units, factors, strict=True)]
+        q, reader, writer = (x.astype(d_qk.dtype) for x in operands)
         of = _Roles(dot(writer, d_qk.T), dot(writer, d_kk.T), dot(q, d_qk) + dot(reader, d_kk))
-        # With the rounded operands, a pair's two terms cancel outside the tokens between them.
-        q, reader, writer = wide(q, reader, writer)
+        # A pair's two terms must cancel outside the tokens between them. So they take the rounded
+        # operands, and what rounding drops from their sums is pulled too.
+        q, reader, writer = operands
         d_sums = fma(q, of.q, fma(reader, of.reader, -writer * of.writer))
-        return _Roles(*map(jnp.multiply, factors, of)), span.pull(d_sums)
+        d_g = span.pull(d_sums) + span.pull(d_sums - rounded(d_sums, d_qk.dtype))
+        return _Roles(*map(jnp.multiply, factors, of)), d_g
 
     def _store_gate(self, part: Axis, gate: _Gate, d_g: Array) -> Array:
         """Takes g's gradient back through `Rule.log_decay`, and returns A_log's by token."""
