@@ -24,6 +24,7 @@ from benchmarks.peers.recurrent import (
     state_passing,
 )
 from benchmarks.peers.tensors import Run
+from benchmarks.peers.training import delta_rule
 
 _EVEN, _LONG, _RAGGED = LENGTHS["8x2k"], LENGTHS["1x16k"], LENGTHS["ragged"]
 
@@ -56,4 +57,7 @@ PEERS: dict[str, tuple[str, Callable[[], Run]]] = {
     "qkvr_prep/prefill-4x2k": ("vllm", partial(qkvr_prep, 4, 2048, 2048)),
     "rel_attention/prefill-4x2k": ("vllm-triton", partial(rel_attention, [2048] * 4, 2048)),
     "rel_attention/decode-b32": ("vllm-triton", partial(rel_attention, [1] * 32, 8192)),
+    "backward/kda-8x2k": ("fla", partial(delta_rule, "bounded")),
+    "backward/kda-8x2k-softplus": ("fla", partial(delta_rule, "softplus")),
+    "backward/gdn-8x2k": ("fla", partial(delta_rule, "scalar")),
 }

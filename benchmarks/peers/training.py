@@ -1,11 +1,27 @@
-"""The peers of a forward and backward pass."""
+"""The peer of the delta rule's forward and backward pass: flash-linear-attention.
 
+Its autotuner takes minutes, so each kernel is pinned to one of the configurations that it would
+try: the nearest to the one in `_PINS`, or else to `_USUAL`. These were chosen by their registers
+and shared memory, and not by timing, so a full search may find a faster peer. `FLA_CANDIDATES=n`
+lets the autotuner time the n nearest.
+"""
+
+import math
+import os
 from functools import partial
 from importlib import import_module
+from typing import Any
+from unittest import mock
 
 import torch
+from triton.runtime.autotuner import Autotuner
 
 from benchmarks.peers.tensors import Run, normal
+
+_USUAL = {"BT": 32, "BS": 64, "BK": 64, "BV": 64, "BH": 4, "num_warps": 4, "num_stages": 2}
+_PINS: dict[str, dict[str, int]] = {}
+
+_prune = Autotuner.prune_configs
 
 
 def delta_rule(gate: str) -> Run:
@@ -30,10 +46,20 @@ def delta_rule(gate: str) -> Run:
     options = {f"use_{step}_in_kernel": True for step in ("qk_l2norm", "gate", "beta_sigmoid")}
 
     def run() -> object:
-        with torch.enable_grad():
+        with torch.enable_grad(), mock.patch.object(Autotuner, "prune_configs", _nearest):
             return torch.autograd.grad(op(**arrays, **options)[0], leaves, cotangent)
 
     return run
+
+
+def _nearest(tuner: Any, arguments: dict[str, Any]) -> list[Any]:
+    wanted = _USUAL | _PINS.get(tuner.base_fn.__name__, {})
+
+    def distance(config: Any) -> float:
+        given = config.all_kwargs()
+        return sum(abs(math.log(given[key] / wanted[key])) for key in wanted if key in given)
+
+    return sorted(_prune(tuner, arguments), key=distance)[: int(os.environ.get("FLA_CANDIDATES", 1))]
 
 
 def _fla(name: str) -> Run:

@@ -38,6 +38,11 @@ SPILL_LIMITS = {
     "ssd_step_gradients": 0,
     "delta_prepare": 0,
     "delta_scan": 32,
+    "delta_replay": 32,
+    "delta_reverse": 32,
+    "delta_channel_gradients": 448,
+    "delta_scalar_gradients": 448,
+    "delta_key_gradient": 0,
     "delta_decode": 0,
     "delta_activate": 0,
     "delta_verify": 32,
@@ -114,6 +119,8 @@ def test_workload_is_lean_on_an_h100(name, backend):
         limit = 2**24 + 128 * 64 * (1088 + 1024) * 2  # The absorbed queries, and their outputs.
     elif name.startswith("backward/ssd"):
         limit = 2 * size(arrays)  # A state and its cotangent for each chunk.
+    elif name.startswith(("backward/kda", "backward/gdn")):
+        limit = 3 * size(arrays)  # Likewise for each block, and the prepared chunks.
     elif name.startswith("qkvr"):
         limit = 2**20 - 1
     elif name.startswith("write_latent"):
@@ -289,6 +296,8 @@ SHAPES = [
     (training_call, packed_call, 192, BF16),
     (training_call, packed_call, 80, F32),
     (training_call, ssd_call, 300, 80, 256, F16),
+    (training_call, delta_call, [16] * 9, "softplus", 256, F16),
+    (training_call, delta_call, [16] * 9, "scalar", 256, BF16),
 ]  # fmt: skip
 
 

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import recurrent_jax as rj
+from benchmarks import accuracy
+from benchmarks.workloads import Builder
 from tests.layers.stepping import quick_jit
 from tests.ops.test_delta import GATES, operands
 from tests.support import BF16, F16, F32, TOLERANCE, distance, normal, pad_rows, same_bits
@@ -29,9 +31,12 @@ def documents(gate, dtype, key_dim=16, value_dim=16, heads=2, key_heads=1):
     return arrays | {"initial_state": state}, (d_output, d_state)
 
 
-def puller(backend, op=rj.packed_delta_rule, **options):
+def puller(backend, **options):
     def pull(arrays, cotangents):
-        return jax.vjp(lambda x: op(**x, **options, backend=backend), arrays)[1](cotangents)[0]
+        def run(arrays):
+            return rj.packed_delta_rule(**arrays, **options, backend=backend)
+
+        return jax.vjp(run, arrays)[1](cotangents)[0]
 
     return pull
 
@@ -49,3 +54,52 @@ def check(arrays, cotangents, **options):
         assert x.dtype == arrays[name].dtype
         assert len(x) != 96 or not x[sum(LENGTHS) :].any()
     assert same_bits(got["initial_state"][1::3], cotangents[1][1::3])  # The empty requests.
+
+
+@pytest.mark.parametrize(
+    ("gate", "dtype", "sizes"),
+    [
+        ("bounded", BF16, {"key_dim": 80}),
+        pytest.param("kda", F16, {"key_dim": 136, "value_dim": 5}, marks=slow),
+        pytest.param("gdn", BF16, {"key_dim": 80, "value_dim": 136}, marks=slow),
+        pytest.param("gdn", F16, {"heads": 6, "key_heads": 2}, marks=slow),
+    ],
+)
+def test_16_bit_tiles_on_shapes_that_do_not_fill_them(gate, dtype, sizes):
+    check(*documents(gate, dtype, **sizes), **GATES[gate])
+
+
+@slow
+def test_a_saturated_bounded_gate_takes_huge_cotangents():
+    arrays, cotangents = documents("bounded", BF16)
+    arrays["dt_bias"] = np.where(np.arange(16) % 2, arrays["dt_bias"], 30).astype(F32)
+    check(arrays, tuple((1e8 * x).astype(x.dtype) for x in cotangents), lower_bound=-5.0)
+
+
+@slow
+@pytest.mark.parametrize("gate", ["kda", "gdn"])
+def test_activated_operands_with_no_write_and_no_memory(gate):
+    """β = 0 still has a gradient, and g = −∞ must not give NaN."""
+    arrays, cotangents = documents(gate, F32, key_dim=40, value_dim=40)
+    del arrays["A_log"], arrays["dt_bias"]
+    arrays |= {"k": arrays["k"] / 8, "gate": -abs(arrays["gate"]) / 4}
+    arrays["beta"] = np.clip(arrays["beta"], 0, 1)
+    arrays["gate"][40] = -np.inf
+    check(arrays, cotangents, normalize_qk=False, activate_gate=False, activate_beta=False)
+
+
+@pytest.mark.gpu
+def test_128k_tokens_train_through_one_kda_op():
+    """A decay forgets, so the last tokens' gradients are those of a short sequence."""
+    call = Builder().backward(Builder().delta([2**17]))
+    _, arrays = call.draw()
+    arrays["dt_bias"] = abs(arrays["dt_bias"])
+    tail = {name: x[:, -512:] if x.ndim > 2 else x for name, x in arrays.items()}
+    (_, got), (_, expected) = (
+        jax.jit(call.function(backend))({}, x)
+        for backend, x in (("auto", arrays), ("reference", tail))
+    )
+    assert all(jnp.isfinite(x).all() for x in got)
+    got, expected = ([x[0, -256:] for x in xs if x.shape[1] >= 512] for xs in (got, expected))
+    assert len(got) == 6  # The output, and the gradients of q, k, v, the gate and β.
+    assert accuracy.distance(got, expected) <= TOLERANCE[BF16]

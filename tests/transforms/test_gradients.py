@@ -30,7 +30,8 @@ DIFFERENTIABLE = {
     "ssd_state_passing",
 }
 DIFFERENTIABLE |= {name for name in EVERY_OP if name.startswith("packed_")}
-FUSED = ["ssd", "packed ssd", "attention", "packed attention"]  # These have backward kernels.
+# These have backward kernels.
+FUSED = ["ssd", "packed ssd", "kda", "packed gdn", "attention", "packed attention"]
 
 
 def gradients(case, backend, arrays=None):
