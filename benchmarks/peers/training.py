@@ -19,7 +19,17 @@ from triton.runtime.autotuner import Autotuner
 from benchmarks.peers.tensors import Run, normal
 
 _USUAL = {"BT": 32, "BS": 64, "BK": 64, "BV": 64, "BH": 4, "num_warps": 4, "num_stages": 2}
-_PINS: dict[str, dict[str, int]] = {}
+_PINS = {
+    # These spill less than the usual, or leave room for more programs on a core.
+    "chunk_kda_fwd_kernel_intra_sub_chunk": {"BK": 32},
+    "chunk_kda_fwd_kernel_inter_solve": {"BK": 32},
+    "chunk_kda_bwd_kernel_wy_dqkg": {"num_stages": 1},
+    "chunk_gated_delta_rule_fwd_kernel_inter_solve": {"num_warps": 2, "num_stages": 1},
+    # A program of these scans has a core to itself in any case, so its pipeline can be deep.
+    "chunk_kda_fwd_kernel_h_o": {"num_stages": 3},
+    "chunk_kda_bwd_kernel_dhu_dv": {"num_stages": 3},
+    "chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64": {"num_warps": 8, "num_stages": 3},
+}
 
 _prune = Autotuner.prune_configs
 
@@ -59,7 +69,8 @@ def _nearest(tuner: Any, arguments: dict[str, Any]) -> list[Any]:
         given = config.all_kwargs()
         return sum(abs(math.log(given[key] / wanted[key])) for key in wanted if key in given)
 
-    return sorted(_prune(tuner, arguments), key=distance)[: int(os.environ.get("FLA_CANDIDATES", 1))]
+    count = int(os.environ.get("FLA_CANDIDATES", "1"))
+    return sorted(_prune(tuner, arguments), key=distance)[:count]
 
 
 def _fla(name: str) -> Run:

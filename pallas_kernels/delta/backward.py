@@ -25,11 +25,11 @@ from pallas_kernels.delta.scalar_gradients import ScalarGradients
 from pallas_kernels.delta.scan import Config
 from pallas_kernels.delta.sweeps import Sweeps
 from pallas_kernels.device import current_device
-from pallas_kernels.launch import launch
+from pallas_kernels.launch import Ref, launch
 from pallas_kernels.schedule import fill_rows
 from pallas_kernels.tiles import Axis, block, divide, iota, tile_size
 
-_ROOMY_BYTES = 160 * 1024  # Of shared memory, which the larger tiles need.
+_ROOMY_BYTES = 200 * 1024  # Of shared memory. The larger tiles are for GPUs like Hopper.
 
 
 def choose_configs(inputs: Inputs, batch: Batch, rule: Rule) -> tuple[Config, BlockConfig]:
@@ -37,12 +37,15 @@ def choose_configs(inputs: Inputs, batch: Batch, rule: Rule) -> tuple[Config, Bl
     scan, roomy = choose_config(inputs, batch, rule), current_device().shared_bytes >= _ROOMY_BYTES
     if inputs.v.dtype == jnp.float32:  # No tensor cores: every product is unrolled.
         return scan, BlockConfig(tokens=16, channels=32, values=32, warps=4)
-    if not roomy:  # The scans also stage the states that they save.
-        scan = dataclasses.replace(scan, stages=1)
+    # These scans also stage the states that they save, which takes registers and shared memory.
+    if inputs.k.shape[-1] > 128:
+        scan = dataclasses.replace(scan, rows=32, warps=4, stages=scan.stages if roomy else 1)
+    if not roomy:
+        scan = dataclasses.replace(scan, stages=min(scan.stages, 2))
         return scan, BlockConfig(tokens=32, channels=64, values=64, warps=4)
     if not inputs.per_channel:
         return scan, BlockConfig(tokens=64, channels=64, values=128, warps=4)
-    # Four warps take 64 channels. Looping over them instead would spill twice as many registers.
+    # Four warps take 64 channels. Looping over them instead would spill more registers.
     warps = 8 if inputs.k.shape[-1] > 64 else 4
     return scan, BlockConfig(tokens=32, channels=16 * warps, values=128, warps=warps)
 
@@ -100,13 +103,14 @@ def _block_gradients(
             columns = block(0, tile_size(key_dim), key_dim)
             fill_rows(out.gate, batch.tokens, tokens, head, columns, lane=lane, lanes=lanes)
 
-    keys = jax.ShapeDtypeStruct((tokens, heads, key_dim), inputs.k.dtype)
-    scalars = jax.ShapeDtypeStruct((tokens, heads), jnp.float32)
-    out, tables = Inputs(keys, keys, None, scalars, scalars, None, None), None
+    keys: Ref = jax.ShapeDtypeStruct((tokens, heads, key_dim), inputs.k.dtype)
+    scalars: Ref = jax.ShapeDtypeStruct((tokens, heads), jnp.float32)
+    absent: Ref = None
+    out, tables = Inputs(keys, keys, absent, scalars, scalars, None, None), None
     if per_channel:  # Each block writes its share of a parameter's gradient.
         items, parameters = blocks.capacity(batch, tokens), (inputs.A_log, inputs.dt_bias)
         a_log, bias = jax.tree.map(lambda x: jnp.zeros((items, *x.shape), jnp.float32), parameters)
-        gate = jax.ShapeDtypeStruct(inputs.gate.shape, inputs.gate.dtype)
+        gate: Ref = jax.ShapeDtypeStruct(inputs.gate.shape, inputs.gate.dtype)
         out = out._replace(gate=gate, A_log=a_log, dt_bias=bias)
         tables = span_tables(inputs, rule, config.tokens)
     out = launch(

@@ -16,19 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_kernels.delta.blocks import (
-    Block,
-    OverStates,
-    column_products,
-    diagonal,
-)
+from pallas_kernels.delta.blocks import Block, OverStates, column_products, diagonal
 from pallas_kernels.delta.inputs import Inputs, Rule
 from pallas_kernels.delta.within import halves, small_dtype, to_middle
 from pallas_kernels.launch import Ref
 from pallas_kernels.maths import dot, exp2, fma, reciprocal, rounded, sigmoid
 from pallas_kernels.tiles import Axis, all_of, block, iota, load, store
 
-# A bounded gate's factors are then within e⁴⁰ of 1, which leaves room for any cotangent's size.
+# A bounded gate's factors are then within e⁴⁰ of 1, which leaves room for the cotangents' size.
 _ANCHORED = 16
 
 _Gate: TypeAlias = tuple[Array, Array | None, Array | None]
@@ -138,15 +133,15 @@ class ChannelGradients(Block):
         d_g: Array,
     ) -> tuple[_Roles, Array]:
         """Adds the gradients from reading S, from writing the state that leaves, and carrying S."""
-        (carried,) = with_states(lambda x, S, D: [column_products(S, D)])
+        (carried,) = with_states(lambda _, S, D: [column_products(S, D)])
         before = from_start.decay(g)
-        of_q, of_reader = with_states(lambda x, S, D: [dot(S.T, x.d_output.T), dot(S.T, x.d_v.T)])
+        of_q, of_reader = with_states(lambda x, S, _: [dot(S.T, x.d_output.T), dot(S.T, x.d_v.T)])
         of_q, of_reader = self.rule.scale * before * of_q, before * of_reader
         d_q, d_reader = d.q + of_q, d.reader - of_reader
         # S is carried with the last token's decay.
         carried = jnp.where((iota(self.size) == self.size - 1)[None, :], carried[:, None], 0)
         d_g += from_start.pull(fma(units.q, of_q, fma(carried, before, -units.reader * of_reader)))
-        (of_writer,) = with_states(lambda x, S, D: [dot(D.T, x.error.T)])
+        (of_writer,) = with_states(lambda x, _, D: [dot(D.T, x.error.T)])
         of_writer *= to_end.decay(g)
         d = _Roles(d_q, d_reader, d.writer + of_writer)
         return d, d_g + to_end.pull(units.writer * of_writer)

@@ -71,7 +71,7 @@ def wide(*tiles: Array) -> list[Array]:
 def row_products(left: list[Array], right: list[Array]) -> Array:
     """Σⱼ aᵢⱼ·bᵢⱼ, for two matrices that are cut into parts of their columns."""
     first, *rest = (wide(a, b) for a, b in zip(left, right, strict=True))
-    terms = functools.reduce(lambda total, pair: fma(*pair, total), rest, first[0] * first[1])
+    terms = functools.reduce(lambda total, x: fma(x[0], x[1], total), rest, first[0] * first[1])
     return jnp.sum(terms, axis=1)
 
 

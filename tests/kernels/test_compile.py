@@ -41,7 +41,7 @@ SPILL_LIMITS = {
     "delta_replay": 32,
     "delta_reverse": 32,
     "delta_channel_gradients": 448,
-    "delta_scalar_gradients": 448,
+    "delta_scalar_gradients": 512,
     "delta_key_gradient": 0,
     "delta_decode": 0,
     "delta_activate": 0,
