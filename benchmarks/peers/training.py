@@ -36,6 +36,7 @@ _prune = Autotuner.prune_configs
 
 def delta_rule(gate: str) -> Run:
     """`gate` is KDA's "bounded" or "softplus", or "scalar". Like ours, it takes raw inputs."""
+    channels: tuple[int, ...]
     if gate == "scalar":
         op, key_heads, channels = _fla("gated_delta_rule"), 16, ()
     else:
@@ -73,5 +74,5 @@ def _nearest(tuner: Any, arguments: dict[str, Any]) -> list[Any]:
     return sorted(_prune(tuner, arguments), key=distance)[:count]
 
 
-def _fla(name: str) -> Run:
+def _fla(name: str) -> Any:
     return getattr(import_module(f"fla.ops.{name}"), f"chunk_{name}")
