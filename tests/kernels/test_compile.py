@@ -38,6 +38,11 @@ SPILL_LIMITS = {
     "ssd_step_gradients": 0,
     "delta_prepare": 0,
     "delta_scan": 32,
+    "delta_replay": 32,
+    "delta_reverse": 32,
+    "delta_channel_gradients": 448,
+    "delta_scalar_gradients": 512,
+    "delta_key_gradient": 0,
     "delta_decode": 0,
     "delta_activate": 0,
     "delta_verify": 32,
@@ -122,6 +127,8 @@ def test_workload_is_lean_on_an_h100(name, backend):
     elif name.startswith("backward/ssd"):
         states = 2 * 8 * (2048 // 64 + 1) * 128 * 64 * 128 * 2  # Two for each chunk, in bfloat16.
         limit = states + size(arrays) // 4  # And some floats for each token and head.
+    elif name.startswith(("backward/kda", "backward/gdn")):
+        limit = 3 * size(arrays)  # Likewise for each block, and the prepared chunks.
     elif name.startswith("qkvr"):
         limit = 2**20 - 1
     elif name.startswith("write_latent"):
@@ -288,6 +295,8 @@ SHAPES = [
     (training_call, packed_call, 192, BF16),
     (training_call, packed_call, 80, F32),
     (training_call, ssd_call, 300, 80, 256, F16),
+    (training_call, delta_call, [16] * 9, "softplus", 256, F16),
+    (training_call, delta_call, [16] * 9, "scalar", 256, BF16),
 ]  # fmt: skip
 
 
