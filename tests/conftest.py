@@ -10,6 +10,9 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 import jax
 import pytest
 
+# Reading pytest's warning filters has imported JAX already, which then misses the variable.
+jax.config.update("jax_num_cpu_devices", int(os.environ["JAX_NUM_CPU_DEVICES"]))
+
 from benchmarks import offline
 from pallas_kernels import compat
 from pallas_kernels.device import current_device
