@@ -1,3 +1,4 @@
+# ruff: noqa: E402
 import os
 from importlib.util import find_spec
 from pathlib import Path

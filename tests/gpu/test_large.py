@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import recurrent_jax as rj
+from benchmarks.workloads import Builder
 from tests import oracles
 from tests.inkling import Layer
 from tests.probes import paged_plan, pool_plan
@@ -202,3 +204,23 @@ def test_inkling_on_the_last_pages_of_5_gib_caches(backend):
     assert [touched(cache) for cache in caches] == [[last // 2], [last], [last]]
     q, rel, _, k, v = oracles.qkvr(x, *layer.weights, heads=2)
     assert_close(out, oracles.attention(q[6:], k, v, rel=rel[6:], scale=1 / 128)[0], BF16)
+
+
+@pytest.mark.mosaic
+@pytest.mark.parametrize("family", ["ssd", "delta"])
+def test_a_hopper_scan_on_the_last_slot_of_a_5_gib_pool(family):
+    call = getattr(Builder(shards=8), family)([100])
+    (_, arrays), shape = call.draw(), call.state["pool"].shape[1:]
+    del arrays["plan"]
+
+    def twice(slots):
+        pool = jnp.zeros((slots, *shape), BF16)
+        op = functools.partial(call.op, **call.options, backend="mosaic")
+        run = jax.jit(op, donate_argnames="pool")
+        for computed in (0, 100):
+            plan = pool_plan([100], pool, slots=[slots - 1], computed=[computed])
+            y, pool = run(**arrays, pool=pool, plan=plan)
+        assert touched(pool) == [slots - 1]
+        return y
+
+    assert (twice(5 * GIB // 2 // math.prod(shape)) == twice(1)).all()
