@@ -7,6 +7,7 @@ import platform
 import re
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,10 @@ import jax
 from tqdm import tqdm
 
 from benchmarks import jobs, measure, report, scaling, workers
+from benchmarks.measure import MAX_ERROR
 from benchmarks.peers import fetch
+from benchmarks.progress import Progress, save
 from benchmarks.workloads import shrink
-
-_MAX_ERROR = 2e-2
 
 
 def main() -> None:
@@ -25,6 +26,7 @@ def main() -> None:
     parser.add_argument("prefixes", nargs="*", help="run only these workloads, or `planning`")
     parser.add_argument("--update", action="store_true", help="merge those into the saved results")
     parser.add_argument("--output", type=Path, help="save here, and leave the docs alone")
+    parser.add_argument("--resume", action="store_true", help="go on with a run that was cut short")
     arguments = parser.parse_args()
     workers.share_the_gpu()
 
@@ -32,55 +34,70 @@ def main() -> None:
     names = [name for name in (*jobs.calls(), *jobs.pairs()) if name.startswith(wanted)]
     if not names and not "planning".startswith(wanted):
         parser.error(f"no workload starts with {' or '.join(arguments.prefixes)}")
-    results: dict[str, Any] = {
+    setting = {
         "device": device.device_kind,
         "versions": _versions(),
         "timer": "GPU busy" if measure.uses_profiler() else "wall clock",
         "shrink": shrink(),
-        **scaling.planning_microseconds(),
     }
-    peers: dict[str, dict[str, Any]] = {}
+    path = arguments.output or report.RESULTS.with_stem(_short_name(device.device_kind))
+    saves = arguments.output or arguments.update or not arguments.prefixes
+    if arguments.resume and not saves:
+        parser.error("a run of some workloads is kept only with --update or --output")
+    try:
+        unfinished = path.with_suffix(".partial") if saves else None
+        progress = Progress(unfinished, setting, resume=arguments.resume)
+    except ValueError as error:
+        parser.error(str(error))
 
-    def time_peers() -> None:
-        peers.update(_time_peers([name for name in names if name in jobs.calls()]))
-
-    measured = list(workers.each(jobs.ours, names, first=time_peers))
-    results["rows"] = rows = [row for row in measured if "workload" in row]
-    results["scaling"] = [row for row in measured if "workload" not in row]
-    results["versions"] |= fetch.VERSIONS if peers else {}
-    peerless = [row["workload"] for row in rows if row["workload"] not in peers]
-    peers |= dict(zip(peerless, workers.each(jobs.stand_in, peerless), strict=True))
-    for row in rows:
-        row |= peers[row["workload"]]
+    results = setting | _measure(names, progress)
     print(report.markdown(results))
-
-    if arguments.output or arguments.update or not arguments.prefixes:
-        path = arguments.output or report.RESULTS.with_stem(_short_name(device.device_kind))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        saved = _merged(path, results) if arguments.update else results
-        path.write_text(json.dumps(saved, indent=1) + "\n", encoding="utf-8")
+    if saves:
+        save(path, json.dumps(_merged(path, results) if arguments.update else results, indent=1))
+        progress.finish()
         print(f"Wrote {path}")
         if path == report.RESULTS:
             report.main()
-    if wrong := [row["workload"] for row in results["rows"] if not row["error"] <= _MAX_ERROR]:
-        sys.exit(f"Further than {_MAX_ERROR} from the reference: {', '.join(wrong)}")
+    if wrong := [row["workload"] for row in results["rows"] if not row["error"] <= MAX_ERROR]:
+        sys.exit(f"Further than {MAX_ERROR} from the reference: {', '.join(wrong)}")
 
 
-def _time_peers(names: list[str]) -> dict[str, dict[str, Any]]:
+def _measure(names: list[str], progress: Progress) -> dict[str, Any]:
+    calls = [name for name in names if name in jobs.calls()]
+    if not progress["planning"]:
+        progress.add("planning", scaling.planning_microseconds().items())
+
+    def time_peers() -> None:
+        progress.add("peers", _time_peers(progress.missing("peers", calls)))
+
+    progress.add("ours", workers.each(jobs.ours, progress.missing("ours", names), time_peers))
+    progress.add("peers", workers.each(jobs.stand_in, progress.missing("peers", calls)))
+    return {
+        **progress["planning"],
+        "rows": [progress["ours"][name] | progress["peers"][name] for name in calls],
+        "scaling": [progress["ours"][name] for name in names if name not in calls],
+    }
+
+
+def _has_peers() -> bool:
+    return fetch.fetched() and measure.uses_profiler()
+
+
+def _time_peers(names: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """They get their own process, since they replace modules and autotune."""
     if not names:
-        return {}
-    if not (fetch.fetched() and measure.uses_profiler()):
+        return
+    if not _has_peers():
         print("No peers here (see docs/performance.md), so the xla backend stands in for them.")
-        return {}
+        return
     command = [sys.executable, "-m", "benchmarks.peers", *names]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         lines = (line for line in process.stdout or () if line.startswith("{"))
-        rows = [json.loads(line) for line in tqdm(lines, "peers, which autotune first")]
-    print(*rows, sep="\n")
+        for row in map(json.loads, tqdm(lines, "peers, which autotune first")):
+            tqdm.write(str(row))
+            yield row["workload"], row
     if process.returncode:
         sys.exit("The peers failed; their error is above.")
-    return {row["workload"]: row for row in rows}
 
 
 def _merged(path: Path, results: dict[str, Any]) -> dict[str, Any]:
@@ -102,7 +119,7 @@ def _versions() -> dict[str, str]:
     for package in ("jax", "triton", "jax-triton", "torch"):
         for found in importlib.metadata.distributions(name=package):
             versions.setdefault(package, found.version)
-    return versions
+    return versions | (fetch.VERSIONS if _has_peers() else {})
 
 
 def _short_name(device_kind: str) -> str:

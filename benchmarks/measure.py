@@ -10,6 +10,7 @@ from benchmarks import accuracy, floors, timing
 from benchmarks.calls import Call
 from benchmarks.workers import gpu_turn
 
+MAX_ERROR = 2e-2
 _SLOW_REPEATS = 3
 
 

@@ -89,7 +89,8 @@ def page(results: dict[str, Any]) -> str:
 
 def _families() -> dict[str, dict[str, Any]]:
     families: dict[str, dict[str, Any]] = {}
-    for name, row in json.loads(SWEEP_RESULTS.read_text(encoding="utf-8")).items():
+    text = SWEEP_RESULTS.read_text(encoding="utf-8") if SWEEP_RESULTS.exists() else "{}"
+    for name, row in json.loads(text).items():
         family, case = name.split("/")
         families.setdefault(family, {})[case] = row
     return families
@@ -100,16 +101,18 @@ def _sweeps() -> str:
         times = {name: row["us"][row["auto"]] for name, row in rows.items()}
         shares = {name: row["floor_us"] / times[name] for name, row in rows.items()}
         large = {name: x for name, x in shares.items() if rows[name]["floor_us"] >= _LARGE_US}
-        worst = min(large, key=large.__getitem__)
+        worst = min(large, key=large.__getitem__, default=None)
         return (
             family,
             str(len(rows)),
             f"{max(times[name] / min(row['us'].values()) for name, row in rows.items()):.2f}",
             f"{min(row['us']['xla'] / times[name] for name, row in rows.items()):.1f}",
-            f"{statistics.median(large.values()):.0%}",
-            f"{large[worst]:.0%}: {worst}",
+            f"{statistics.median(large.values()):.0%}" if worst else "",
+            f"{large[worst]:.0%}: {worst}" if worst else "",
         )
 
+    if not _families():
+        return "\n## Sweeps\n\nNone is recorded.\n"
     header = "Family", "Cases", "`auto` ÷ best, at most", "`xla` ÷ `auto`, at least"
     table = _table(
         (*header, "Median share of floor", "Least share"),
@@ -158,7 +161,8 @@ def main() -> None:
     results = json.loads(RESULTS.read_text(encoding="utf-8"))
     PAGE.write_text(page(results), encoding="utf-8")
     plots.speedups(results, _PEERS, PAGE.with_name("speedups.png"))
-    plots.sweeps(_families(), PAGE.with_name("sweeps.png"))
+    if families := _families():
+        plots.sweeps(families, PAGE.with_name("sweeps.png"))
 
 
 if __name__ == "__main__":

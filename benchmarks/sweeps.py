@@ -3,13 +3,16 @@
 import argparse
 import functools
 import json
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from benchmarks import floors, measure, offline, report, workers
+from benchmarks import floors, measure, offline, progress, report, workers
 from benchmarks.builders.attention import INKLING
 from benchmarks.builders.mla import DEEPSEEK
 from benchmarks.builders.recurrent import DELTA_MODELS, MAMBA_MODELS
@@ -17,6 +20,7 @@ from benchmarks.calls import Call, retyped
 from benchmarks.workloads import Builder, shrink
 
 _BACKENDS = ("mosaic", "pallas", "xla")
+_MARGIN = 1.05
 _PREFILL, _DECODE = [2048] * 4, [1] * 64
 _PREFILLS = {
     "1x37": [37],
@@ -89,6 +93,7 @@ def main(argv: list[str] | None = None) -> None:
         action="store_true",
         help="time nothing, and record what `auto` would now choose on an H100",
     )
+    parser.add_argument("--resume", action="store_true", help="skip the cases that the file holds")
     arguments = parser.parse_args(argv)
     workers.share_the_gpu()
     path, wanted = arguments.output, tuple(arguments.prefixes) or ""
@@ -100,9 +105,11 @@ def main(argv: list[str] | None = None) -> None:
         lines = (
             f" {json.dumps(name)}: {json.dumps(rows[name])}" for name in cases() if name in rows
         )
-        path.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+        progress.save(path, "{\n" + ",\n".join(lines) + "\n}")
 
     if arguments.choices:
+        if not rows:
+            parser.error(f"no sweep is recorded in {path}")
         with offline.tracing_for(offline.H100):
             for name in rows.keys() & names:
                 rows[name]["auto"] = cases()[name].backend()
@@ -110,11 +117,26 @@ def main(argv: list[str] | None = None) -> None:
     elif path == report.SWEEP_RESULTS and "H100" not in jax.devices()[0].device_kind:
         parser.error("the recorded sweeps are an H100's; give --output")
     else:
-        for name, row in zip(names, workers.each(_row, names), strict=True):
+        left = [name for name in names if not (arguments.resume and name in rows)]
+        for name, row in workers.each(_row, left):
             rows[name] = row
             save()
     if path == report.SWEEP_RESULTS:
         report.main()
+    if found := list(faults({name: rows[name] for name in names if name in rows})):
+        sys.exit("\n".join(found))
+
+
+def faults(rows: dict[str, Any]) -> Iterator[str]:
+    """The cases whose backends disagree, or where `auto` loses to `xla` or by 5% to a kernel."""
+    for name, row in rows.items():
+        auto, times = row["auto"], row["us"]
+        if not row["error"] <= measure.MAX_ERROR:
+            yield f"{name}: a kernel is {row['error']} from xla"
+        if auto not in times:
+            yield f"{name}: auto takes {auto}, which was not timed"
+        elif times[auto] > min(_MARGIN * min(times.values()), times["xla"]):
+            yield f"{name}: auto takes {auto}, and the times are {times}"
 
 
 def _row(name: str) -> dict[str, Any]:
@@ -124,14 +146,14 @@ def _row(name: str) -> dict[str, Any]:
             programs[backend] = call.prepare(backend)
         except NotImplementedError:
             continue
-    error = max(
-        measure.error(call, programs[key], programs["xla"]) for key in programs if key != "xla"
-    )
+    errors = [
+        measure.error(call, run, programs["xla"]) for k, run in programs.items() if k != "xla"
+    ]
     times = {key: measure.microseconds(call, key, run) for key, run in programs.items()}
     return {
         "auto": call.backend(),
         "floor_us": floors.microseconds(call),
-        "error": error,
+        "error": float(np.max(errors, initial=0)),  # Unlike `max`, it keeps a NaN.
         "us": times,
     }
 

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from benchmarks import floors, sweeps, timing
+from benchmarks import floors, report, sweeps, timing, workers
+from benchmarks.progress import Progress
 from benchmarks.workloads import Builder, workloads
 
 
@@ -26,7 +27,6 @@ def test_busy_time_is_the_union_of_spans_between_the_markers():
 
 @pytest.mark.slow
 def test_without_peers_it_compares_with_xla(tmp_path, monkeypatch):
-    pytest.importorskip("tqdm")
     monkeypatch.setenv("PEERS", str(tmp_path))
     path = tmp_path / "results.json"
     names = ["ssd_decode/b8", "4× capacity/conv"]
@@ -56,12 +56,74 @@ def test_floors(name, floor):
     assert floors.microseconds(workloads(Builder())[name]) == pytest.approx(floor, rel=0.005)
 
 
+def test_an_unfinished_run_is_kept_until_it_is_resumed_in_the_same_setting(tmp_path):
+    path, setting = tmp_path / "results.partial", {"device": "one"}
+
+    def cut_short():
+        yield "a", 1
+        raise TimeoutError
+
+    with pytest.raises(ValueError, match="no unfinished run"):
+        Progress(path, setting, resume=True)
+    with pytest.raises(TimeoutError):
+        Progress(path, setting, resume=False).add("ours", cut_short())
+    with pytest.raises(ValueError, match="pass --resume"):
+        Progress(path, setting, resume=False)
+    with pytest.raises(ValueError, match=r"one.*another"):
+        Progress(path, {"device": "another"}, resume=True)
+    progress = Progress(path, setting, resume=True)
+    assert (progress["ours"], progress.missing("ours", "ab")) == ({"a": 1}, ["b"])
+    progress.finish()
+    assert list(tmp_path.iterdir()) == []
+
+
 @pytest.mark.slow
-def test_a_sweep_times_each_backend_and_records_the_choice(tmp_path):
+def test_a_job_that_fails_loses_no_other_result():
+    results = []
+    with pytest.raises(RuntimeError, match=r"above: two$"):
+        results.extend(workers.each(int, ["1", "two", "3"]))
+    assert sorted(results) == [("1", 1), ("3", 3)]
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        ({}, None),
+        ({"auto": "xla"}, "auto takes xla, and"),
+        ({"us": {"pallas": 106, "mosaic": 100, "xla": 200}}, "auto takes pallas, and"),
+        ({"us": {"pallas": 101, "xla": 100}}, "auto takes pallas, and"),
+        ({"auto": "triton"}, "auto takes triton, which was not timed"),
+        ({"error": 0.03}, "a kernel is 0.03 from xla"),
+        ({"error": float("nan")}, "a kernel is nan from xla"),
+    ],
+)
+def test_a_sweep_names_its_faults(change, fault):
+    row = {"auto": "pallas", "error": 0.01, "us": {"pallas": 104, "mosaic": 100, "xla": 200}}
+    found = sweeps.faults({"case": row | change})
+    assert [x.startswith(f"case: {fault}") for x in found] == [True] * bool(fault)
+
+
+def test_the_sweeps_table(tmp_path, monkeypatch):
+    rows = {
+        "a/large": {"auto": "pallas", "floor_us": 50, "us": {"pallas": 100, "xla": 300}},
+        "b/small": {"auto": "pallas", "floor_us": 1, "us": {"pallas": 4, "xla": 2}},
+    }
+    monkeypatch.setattr(report, "SWEEP_RESULTS", tmp_path / "sweeps.json")
+    report.SWEEP_RESULTS.write_text(json.dumps(rows))
+    table = "| a | 1 | 1.00 | 3.0 | 50% | 50%: large |\n| b | 1 | 2.00 | 0.5 |  |  |\n"
+    assert table in report._sweeps()
+
+
+@pytest.mark.slow
+def test_a_sweep_times_each_backend_and_records_the_choice(tmp_path, monkeypatch):
     path = tmp_path / "sweeps.json"
+    monkeypatch.setattr(sweeps, "_MARGIN", float("inf"))  # The interpreter's times mean nothing.
     sweeps.main(["gdn/b8", "--output", str(path)])
-    sweeps.main(["--choices", "--output", str(path)])
     (row,) = json.loads(path.read_text()).values()
-    assert row["auto"] == "pallas"
     assert min(row["us"]["pallas"], row["us"]["xla"]) > 0
+    path.write_text(json.dumps({"gdn/b8": row | {"us": {"pallas": 2, "xla": 1}}}))
+    sweeps.main(["gdn/b8", "--resume", "--output", str(path)])
+    with pytest.raises(SystemExit, match="gdn/b8: auto takes pallas"):
+        sweeps.main(["--choices", "--output", str(path)])
+    assert json.loads(path.read_text())["gdn/b8"]["auto"] == "pallas"
     assert row["error"] < 1e-2
