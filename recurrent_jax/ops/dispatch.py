@@ -211,12 +211,14 @@ def _usual_promotion() -> Iterator[None]:
 
 
 def _depth_of_caller() -> int:
-    """The `stacklevel`, from the function that calls this, of the first frame outside the ops."""
+    """The `stacklevel`, from the function that calls this, of the first frame outside the ops.
+
+    JAX's frames do not count either, since it calls a derivative's rule, through `contextlib`.
+    """
     frames = traceback.walk_stack(sys._getframe(1))
     modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-    return 1 + len(
-        list(itertools.takewhile(lambda name: name.startswith(f"{_PREFIX}ops"), modules))
-    )
+    inner = f"{_PREFIX}ops", "jax.", "contextlib"
+    return 1 + len(list(itertools.takewhile(lambda name: name.startswith(inner), modules)))
 
 
 def _with_auto_axes(run: Implementation) -> Implementation:

@@ -38,6 +38,14 @@ def test_ssd_with_several_tiles_and_slices_and_clamped_steps():
     check(op, tokens | params | {"D": normal(rng, 2, 80)}, F16)
 
 
+def test_ssd_with_a_state_that_grows():
+    """With Δ = A = −1, the second output is −e·x₀ − x₁."""
+    x = jnp.ones((1, 2, 1, 1))
+    op = functools.partial(rj.ssd, dt_limit=(-np.inf, np.inf), backend="pallas")
+    d_x = quick_jit(jax.grad(lambda v: op(v, -x[..., 0], -jnp.ones(1), x, x)[0][0, 1, 0, 0]))(x)
+    assert d_x.ravel().tolist() == pytest.approx([-np.e, -1], rel=1e-5)
+
+
 @pytest.mark.slow
 def test_attention_with_heads_too_wide_for_one_kernel_of_keys():
     rng, sizes = np.random.default_rng(0), {"q": (3, 192), "k": (1, 192), "v": (1, 96)}
@@ -56,8 +64,9 @@ def test_nan_behind_the_window_reaches_no_gradient():
 
 def test_a_gradient_whose_tiles_do_not_fit_warns_and_takes_xla():
     x = jax.ShapeDtypeStruct((1, 32, 1, 512), F32)
-    with tracing_for(L4), pytest.warns(rj.FallbackWarning, match="no backward tile"):
+    with tracing_for(L4), pytest.warns(rj.FallbackWarning, match="no backward tile") as caught:
         program = str(jax.make_jaxpr(jax.grad(lambda x: rj.attention(x, x, x).sum()))(x))
+    assert {w.filename for w in caught if w.category is rj.FallbackWarning} == {__file__}
     assert "attention_prefill" in program
     assert "attention_key_gradients" not in program
 

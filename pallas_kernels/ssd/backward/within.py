@@ -58,7 +58,7 @@ def pull(
                 d_state = load(d_leaving, chunk, head, dims, columns)
                 skip = Head.load(inputs, head, dims).D
 
-                decay = exp2(jnp.minimum(a[None, :] - a[:, None], 0))
+                decay = exp2(jnp.where(ordered, a[None, :] - a[:, None], 0))
                 pairs = dot(x, dy.T) * decay * delta[:, None]
                 total += pairs
                 mixed, flow = ((scores * factor).astype(dtype) for factor in (decay, pairs))
