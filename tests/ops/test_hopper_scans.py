@@ -121,6 +121,14 @@ def probe(op, lengths, initial, tokens, params, rows=None, computed=1, **options
     return flat((y[:, 0, 0], pool[:, 0, 0, 0]))
 
 
+@slow
+def test_a_write_too_weak_for_float16_reaches_the_output():
+    tokens = {"q": (1, 1, 64), "k": (1, 1, 64), "v": (2**30, 1, 64)}
+    tokens |= {"gate": (-99, 1), "beta": (2**-30, 1)}
+    o, _ = probe(rj.delta_rule_prefill, [3], [0], tokens, {}, scale=1, activate_beta=False)
+    assert o == approx([1, 2, 3], rel=1e-2)
+
+
 def counter(lengths, initial, x=1, dt=1, A=0, **options):
     tokens = {"x": (x, 2, 64), "dt": (dt, 2), "B": (1, 1, 64), "C": (1, 1, 64)}
     return probe(rj.ssd_prefill, lengths, initial, tokens, {"A": np.full(2, A, F32)}, **options)

@@ -174,9 +174,12 @@ class _DeltaRule:
         own.vectors[_RECALL], own.vectors[_READ] = recall, read
 
         beta = tc.load_column(own.vectors.at[_BETA])
-        solve = _inverse(across(beta * k_norm, BLOCK) * kk * weights) * blocks.along(beta)
+        inverse = _inverse(across(beta * k_norm, BLOCK) * kk * weights)
         scores = jnp.where(t >= s, across(q_norm, BLOCK) * qk * weights, 0)
-        mixed = blocks.product(scores.astype(jnp.float16), solve.astype(jnp.float16))
+        mixed = blocks.product(scores.astype(jnp.float16), inverse.astype(jnp.float16))
+        # β comes last, since a small one would underflow in float16.
+        strength = blocks.along(beta)
+        solve, mixed = inverse * strength, mixed * strength
         blocks.store(own.solves.at[0], Place(0, 0, BLOCK), across(write, BLOCK) * solve)
         blocks.store(own.solves.at[0], Place(BLOCK, 0, BLOCK), self.rule.scale * mixed)
 
