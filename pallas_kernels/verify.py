@@ -208,6 +208,8 @@ def _activate(
                 store(decay, request, t, head, decay_axis(tile, decay_size), value=g)
                 total, keys = total * g, [*(x * g for x in keys), k]
                 inside, outside = (1.0, total) if decay_size == 1 else (total, 1.0)
+                if jnp.ndim(outside):  # A gate for each channel, of which there is one.
+                    outside = jnp.sum(outside)
                 for name, (vectors, overlaps) in probes.items():
                     x, earlier = (q, keys) if name == "query" else (k, keys[:-1])
                     store_once(vectors, t, x * inside)

@@ -29,6 +29,7 @@ ACCEPTED = np.array([3, 1, 2, 5, 7, 1])
     [
         (128, 128, BF16, F32),
         pytest.param(3, 2, F32, F32, marks=pytest.mark.slow),
+        pytest.param(2, 1, F32, F32, marks=pytest.mark.slow),
         pytest.param(80, 200, F16, BF16, marks=pytest.mark.slow),
     ],
 )
