@@ -89,17 +89,18 @@ def workspace_bytes(call):
     return call.arrays["chunks"].workspace * 2 * (1088 + 64 * 320) + 100 * 2**20
 
 
-ON_MOSAIC = (
+MOSAIC_PREFIXES = (
     *("flash_attention", "paged_attention/prefill", "rel_attention/prefill", "mla_prefill"),
-    *("ssd_prefill/8", "ssd_prefill/1", "kda_prefill/ragged", "kda_prefill/1", "gdn_prefill"),
+    *("ssd_prefill/8", "ssd_prefill/1", "kda_prefill", "gdn_prefill"),
     *("mla_decode/b128x2", "sparse_mla/b128"),
 )
+# The Hopper delta rule needs a bounded gate.
+ON_MOSAIC = [n for n in WORKLOADS if n.startswith(MOSAIC_PREFIXES) and "softplus" not in n]
 
 
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [(name, "pallas") for name in WORKLOADS]
-    + [(name, "mosaic") for name in WORKLOADS if name.startswith(ON_MOSAIC)],
+    [(name, "pallas") for name in WORKLOADS] + [(name, "mosaic") for name in ON_MOSAIC],
 )
 def test_workload_is_lean_on_an_h100(name, backend):
     call = WORKLOADS[name]

@@ -39,7 +39,7 @@ def test_a_sharded_pool_is_updated_in_place_and_never_gathered(name):
     compiled = compile_on_two(
         call.function(), state, arrays, specs=specs, out_specs=P("x"), donate=0
     )
-    assert ("mosaic_gpu" if name.startswith(ON_MOSAIC) else "triton") in compiled.as_text()
+    assert ("mosaic_gpu" if name in ON_MOSAIC else "triton") in compiled.as_text()
     assert collectives(compiled) == []
     assert compiled.memory_analysis().alias_size_in_bytes == size(state)
     assert largest_copy(compiled) <= 2**15 * name.startswith("mla_prefill")

@@ -113,11 +113,9 @@ def test_each_shard_gets_its_own_mla_chunks():
 def head_axis(name, x):
     if name in ("A", "D", "A_log", "dt_bias", "weight", "bias", "dA_cumsum"):
         return 0
-    return (
-        x.ndim - 1
-        if x.shape[-1] in (4, 8) and name not in "qk"
-        else x.ndim - 2 - (name == "initial_state")
-    )
+    if x.shape[-1] in (4, 8) and name not in "qk":
+        return x.ndim - 1
+    return 1 if name == "initial_state" else x.ndim - 2
 
 
 @pytest.mark.parametrize(
