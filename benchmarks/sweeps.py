@@ -72,7 +72,8 @@ def cases(less: int = 1) -> dict[str, Call]:
                 found[f"{family}/{batch}"] = build(make, lengths)
     for size in (24, 40, 80, 128):
         found[f"mla/b{size}"] = make.mla_decode(size)
-    found["mla/512x16, absorbed"] = make.mla_prefill([16] * 512, 1024, decode_tokens=16)
+    found["mla/64x32"] = make.mla_prefill([32] * 64, 1024)
+    found["mla/64x33"] = make.mla_prefill([33] * 64, 1024)  # The shortest that are expanded.
     found["mla/eighth, b512"] = eighth.mla_decode(512)
     for size in (8, 64):
         found[f"mla/no window, b{size}"] = make.mla_decode(size, 1, 4096, DEEPSEEK)

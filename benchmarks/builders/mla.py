@@ -57,7 +57,7 @@ class MLA(Base):
         workspace: int | None = None,
         model: Model = DOTS3,
         fp8: bool = False,
-        decode_tokens: int = 1,
+        decode_tokens: int | None = None,
         **room: Any,
     ) -> Call:
         lengths, computed = [self._less(n) for n in lengths], self._less(computed)

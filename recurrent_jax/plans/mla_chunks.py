@@ -1,7 +1,7 @@
 """Packs the prefills of a batch into a workspace of key rows, for the expanded form of MLA."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -111,7 +111,7 @@ def plan_mla_chunks(
     computed: Ints | None = None,
     window: int | None = None,
     workspace: int | None = None,
-    decode_tokens: int = 1,
+    decode_tokens: int | None = None,
 ) -> MLAChunkPlan:
     """Packs requests in order, and never splits one, into chunks whose keys fit the workspace.
 
@@ -124,7 +124,9 @@ def plan_mla_chunks(
         workspace: The most key rows in a chunk; it is cut to what the capacity can fill. By default
             twice `capacity.tokens` or the longest request's need, within 65,536. A request that
             passes the default takes no rows, and is absorbed.
-        decode_tokens: A request of at most so many new tokens is a decode, and takes no rows.
+        decode_tokens: A request of at most so many new tokens is a decode, and takes no rows. By
+            default that is one token, or up to 32 where absorbing them costs less than expanding
+            the cached tokens that they see.
 
     Raises:
         ValueError: If a request needs more rows than a given workspace has.
@@ -132,12 +134,17 @@ def plan_mla_chunks(
     new = counts("lengths", lengths)
     check_fits(new, capacity)
     before = np.zeros_like(new) if computed is None else counts("computed", computed, len(new))
-    window, decode_tokens = window_size(window), integer("decode_tokens", decode_tokens, 0)
+    window = window_size(window)
     if (i := first_where(new > _context(capacity))) is not None:
         raise ValueError(f"lengths[{i}] is {new[i]}, past the page table's {_context(capacity)}")
     before = np.minimum(before, _context(capacity) - new)  # No true length passes the table.
-    decodes = (new > 0) & (new <= decode_tokens)
-    keys = np.where(decodes, 0, new + np.minimum(before, (window or 2 * MAX_POSITION) - 1))
+    seen = np.minimum(before, (window or 2 * MAX_POSITION) - 1)
+    if decode_tokens is None:
+        decode_tokens, longest = 1, _worth_absorbing(seen, capacity)
+    else:
+        decode_tokens = longest = integer("decode_tokens", decode_tokens, 0)
+    decodes = (new > 0) & (new <= longest)
+    keys = np.where(decodes, 0, new + seen)
     if workspace is None:
         wanted = max(2 * capacity.tokens, most_rows(capacity, window, 1))
         workspace = min(wanted, _DEFAULT_ROWS)
@@ -167,6 +174,15 @@ def most_rows(capacity: Capacity, window: int | None, requests: int) -> int:
 
 def with_lengths(chunks: MLAChunkPlan, lengths: Array) -> MLAChunkPlan:
     return _replaced(chunks, _LENGTHS, lengths)
+
+
+def _worth_absorbing(cached: np.ndarray, capacity: Capacity) -> Any:
+    """The most new tokens that cost less to absorb than so many cached rows cost to expand.
+
+    An absorbed token costs about 16 rows, and more past 512 keys. Tokens are absorbed in groups of
+    at most `capacity.requests`, and a group costs about 1024 rows however small it is.
+    """
+    return np.maximum(np.minimum(cached, 512) // max(16, 1024 // capacity.requests), 1)
 
 
 def _context(capacity: Capacity) -> int:

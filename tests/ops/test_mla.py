@@ -109,6 +109,13 @@ def test_the_workspace_and_the_threshold_do_not_matter(backend, chunks):
 
 
 @slow
+def test_a_short_prefill_that_the_planner_absorbs(backend):
+    batch = Paged((20, 4, *[0] * 61), (150, 150, *[0] * 61))
+    assert batch.chunks(window=70).chunk(0).key_rows == 20 + 69
+    check(backend, batch, Model(), 70, {})
+
+
+@slow
 @pytest.mark.parametrize("page_size", [1, 5, 64, 128])
 def test_page_size_and_order_do_not_matter(backend, page_size):
     batch = dataclasses.replace(MIXED, page_size=page_size)

@@ -85,6 +85,22 @@ def test_decodes_keep_their_query_rows_and_take_no_keys():
     assert (chunk["cu_q"], chunk["cu_k"]) == ([0, 2, 5, 6], [0, 0, 6, 6])
 
 
+@pytest.mark.parametrize(
+    ("requests", "options", "rows"),
+    [
+        (64, {}, [0, 0, 4129, 16, 271, 0]),
+        (64, {"window": 257}, [0, 288, 289, 16, 271, 0]),
+        (32, {}, [0, 4128, 4129, 16, 271, 0]),
+        (64, {"decode_tokens": 1}, [4112, 4128, 4129, 16, 271, 0]),
+    ],
+)
+def test_by_default_short_prefills_after_many_keys_are_absorbed(requests, options, rows):
+    options = options | {"capacity": rj.Capacity(tokens=256, requests=requests), "workspace": 65536}
+    lengths, computed = [16, 32, 33, 16, 16, 1], [4096, 4096, 4096, 0, 255, 0]
+    chunks = rj.plan_mla_chunks(lengths, computed=computed, **options)
+    assert np.diff(chunks.chunk(0).cu_k)[:6].tolist() == rows
+
+
 def test_the_default_workspace_holds_the_longest_request():
     capacity = rj.Capacity(tokens=10, requests=5, pages=99, page_size=8, pages_per_request=9)
     chunks = rj.plan_mla_chunks([5, 5], computed=[67, 67], capacity=capacity)
