@@ -51,6 +51,8 @@ def train(
     if backend == "reference":
         run = functools.partial(_in_float32, functools.partial(op, **options))
     output, pull = jax.vjp(lambda arrays: jax.tree.leaves(run(**arrays))[0], arrays)
+    # Otherwise XLA would keep the forward pass's workspace, where the backward one repeats it.
+    output, pull = jax.lax.optimization_barrier((output, pull))
     (gradients,) = pull(cotangent.astype(output.dtype))
     return output, {n: x[None] if n in _PARAMETERS else x for n, x in gradients.items()}
 

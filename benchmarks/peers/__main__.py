@@ -1,7 +1,10 @@
 """Times the peers of the named workloads, and prints a line of JSON for each that has one."""
 
 import json
+import multiprocessing
+import os
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
@@ -9,17 +12,29 @@ from benchmarks.peers import standalone
 from benchmarks.peers.calls import PEERS
 from benchmarks.timing import busy_microseconds
 
+# Each of these takes up to a minute to compile, on one core.
+_SLOW = "ssd_prefill", "gdn_prefill", "backward/kda", "backward/gdn"
+
 
 def main(names: list[str]) -> None:
+    os.environ.setdefault("TRITON_CACHE_AUTOTUNING", "1")
+    names = [name for name in names if name in PEERS]
+    slow = [name for name in names if name.startswith(_SLOW)]
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(mp_context=context, initializer=standalone.install) as pool:
+        list(pool.map(_fill_the_cache, slow))
     standalone.install()
     for name in names:
-        if name in PEERS:
-            peer, build = PEERS[name]
-            with torch.no_grad():
-                time = busy_microseconds(build(), on_torch_stream=True)
-            print(
-                json.dumps({"workload": name, "peer": peer, "peer_us": round(time, 1)}), flush=True
-            )
+        peer, build = PEERS[name]
+        with torch.no_grad():
+            time = busy_microseconds(build(), on_torch_stream=True)
+        print(json.dumps({"workload": name, "peer": peer, "peer_us": round(time, 1)}), flush=True)
+
+
+def _fill_the_cache(name: str) -> None:
+    """Triton keeps the kernels, and the autotuner's choices, on disk."""
+    with torch.no_grad():
+        PEERS[name][1]()()
 
 
 if __name__ == "__main__":
