@@ -6,6 +6,7 @@ no result depends on the order in which programs run.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -45,18 +46,34 @@ def choose_configs(inputs: Inputs, batch: Batch, rule: Rule) -> tuple[Config, Bl
         return scan, BlockConfig(tokens=32, channels=64, values=64, warps=4)
     if not inputs.per_channel:
         return scan, BlockConfig(tokens=64, channels=64, values=128, warps=4)
-    # Four warps take 64 channels. Looping over them instead would spill more registers.
-    warps = 8 if inputs.k.shape[-1] > 64 else 4
+    # Four warps take 64 channels. With a bounded gate a loop over them spills little, and then two
+    # programs share a core.
+    warps = 8 if inputs.k.shape[-1] > 64 and not rule.bounds_decay(inputs) else 4
     return scan, BlockConfig(tokens=32, channels=16 * warps, values=128, warps=warps)
 
 
 def backward(
-    arrays: tuple[Inputs, Array, Batch], _: None, cotangents: tuple[Array, Array], *, rule: Rule
+    arrays: tuple[Inputs, Array, Batch],
+    _: None,
+    cotangents: tuple[Array, Array],
+    *,
+    rule: Rule,
+    hopper: bool = False,
 ) -> tuple[Inputs, Array, None]:
-    """The cotangents of `prefill`'s arrays, where request i has slot i."""
+    """The cotangents of `prefill`'s arrays, where request i has slot i.
+
+    With `hopper`, a Mosaic kernel takes the blocks if it can.
+    """
     (inputs, initial, batch), (d_output, d_final) = arrays, cotangents
     scan, config = choose_configs(inputs, batch, rule)
-    chunks, blocks = (Chunking(size, shifts=False) for size in (scan.chunk, config.tokens))
+    size = config.tokens
+    find_gradients: Callable[..., Inputs] = functools.partial(_block_gradients, config=config)
+    if hopper:
+        from pallas_kernels.hopper.gradients import kernel
+
+        if kernel.takes(inputs):
+            size, find_gradients = kernel.BLOCK_TOKENS, kernel.gradients
+    chunks, blocks = Chunking(scan.chunk, shifts=False), Chunking(size, shifts=False)
     sweeps = Sweeps(inputs, batch, prepare(inputs, batch, chunks, rule), chunks, blocks, rule)
     error, entering = sweeps.forwards(initial, scan)
     d_v, d_leaving, d_initial = sweeps.backwards(d_output, d_final, scan)
@@ -68,9 +85,7 @@ def backward(
         wide = jax.tree.map(lambda x: x.astype(jnp.float32), (jnp.where(used, raw, 0), *parameters))
         return jax.vjp(activation, *wide)[1](jnp.where(used, d, 0))
 
-    d = _block_gradients(inputs, batch, swept, config, rule)
-    d_q, d_k = (key_gradient(*pair, batch, rule) for pair in ((inputs.q, d.q), (inputs.k, d.k)))
-    d = d._replace(q=d_q, k=d_k, v=d_v)
+    d = find_gradients(inputs, batch, swept, rule)._replace(v=d_v)
     if not inputs.per_channel:
         gate, a_log, bias = pull(rule.log_decay, d.gate, inputs.gate, inputs.A_log, inputs.dt_bias)
         d = d._replace(gate=gate, A_log=a_log, dt_bias=bias)
@@ -79,12 +94,9 @@ def backward(
 
 
 def _block_gradients(
-    inputs: Inputs, batch: Batch, swept: Swept, config: BlockConfig, rule: Rule
+    inputs: Inputs, batch: Batch, swept: Swept, rule: Rule, config: BlockConfig
 ) -> Inputs:
-    """The gradients of all but v. Those of β and of a scalar gate are of the activated values.
-
-    Those of q and k are each value head's share of q̂'s and k̂'s.
-    """
+    """The gradients of all but v. Those of β and of a scalar gate are of the activated values."""
     (tokens, _, key_dim), heads = inputs.k.shape, inputs.v.shape[1]
     blocks, per_channel = Chunking(config.tokens, shifts=False), inputs.per_channel
     lanes = blocks.lanes(batch, tokens)
@@ -122,4 +134,5 @@ def _block_gradients(
         warps=config.warps,
     )["out"]
     a_log, bias = jax.tree.map(lambda x: x.sum(0), (out.A_log, out.dt_bias))
-    return out._replace(A_log=a_log, dt_bias=bias)
+    q, k = (key_gradient(*pair, batch, rule) for pair in ((inputs.q, out.q), (inputs.k, out.k)))
+    return out._replace(q=q, k=k, A_log=a_log, dt_bias=bias)

@@ -1,5 +1,6 @@
 """A tile as four blocks of 16 rows, each of which one warp holds and multiplies on its own."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -88,20 +89,29 @@ def store(strip: Ref, place: Place, tile: Array) -> None:
     assemble(write, tile, *place.addresses(strip, width))
 
 
-def store_last_rows(ref: Ref, first: Index, tile: Array) -> None:
-    """`ref[block, first:][:width]`, in shared memory, takes each block's last row of float32."""
+def store_row(ref: Ref, first: Index, tile: Array, row: int) -> None:
+    """`ref[block, first:][:width]`, in shared memory, takes one row of each block of float32."""
     if not compiling_kernel():
-        ref[:BLOCKS, pl.ds(first, tile.shape[1])] = _blocks(tile)[:, -1]
+        ref[:BLOCKS, pl.ds(first, tile.shape[1])] = _blocks(tile)[:, row]
         return
 
-    def write(_: list[str], at: str, lane: str, tile: list[str]) -> str:
-        return f".reg .pred last; setp.ge.s32 last, {lane}, 28;" + "".join(
-            f"@last st.shared.v2.b32 [{at} + {8 * i}], {vector(tile[i + 2 : i + 4])};"
+    def write(_: list[str], at: str, holder: str, tile: list[str]) -> str:
+        return f".reg .pred holds; setp.eq.s32 holds, {holder}, {row % 8};" + "".join(
+            f"@holds st.shared.v2.b32 [{at} + {8 * i}], {vector(tile[i + row // 8 * 2 :][:2])};"
             for i in range(0, len(tile), 4)
         )
 
     element = (thread() >> 5) * ref.shape[1] + first + 2 * (thread() & 3)
-    assemble(write, shared_address(ref) + 4 * element, thread() & 31, tile)
+    assemble(write, shared_address(ref) + 4 * element, (thread() & 31) >> 2, tile)
+
+
+def load_rows(ref: Ref, locate: Callable[[Index], tuple[Index, Index]], width: int) -> Array:
+    """Every row of a block is `ref[row, first:][:width]`, where `row, first = locate(block)`."""
+    if not compiling_kernel():
+        rows = [ref[row, pl.ds(first, width)] for row, first in map(locate, range(BLOCKS))]
+        return jnp.repeat(jnp.stack(rows), BLOCK, axis=0)
+    row, first = locate(thread() >> 5)
+    return tc.load_row(ref.at[0], row * ref.shape[1] + first, width)
 
 
 def pairs() -> tuple[Array, Array]:

@@ -13,7 +13,7 @@ from pallas_kernels.device import current_device
 from pallas_kernels.stepwise import Operands
 
 PROGRAM_RANK = 512  # The columns of a latent that one program holds.
-_TILE, _MOST_KEYS, _LEAST_SHARE = 64, 8192, 0.42
+_TILE, _LONG_TOKENS, _MOST_KEYS, _LEAST_SHARE = 64, 1024, 8192, 0.42
 
 
 def lazily(module: str, name: str) -> Callable[..., Any]:
@@ -30,8 +30,13 @@ def ssd_is_faster(inputs: Operands, _: Array, batch: Batch, **__: Any) -> bool:
     return batch.longest > 1 and len(inputs.values) > _TILE
 
 
-def delta_is_faster(_: Operands, __: Array, batch: Batch, **___: Any) -> bool:
-    return batch.longest > 1
+def delta_is_faster(inputs: Any, _: Array, batch: Batch, **__: Any) -> bool:
+    """A core prepares only what it scans. With a gate by channel, that is most of the work, so a
+    few heads of long requests are better spread over all the cores."""
+    tokens, heads, value_dim = inputs.v.shape
+    is_narrow = batch.requests * heads * value_dim // _TILE <= current_device().cores // 4
+    is_long = tokens >= _LONG_TOKENS * batch.requests
+    return batch.longest > 1 and not (inputs.per_channel and is_narrow and is_long)
 
 
 def latent_is_faster(inputs: Inputs, batch: Batch, *, mask: Mask, **_: Any) -> bool:

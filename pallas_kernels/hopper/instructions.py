@@ -77,6 +77,27 @@ def across(column: Array, width: int) -> Array:
     return lax.broadcast_in_dim(column, (ROWS, width), (0,))
 
 
+def widen(tile: Array) -> Array:
+    """bfloat16 to float32, in one instruction for each element."""
+    if not compiling_kernel():
+        return tile.astype(jnp.float32)
+
+    def write(out: list[str], pairs: list[str]) -> str:
+        return "".join(
+            f"shl.b32 {out[2 * i]}, {pair}, 16; and.b32 {out[2 * i + 1]}, {pair}, 0xffff0000;"
+            for i, pair in enumerate(pairs)
+        )
+
+    return jnp.asarray(assemble(write, tile, like=jax.ShapeDtypeStruct(tile.shape, jnp.float32)))
+
+
+def afresh(number: Array) -> Array:
+    """The same number. What is computed from it is not hoisted out of its loop, into registers."""
+    if not compiling_kernel():
+        return number
+    return jnp.asarray(assemble(lambda out, x: f"mov.b32 {out[0]}, {x};", number, like=WORD))
+
+
 def any_in_warp(flags: Array) -> Array:
     """Whether any of a tile's flags is set, among at least this warp's rows."""
     if not compiling_kernel():
@@ -341,8 +362,15 @@ def store_each(ref: Ref, index: Array, column: Array) -> None:
     inline(emit, [PLAIN, COLUMN, COLUMN])(ref, index, column)
 
 
-def keep_rows(ref: Ref, low: Index, high: Index) -> None:
-    """Zeroes an operand's rows outside [low, high). Both consumers may do so at once."""
+def keep_rows(*parts: tuple[Ref, Index, Index]) -> None:
+    """Zeroes each (operand, low, high) outside rows [low, high). Two consumers may, at once."""
+    for part in parts:
+        _keep_rows(*part)
+    if compiling_kernel():
+        plgpu.commit_smem()
+
+
+def _keep_rows(ref: Ref, low: Index, high: Index) -> None:
     strips, rows, _ = ref.shape
     if not compiling_kernel():
         row = lax.broadcasted_iota(jnp.int32, ref.shape, 1)
@@ -365,7 +393,6 @@ def keep_rows(ref: Ref, low: Index, high: Index) -> None:
         ptx(code, address(memory), low.registers.item(), high.registers.item())
 
     inline(emit, [SWIZZLED, SCALAR, SCALAR])(ref, jnp.int32(low), jnp.int32(high))
-    plgpu.commit_smem()
 
 
 def claim(counter: Ref, last: Array, programs: int) -> Array:

@@ -50,6 +50,7 @@ class Hopper(NamedTuple):
     run: Implementation
     limits: Callable[..., str | None]
     is_faster: Callable[..., bool]  # Than the op's other kernels, as measured.
+    backward: Implementation | None = None  # In place of `Backward.run`.
 
 
 class Op:
@@ -121,7 +122,8 @@ class Op:
         if self._hopper and backend == "mosaic":
             if device.capability not in (None, _HOPPER):
                 return f"it needs a Hopper GPU, and the device is {device.kind}"
-            return compat.mosaic_failure() or self._hopper.limits(*arrays, **options)
+            reason = compat.mosaic_failure() or self._hopper.limits(*arrays, **options)
+            return reason if reason or device.is_nvidia else compat.mosaic_interpreter_failure()
         if device.capability is None:
             if backend != "pallas":
                 return f"it needs an NVIDIA GPU, and the device is {device.kind}"
@@ -154,7 +156,8 @@ class Op:
         if self._backward and backend not in _PORTABLE and not unfused:
             forward = functools.partial(self._backward.forward, implementation)
             # Merging entries would sum their parameters' gradients.
-            backward = mappable(self._backward.run, None)
+            own = self._hopper.backward if self._hopper and backend == "mosaic" else None
+            backward = mappable(own or self._backward.run, None)
             reason = (
                 f"{self._name} on {backend!r} has first derivatives in reverse mode only; "
                 'for forward mode or higher derivatives, pass backend="xla"'

@@ -69,6 +69,7 @@ SPILL_LIMITS = {
     "hopper_attention_mosaic_gpu_kernel": 0,
     "hopper_ssd_mosaic_gpu_kernel": 0,
     "hopper_delta_mosaic_gpu_kernel": 0,
+    "hopper_delta_gradients_mosaic_gpu_kernel": 256,
     "hopper_latent_mosaic_gpu_kernel": 32,  # Between tiles.
 }
 XLA_KERNELS = ("loop_", "input_", "wrapped_", "fusion", "copy")
@@ -92,7 +93,7 @@ def workspace_bytes(call):
 MOSAIC_PREFIXES = (
     *("flash_attention", "paged_attention/prefill", "rel_attention/prefill", "mla_prefill"),
     *("ssd_prefill/8", "ssd_prefill/1", "kda_prefill", "gdn_prefill"),
-    *("mla_decode/b128x2", "sparse_mla/b128"),
+    *("mla_decode/b128x2", "sparse_mla/b128", "backward/kda", "backward/gdn"),
 )
 # The Hopper delta rule needs a bounded gate.
 ON_MOSAIC = [n for n in WORKLOADS if n.startswith(MOSAIC_PREFIXES) and "softplus" not in n]
@@ -112,6 +113,8 @@ def test_workload_is_lean_on_an_h100(name, backend):
     for kernel in kernels:
         if not kernel.name.startswith(XLA_KERNELS):
             assert kernel.spill_bytes <= SPILL_LIMITS[kernel.name], kernel
+            # Any shared memory would cost these most of their L1 cache.
+            assert not (kernel.name in ("ssd_decode", "delta_decode") and kernel.shared_bytes)
             assert not (kernel.serialised and "mosaic" in kernel.name), kernel
     memory = compiled.memory_analysis()
     assert memory.alias_size_in_bytes == size(state)

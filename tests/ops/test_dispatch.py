@@ -110,6 +110,16 @@ def test_auto_takes_mosaic_for_recurrent_prefills():
     calls = make.ssd([99]), make.delta([99]), make.ssd([37]), make.delta([99], "softplus")
     with tracing_for(H100):
         assert [chosen_for(x) for x in calls] == ["mosaic", "mosaic", "pallas", "pallas"]
+        long = (make.delta([2048] * 4, heads=heads) for heads in (4, 8))
+        assert [chosen_for(x) for x in long] == ["pallas", "mosaic"]
+
+
+@pytest.mark.mosaic
+def test_mosaics_interpreter_refuses_to_deadlock_on_too_few_threads(monkeypatch):
+    monkeypatch.setattr(compat.os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+    monkeypatch.setattr(jax, "local_device_count", lambda _: 1)
+    with pytest.raises(NotImplementedError, match="XLA has 2; set JAX_NUM_CPU_DEVICES=4"):
+        chosen_for(Builder().delta([99]), "mosaic")
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from benchmarks import accuracy
 from benchmarks.workloads import Builder
 from tests.layers.stepping import quick_jit
 from tests.ops.test_delta import GATES, operands
-from tests.support import BF16, F16, F32, TOLERANCE, distance, normal, pad_rows, same_bits
+from tests.support import BF16, F16, F32, TOLERANCE, distance, normal, only, pad_rows, same_bits
 
 pytestmark = pytest.mark.transforms
 
@@ -41,9 +41,10 @@ def puller(backend, **options):
     return pull
 
 
-def check(arrays, cotangents, **options):
-    pull = puller("pallas", plan=PLAN, **options)
-    assert "delta_reverse" in str(jax.make_jaxpr(pull)(arrays, cotangents))
+def check(arrays, cotangents, backend="pallas", **options):
+    pull = puller(backend, plan=PLAN, **options)
+    kernel = {"pallas": "delta_key_gradient", "mosaic": "hopper_delta_gradients"}[backend]
+    assert kernel in str(jax.make_jaxpr(pull)(arrays, cotangents))
     got = quick_jit(pull)(arrays, cotangents)
     wide = jax.tree.map(lambda x: np.nan_to_num(x.astype(F32)), (arrays, cotangents))
     expected = quick_jit(puller("reference", plan=PLAN, **options))(*wide)
@@ -69,11 +70,55 @@ def test_16_bit_tiles_on_shapes_that_do_not_fill_them(gate, dtype, sizes):
     check(*documents(gate, dtype, **sizes), **GATES[gate])
 
 
+WIDE = {"key_dim": 128, "value_dim": 128}
+
+
 @slow
-def test_a_saturated_bounded_gate_takes_huge_cotangents():
-    arrays, cotangents = documents("bounded", BF16)
-    arrays["dt_bias"] = np.where(np.arange(16) % 2, arrays["dt_bias"], 30).astype(F32)
-    check(arrays, tuple((1e8 * x).astype(x.dtype) for x in cotangents), lower_bound=-5.0)
+@pytest.mark.mosaic
+@pytest.mark.parametrize(
+    ("gate", "heads", "key_heads"),
+    [
+        ("bounded", 1, 1),
+        ("gdn", 4, 1),
+        *only(pytest.mark.gpu, ("bounded", 40, 40), ("gdn", 3, 3), ("gdn", 120, 40)),
+    ],
+)
+def test_the_hopper_kernel(gate, heads, key_heads):
+    sizes = WIDE | {"heads": heads, "key_heads": key_heads}
+    check(*documents(gate, BF16, **sizes), "mosaic", **GATES[gate])
+
+
+ON_BOTH = pytest.mark.parametrize(
+    ("backend", "sizes"),
+    [
+        ("pallas", {"key_dim": 16}),
+        pytest.param(
+            "mosaic", WIDE | {"key_heads": 2}, marks=[pytest.mark.mosaic, pytest.mark.gpu]
+        ),
+    ],
+)
+
+
+@slow
+@ON_BOTH
+@pytest.mark.parametrize("size", [1e8, 1e-8])
+def test_a_saturated_bounded_gate_takes_any_cotangents(backend, sizes, size):
+    arrays, cotangents = documents("bounded", BF16, **sizes)
+    is_saturated = np.arange(sizes["key_dim"]) % 2 == 0
+    arrays["dt_bias"] = np.where(is_saturated, 30, arrays["dt_bias"]).astype(F32)
+    scaled = tuple((size * x).astype(x.dtype) for x in cotangents)
+    check(arrays, scaled, backend, lower_bound=-5.0)
+
+
+@slow
+@ON_BOTH
+@pytest.mark.parametrize("gate", ["bounded", "gdn"])
+def test_a_fast_decay_keeps_its_small_gradient(backend, sizes, gate):
+    """Terms that do not decay are far larger, so it is lost if they are left to cancel."""
+    arrays, cotangents = documents(gate, BF16, **sizes)
+    del arrays["A_log"], arrays["dt_bias"]
+    arrays["gate"] = (arrays["gate"] / 4 + (12 if gate == "gdn" else 3)).astype(BF16)
+    check(arrays, cotangents, backend, **GATES[gate])
 
 
 @slow

@@ -110,7 +110,7 @@ def consume(layout: Layout, shared: Shared, outputs: Outputs, consumer: Array) -
         # A zero weight would not hide a NaN in a row that is not the request's.
         low, high = shared.read(slot, ValueNotes)
         pl.when((low > 0) | (high < size))(
-            lambda: tc.keep_rows(shared.v.buffers.at[slot], low, high)
+            lambda: tc.keep_rows((shared.v.buffers.at[slot], low, high))
         )
         return state
 

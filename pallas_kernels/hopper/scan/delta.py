@@ -30,11 +30,11 @@ from pallas_kernels.hopper.scan import pipeline
 from pallas_kernels.hopper.scan.pipeline import Part, Stage
 from pallas_kernels.launch import Ref
 from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, exp, reciprocal
-from pallas_kernels.tiles import Index, div
+from pallas_kernels.tiles import Index, cdiv, div
 
 # A chunk's Γ reaches −116 in base 2. Adding half of that to it, and taking as much from the state's
 # exponent, leaves a range of 2⁶⁸ either way for the keys, the values and the state.
-_SHIFT = 58
+SHIFT = 58
 # By token: β; the factors on S·k and S·q; and for a scalar gate Γ and Γ_last − Γ.
 _BETA, _RECALL, _READ, _SUMS, _REST = range(5)
 _KEYS, _QUERIES = Place(0, 2 * BLOCK), Place(BLOCK, 2 * BLOCK)
@@ -89,7 +89,7 @@ class _DeltaRule:
 
     @property
     def gain(self) -> float:
-        return 2.0**-_SHIFT if self.per_channel else 1.0
+        return 2.0**-SHIFT if self.per_channel else 1.0
 
     @property
     def copies(self) -> int:
@@ -150,10 +150,10 @@ class _DeltaRule:
     def prepare(self, own: _Buffers, stage: Stage) -> None:
         @pl.when(stage.tokens < ROWS)
         def _() -> None:
-            for i in range(2 * BLOCKS):
-                tc.keep_rows(_rows(own.probes, i), 0, stage.tokens - i // 2 * BLOCK)
-            if self.per_channel:
-                tc.keep_rows(own.gate, 0, stage.tokens)
+            parts = [
+                (_rows(own.probes, i), 0, stage.tokens - i // 2 * BLOCK) for i in range(2 * BLOCKS)
+            ]
+            tc.keep_rows(*parts, *[(own.gate, 0, stage.tokens)] * self.per_channel)
 
         t, s = blocks.pairs()
         products = self._decayed_products if self.per_channel else self._plain_products
@@ -206,12 +206,12 @@ class _DeltaRule:
             raw = blocks.load(gate, Place(), STRIP).astype(jnp.float32)
             q, k = (blocks.load(probes, at, STRIP).astype(jnp.float32) for at in (_QUERIES, _KEYS))
             g = bound * reciprocal(1 + jnp.exp2(raw * slope + offset))
-            decay = jnp.exp2(blocks.product(earlier, g.astype(jnp.float16), _SHIFT))
+            decay = jnp.exp2(blocks.product(earlier, g.astype(jnp.float16), SHIFT))
             qq, squares = qq + jnp.sum(q * q, axis=1), squares + jnp.sum(k * k, axis=1)
             tiles = q * decay, k * decay, k * reciprocal(decay)
             q, k, inverse = (x.astype(jnp.bfloat16) for x in tiles)
             qk, kk = blocks.inner(q, inverse, qk), blocks.inner(k, inverse, kk)
-            blocks.store_last_rows(own.channels, strip * STRIP, decay * self.gain)
+            blocks.store_row(own.channels, strip * STRIP, decay * self.gain, BLOCK - 1)
             for ref, place, x in (
                 (probes, _QUERIES, q),
                 (probes, _KEYS, k),
@@ -223,7 +223,9 @@ class _DeltaRule:
         zeros = [tc.filled(0, BLOCK)] * 2 + [tc.filled(0)] * 2
         return list(lax.fori_loop(0, self.width // STRIP, add, zeros))
 
-    def advance(self, own: _Buffers, values: Ref, half: Array, state: Array) -> Array:
+    def advance(
+        self, own: _Buffers, values: Ref, half: Array, tokens: Array, state: Array
+    ) -> Array:
         dtype = values.dtype
 
         def run(chunk: Array, state: Array) -> Array:
@@ -248,7 +250,7 @@ class _DeltaRule:
             return state
 
         # Unrolled, the three roles overflow the instruction cache.
-        return jnp.asarray(lax.fori_loop(0, BLOCKS, run, state))
+        return jnp.asarray(lax.fori_loop(jnp.int32(0), cdiv(tokens, BLOCK), run, state))
 
 
 def _rows(ref: Ref, block: Index) -> Ref:

@@ -28,6 +28,7 @@ from pallas_kernels.tiles import cdiv, divide
 
 AHEAD = 2 * ROWS
 _WORKERS = 3  # Warpgroups, beside the producer's.
+_SHORT = 16
 _ZEROS, _GO_ON = -1, -2
 
 
@@ -83,7 +84,7 @@ class Recurrence(Protocol):
 
     def prepare(self, own: Any, stage: Stage) -> None: ...
 
-    def advance(self, own: Any, values: Ref, half: Array, state: Array) -> Array: ...
+    def advance(self, own: Any, values: Ref, half: Array, tokens: Array, state: Array) -> Array: ...
 
 
 class _Shared(NamedTuple):
@@ -191,7 +192,8 @@ def _produce(
         (start, end), slots = batch.rows(request), batch.slots(request)
         lanes.zero_rows(y, (start, jnp.where(slots.live, start, end)), unit * size, size)
         state = pool.at[slots.source, pl.ds(unit * consumers, consumers)]
-        pl.when(slots.resumes)(lambda: lanes.prefetch(state))
+        # Short requests queue several deep, and L2 would drop their states before they are read.
+        pl.when(slots.resumes & (end - start > _SHORT))(lambda: lanes.prefetch(state))
         source, pause, saved = jnp.where(slots.resumes, slots.source, _ZEROS), start, slots.target
         if batch.checkpoints:
             checkpoint = batch.checkpoint(request)
@@ -237,7 +239,7 @@ def _prepare(recurrence: Recurrence, shared: _Shared, preparer: Array) -> None:
         @pl.when(recurrence.consumers == 2 or turn == 0)
         def _() -> None:
             values, own = shared.at(slot)
-            pl.when(tokens < ROWS)(lambda: tc.keep_rows(values, 0, tokens))
+            pl.when(tokens < ROWS)(lambda: tc.keep_rows((values, 0, tokens)))
             recurrence.prepare(own, shared.stage(slot))
             tc.fence()
 
@@ -272,7 +274,7 @@ def _consume(recurrence: Recurrence, shared: _Shared, half: Array, y: Ref, pool:
             return first * recurrence.gain
 
         state = lax.cond(stage.source == _GO_ON, lambda: state, begin)
-        state = recurrence.advance(own, values.at[half], half, state)
+        state = recurrence.advance(own, values.at[half], half, stage.tokens, state)
 
         stage = shared.stage(slot)
         tc.fence()  # Later, it would wait for the stores to global memory.

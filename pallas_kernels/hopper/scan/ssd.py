@@ -116,7 +116,7 @@ class _Mamba2:
         return store
 
     def prepare(self, own: _Buffers, stage: Stage) -> None:
-        pl.when(stage.tokens < ROWS)(lambda: tc.keep_rows(own.b, 0, stage.tokens))
+        pl.when(stage.tokens < ROWS)(lambda: tc.keep_rows((own.b, 0, stage.tokens)))
         products = tc.multiply(None, [(tc.load_tile(own.c), own.b)], transposed=True)
         (products,) = tc.finish(0, products)
         column, offset = tc.column_numbers(ROWS)
@@ -127,7 +127,7 @@ class _Mamba2:
             scores = jnp.where(earlier, products * (decay * tc.load_row(delta)), 0)
             blocks.store(own.scores.at[half], Place(), scores)
 
-    def advance(self, own: _Buffers, values: Ref, half: Array, state: Array) -> Array:
+    def advance(self, own: _Buffers, values: Ref, half: Array, _: Array, state: Array) -> Array:
         decay, weight, skip = (own.vectors.at[half, kind] for kind in (_DECAY, _WEIGHT, _SKIP))
         y = tc.multiply(None, [(state.astype(values.dtype), own.c)], transposed=True)
         x = blocks.load(values, Place.transpose(), ROWS)

@@ -1,5 +1,7 @@
 """The public delta-rule ops."""
 
+import functools
+
 from jax import Array
 from jaxtyping import Float
 
@@ -279,7 +281,10 @@ _FAMILY = Family(
     chunk=formulas.chunk,
     load_token=load_token,
     hopper=Hopper(
-        lazily("scan.delta", "prefill"), lazily("scan.delta", "obstacle"), delta_is_faster
+        lazily("scan.delta", "prefill"),
+        lazily("scan.delta", "obstacle"),
+        delta_is_faster,
+        functools.partial(backward, hopper=True),
     ),
     prefill=prefill,
     across=formulas.across,

@@ -21,17 +21,21 @@ def run(
 
 
 def hopper(packed: Hopper) -> Hopper:
-    tests = (_on_shapes(test) for test in (packed.limits, packed.is_faster))
-    return Hopper(functools.partial(run, packed.run), *tests)
+    limits, is_faster = (_on_shapes(test) for test in (packed.limits, packed.is_faster))
+    pull = packed.backward and functools.partial(_pull, packed.backward)
+    return Hopper(functools.partial(run, packed.run), limits, is_faster, pull)
 
 
 def backward(packed: Backward) -> Backward:
-    def pull(arrays: Any, kept: Any, cotangents: Any, *, rule: Any) -> tuple[Any, Array]:
-        of_results = _rows(cotangents[0]), cotangents[1]
-        of_rows, of_state, _ = packed.run(_packed(*arrays), kept, of_results, rule=rule)
-        return jax.tree.map(lambda d, x: d.reshape(x.shape), of_rows, arrays[0]), of_state
+    return Backward(functools.partial(_pull, packed.run), _on_shapes(packed.limits))
 
-    return Backward(pull, _on_shapes(packed.limits))
+
+def _pull(
+    kernels: Implementation, arrays: Any, kept: Any, cotangents: Any, *, rule: Any
+) -> tuple[Any, Array]:
+    of_results = _rows(cotangents[0]), cotangents[1]
+    of_rows, of_state, _ = kernels(_packed(*arrays), kept, of_results, rule=rule)
+    return jax.tree.map(lambda d, x: d.reshape(x.shape), of_rows, arrays[0]), of_state
 
 
 def _rows(x: Array) -> Array:
