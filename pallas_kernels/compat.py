@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import os
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -11,6 +12,7 @@ import jax
 from jax.extend import core
 
 PALLAS_TRITON = "jax.experimental.pallas.triton"
+_INTERPRETER_THREADS = 4
 
 
 def pallas_triton() -> ModuleType:
@@ -37,6 +39,18 @@ def mosaic_failure() -> str | None:
     if jax.__version_info__ < (0, 11, 2):
         return f"it needs JAX 0.11.2 or newer, and this is {jax.__version__}"
     return import_failure("jax.experimental.pallas.mosaic_gpu")
+
+
+def mosaic_interpreter_failure() -> str | None:
+    """Each warpgroup blocks one of XLA's threads, of which there is one for each core or device.
+    With too few, the interpreter would wait for ever."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    if (threads := max(cores or 1, jax.local_device_count("cpu"))) >= _INTERPRETER_THREADS:
+        return None
+    return (
+        f"its interpreter needs {_INTERPRETER_THREADS} threads, and XLA has {threads}; "
+        f"set JAX_NUM_CPU_DEVICES={_INTERPRETER_THREADS} before JAX starts"
+    )
 
 
 def abstract_gpu() -> tuple[str, int] | None:

@@ -13,9 +13,9 @@ from pallas_kernels.tiles import Axis, block, divide, tile_size
 
 Tile: TypeAlias = tuple[Array, Axis, Axis]  # A head, and some rows and columns of its state.
 
-# (elements in a tile, warps, programs for each core). A small batch is bound by latency, and takes
-# small tiles with a program each. A larger capacity loops, so its unused part launches nothing.
-_DIRECT, _LOOPED = (1024, 4, 64), (2048, 1, 128)
+# (elements in a tile, programs for each core). A small batch is bound by latency, and takes small
+# tiles with a program each. A larger capacity loops, so its unused part launches nothing.
+_DIRECT, _LOOPED = (1024, 64), (2048, 128)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,10 +29,11 @@ class StateGrid:
 
     @classmethod
     def of(cls, batch: Batch, heads: int, rows: int, columns: int) -> "StateGrid":
-        for elements, warps, programs_per_core in (_DIRECT, _LOOPED):
+        """A program is one warp, which needs no shared memory to sum along a row."""
+        for elements, programs_per_core in (_DIRECT, _LOOPED):
             height = tile_size(rows, most=max(1, elements // tile_size(columns)))
             lanes = count_lanes(batch.requests, heads * pl.cdiv(rows, height), programs_per_core)
-            grid = cls(heads, rows, columns, height, lanes, warps)
+            grid = cls(heads, rows, columns, height, lanes, warps=1)
             if lanes == batch.requests:
                 break
         return grid
@@ -51,6 +52,10 @@ class StateGrid:
         head, number = divide(rest, self.blocks)
         columns = block(0, tile_size(self.columns, least_columns), self.columns)
         return lane, (head, block(number, self.height, self.rows), columns)
+
+    def first_row(self, program: Array) -> Array:
+        """Of a program's tile."""
+        return divide(program, self.blocks)[1] * self.height
 
     def for_each_request(self, lane: Array, batch: Batch, body: Callable[[Array], None]) -> None:
         """`body` must do nothing for an empty request."""

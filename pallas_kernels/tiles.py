@@ -15,6 +15,8 @@ from pallas_kernels.launch import Ref, compiling_kernel
 
 Index: TypeAlias = int | Array
 
+_MOST_SCALARS = 16
+
 
 @dataclasses.dataclass(frozen=True)
 class Axis:
@@ -113,6 +115,21 @@ def store(ref: Ref, *index: Index | Axis, value: ArrayLike, where: Array | None 
     if mask is not None:
         indices = (jnp.where(mask, indices[0], ref.shape[0]), *indices[1:])
     ref[...] = ref[...].at[indices].set(tile, mode="drop")
+
+
+def store_vector(ref: Ref, *index: Index, first: Array, value: Array, where: Array) -> None:
+    """`ref[*index, first:]` takes a vector, as far as it reaches.
+
+    A short one goes an element at a time. Triton would otherwise pass it through shared memory, and
+    XLA gives a kernel that uses any of that the smallest L1 cache.
+    """
+    size, end = len(value), ref.shape[-1]
+    if size > _MOST_SCALARS or not compiling_kernel():
+        store(ref, *index, span(first, size, end), value=value, where=where)
+        return
+    for i in range(size):
+        element = jnp.sum(jnp.where(iota(size) == i, value, 0))
+        store(ref, *index, first + i, value=element, where=where & (first + i < end))
 
 
 def finish_reads() -> None:
