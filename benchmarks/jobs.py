@@ -24,7 +24,11 @@ def ours(name: str) -> dict[str, Any]:
     if name in calls():
         return {"workload": name, **measure.row(calls()[name])}
     pair = pairs()[name]
-    base, grown = (measure.microseconds(call, pair.backend) for call in (pair.base, pair.grown))
+    backend = pair.grown_backend or pair.backend
+    base = measure.microseconds(pair.base, pair.backend)
+    grown = measure.microseconds(pair.grown, backend)
+    if pair.trains:
+        grown = round(grown - measure.microseconds(pair.base, backend), 1)
     row = {"name": name, "base_us": base, "grown_us": grown}
     if pair.padded:
         row["zeroing_us"] = measure.zeroing_microseconds(pair.base, pair.grown)

@@ -20,6 +20,8 @@ class Pair(NamedTuple):
     grown: Call
     backend: str = "auto"
     padded: bool = False  # `grown` has the same work, and only more output rows to zero.
+    grown_backend: str | None = None  # If it differs.
+    trains: bool = False  # `grown` is `base` and then its backward pass, which alone counts.
 
 
 def pairs(make: Builder) -> dict[str, Pair]:
@@ -50,6 +52,11 @@ def pairs(make: Builder) -> dict[str, Pair]:
         "delta_rule_prefill, GDN": functools.partial(make.delta, gate="scalar"),
     }
     inkling = {"prefill-4x2k": ([2048] * 4, 2048), "decode-b32": (decodes, 8192)}
+    training = {
+        name.removeprefix("backward/"): call
+        for name, call in workloads(make).items()
+        if name.startswith("backward/")
+    }
     return {
         **{
             f"features for logits/Inkling {kind} layer, {name}": Pair(
@@ -59,11 +66,14 @@ def pairs(make: Builder) -> dict[str, Pair]:
             for name, batch in inkling.items()
         },
         **{
-            f"with backward/{name.removeprefix('backward/')}, pallas": Pair(
-                forward_only(call), call, "pallas"
+            f"backward for forward/{name}": Pair(
+                forward_only(call), call, "pallas", grown_backend="auto", trains=True
             )
-            for name, call in workloads(make).items()
-            if name.startswith("backward/")
+            for name, call in training.items()
+        },
+        **{
+            f"xla for auto/{name}, with backward": Pair(call, call, grown_backend="xla")
+            for name, call in training.items()
         },
         "64× context/latent_attention": Pair(
             make.mla_decode(16), make.mla_decode(16, context=131072)

@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 
 from benchmarks.peers import standalone
-from benchmarks.peers.calls import PEERS
+from benchmarks.peers.calls import PEERS, fill_the_cache
 from benchmarks.timing import busy_microseconds
 
 # Each of these takes up to a minute to compile, on one core.
@@ -22,19 +22,13 @@ def main(names: list[str]) -> None:
     slow = [name for name in names if name.startswith(_SLOW)]
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(mp_context=context, initializer=standalone.install) as pool:
-        list(pool.map(_fill_the_cache, slow))
+        list(pool.map(fill_the_cache, slow))
     standalone.install()
     for name in names:
         peer, build = PEERS[name]
         with torch.no_grad():
             time = busy_microseconds(build(), on_torch_stream=True)
         print(json.dumps({"workload": name, "peer": peer, "peer_us": round(time, 1)}), flush=True)
-
-
-def _fill_the_cache(name: str) -> None:
-    """Triton keeps the kernels, and the autotuner's choices, on disk."""
-    with torch.no_grad():
-        PEERS[name][1]()()
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
+import torch
+
 from benchmarks.lengths import LENGTHS
 from benchmarks.peers.attention import (
     mla_decode,
@@ -61,3 +63,9 @@ PEERS: dict[str, tuple[str, Callable[[], Run]]] = {
     "backward/kda-8x2k-softplus": ("fla", partial(delta_rule, "softplus")),
     "backward/gdn-8x2k": ("fla", partial(delta_rule, "scalar")),
 }
+
+
+def fill_the_cache(name: str) -> None:
+    """Runs a peer once. Triton keeps its kernels, and the autotuner's choices, on disk."""
+    with torch.no_grad():
+        PEERS[name][1]()()
