@@ -17,7 +17,8 @@ _SLOW = "ssd_prefill", "gdn_prefill", "backward/kda", "backward/gdn"
 
 
 def main(names: list[str]) -> None:
-    os.environ.setdefault("TRITON_CACHE_AUTOTUNING", "1")
+    # What an autotuner chooses while others share the GPU must not be kept.
+    os.environ.update(TRITON_CACHE_AUTOTUNING="0", FLA_CACHE_RESULTS="0")
     names = [name for name in names if name in PEERS]
     slow = [name for name in names if name.startswith(_SLOW)]
     context = multiprocessing.get_context("spawn")

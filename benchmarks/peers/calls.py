@@ -66,6 +66,6 @@ PEERS: dict[str, tuple[str, Callable[[], Run]]] = {
 
 
 def fill_the_cache(name: str) -> None:
-    """Runs a peer once. Triton keeps its kernels, and the autotuner's choices, on disk."""
+    """Runs a peer once. Triton keeps its compiled kernels on disk."""
     with torch.no_grad():
         PEERS[name][1]()()

@@ -88,6 +88,27 @@ def test_the_hopper_kernel(gate, heads, key_heads):
     check(*documents(gate, BF16, **sizes), "mosaic", **GATES[gate])
 
 
+@slow
+@pytest.mark.mosaic
+@pytest.mark.parametrize(
+    ("gate", "heads", "takes"), [("gdn", 8, True), ("gdn", 9, False), ("bounded", 2, False)]
+)
+def test_the_hopper_kernel_leaves_long_sums_over_a_shared_key_to_pallas(gate, heads, takes):
+    pull = puller("mosaic", plan=PLAN, **GATES[gate])
+    program = str(jax.make_jaxpr(pull)(*documents(gate, BF16, **WIDE, heads=heads)))
+    assert ("hopper_delta_gradients" in program) == takes
+    assert ("delta_key_gradient" in program) != takes
+
+
+@pytest.mark.gpu
+@pytest.mark.mosaic
+@pytest.mark.parametrize("gate", ["bounded", "scalar"])
+def test_the_hopper_kernel_on_fewer_tokens_than_a_block(gate):
+    call = Builder().backward(Builder().delta([5] * 2, gate))
+    got, expected = (call.compile(backend)(*call.draw()) for backend in ("mosaic", "reference"))
+    assert accuracy.distance(got, expected) <= TOLERANCE[BF16]
+
+
 ON_BOTH = pytest.mark.parametrize(
     ("backend", "sizes"),
     [

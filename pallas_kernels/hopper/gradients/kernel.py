@@ -31,15 +31,15 @@ from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, exp
 from pallas_kernels.tiles import cdiv, iota
 
 BLOCK_TOKENS = ROWS
+_MOST_SHARING = 8
 
 
 def takes(inputs: Inputs) -> bool:
-    """Of the calls that the forward kernel takes. A gate by channel leaves no registers to sum
-    the gradients of shared keys."""
-    shared_keys = inputs.k.shape[1] != inputs.v.shape[1]
-    return inputs.k.shape[2] == inputs.v.shape[2] == DIM and not (
-        inputs.per_channel and shared_keys
-    )
+    """Of the calls that the forward kernel takes. The gradients of a shared key are summed in 16
+    bits, so few heads may share one; and a gate by channel leaves no registers for that sum."""
+    (_, heads, value_dim), (_, key_heads, key_dim) = inputs.v.shape, inputs.k.shape
+    most = 1 if inputs.per_channel else _MOST_SHARING
+    return key_dim == value_dim == DIM and heads <= most * key_heads
 
 
 def gradients(inputs: Inputs, batch: Batch, swept: Swept, rule: Rule) -> Inputs:
