@@ -15,7 +15,7 @@ Tile: TypeAlias = tuple[Array, Axis, Axis]  # A head, and some rows and columns 
 
 # (elements in a tile, programs for each core). A small batch is bound by latency, and takes small
 # tiles with a program each. A larger capacity loops, so its unused part launches nothing.
-_DIRECT, _LOOPED = (1024, 64), (2048, 128)
+_DIRECT, _LOOPED = (512, 128), (2048, 128)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +26,7 @@ class StateGrid:
     height: int
     lanes: int
     warps: int
+    interleaved: bool = False  # Neighbouring programs take the same tile of different lanes.
 
     @classmethod
     def of(cls, batch: Batch, heads: int, rows: int, columns: int) -> "StateGrid":
@@ -35,7 +36,7 @@ class StateGrid:
             lanes = count_lanes(batch.requests, heads * pl.cdiv(rows, height), programs_per_core)
             grid = cls(heads, rows, columns, height, lanes, warps=1)
             if lanes == batch.requests:
-                break
+                return dataclasses.replace(grid, interleaved=elements == _DIRECT[0])
         return grid
 
     @property
@@ -48,14 +49,20 @@ class StateGrid:
 
     def locate(self, program: Array, least_columns: int = 1) -> tuple[Array, Tile]:
         """A program's lane, and its tile of the state."""
-        lane, rest = divide(program, self.heads * self.blocks)
-        head, number = divide(rest, self.blocks)
+        lane, head, number = self._split(program)
         columns = block(0, tile_size(self.columns, least_columns), self.columns)
         return lane, (head, block(number, self.height, self.rows), columns)
 
     def first_row(self, program: Array) -> Array:
         """Of a program's tile."""
-        return divide(program, self.blocks)[1] * self.height
+        return self._split(program)[2] * self.height
+
+    def _split(self, program: Array) -> tuple[Array, Array, Array]:
+        if self.interleaved:
+            rest, lane = divide(program, self.lanes)
+        else:
+            lane, rest = divide(program, self.heads * self.blocks)
+        return lane, *divide(rest, self.blocks)
 
     def for_each_request(self, lane: Array, batch: Batch, body: Callable[[Array], None]) -> None:
         """`body` must do nothing for an empty request."""
