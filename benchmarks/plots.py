@@ -20,7 +20,7 @@ def speedups(results: dict[str, Any], peers: dict[str, str], path: Path) -> None
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
     axes.set(xlabel="Speed-up: the peer's time ÷ ours", title=results["device"])
     axes.margins(x=0.1, y=0.01)
-    axes.legend(title="Peer", loc="lower right")
+    axes.legend(title="Peer", loc="upper right")
     figure.savefig(path, dpi=110)
 
 
