@@ -13,10 +13,9 @@ from pallas_kernels.tiles import Axis, block, divide, tile_size
 
 Tile: TypeAlias = tuple[Array, Axis, Axis]  # A head, and some rows and columns of its state.
 
-# (elements in a tile, whether lanes interleave). A small batch is bound by latency, and takes small
+# (elements in a tile, programs for each core). A small batch is bound by latency, and takes small
 # tiles with a program each. A larger capacity loops, so its unused part launches nothing.
-_DIRECT, _LOOPED = (512, True), (2048, False)
-_PROGRAMS_PER_CORE = 128
+_DIRECT, _LOOPED = (512, 128), (2048, 128)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +31,12 @@ class StateGrid:
     @classmethod
     def of(cls, batch: Batch, heads: int, rows: int, columns: int) -> "StateGrid":
         """A program is one warp, which needs no shared memory to sum along a row."""
-        for elements, interleaved in (_DIRECT, _LOOPED):
+        for elements, programs_per_core in (_DIRECT, _LOOPED):
             height = tile_size(rows, most=max(1, elements // tile_size(columns)))
-            lanes = count_lanes(batch.requests, heads * pl.cdiv(rows, height), _PROGRAMS_PER_CORE)
-            grid = cls(heads, rows, columns, height, lanes, warps=1, interleaved=interleaved)
+            lanes = count_lanes(batch.requests, heads * pl.cdiv(rows, height), programs_per_core)
+            grid = cls(heads, rows, columns, height, lanes, warps=1)
             if lanes == batch.requests:
-                break
+                return dataclasses.replace(grid, interleaved=elements == _DIRECT[0])
         return grid
 
     @property

@@ -57,6 +57,7 @@ class MLA(Base):
         workspace: int | None = None,
         model: Model = DOTS3,
         fp8: bool = False,
+        decode_tokens: int | None = None,
         **room: Any,
     ) -> Call:
         lengths, computed = [self._less(n) for n in lengths], self._less(computed)
@@ -68,6 +69,7 @@ class MLA(Base):
             computed=[computed] * len(lengths),
             window=options["window"],
             workspace=workspace,
+            decode_tokens=decode_tokens,
             capacity=plan.capacity,
         )
         arrays = {"cache": cache, "plan": plan, "chunks": chunks}

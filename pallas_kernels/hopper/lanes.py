@@ -1,13 +1,12 @@
 """Values that differ between a warp's lanes: scalars on a GPU, and vectors in the interpreter."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.batch import Batch
 from pallas_kernels.hopper.ptx import WORD, assemble, shared_address, thread
 from pallas_kernels.launch import Ref, compiling_kernel
 from pallas_kernels.tiles import Index, cdiv, iota
@@ -25,11 +24,6 @@ def readable(refs: _Tree) -> _Tree:
     """Refs in global memory, in a form that each lane can index on its own."""
     arrays: _Tree = refs if compiling_kernel() else jax.tree.map(lambda ref: ref[...], refs)
     return arrays
-
-
-def read(ref: Ref, *index: Array) -> Any:
-    """Each lane's element in global memory, as float32; None if there is no such array."""
-    return None if ref is None else readable(ref)[index].astype(jnp.float32)
 
 
 def store(ref: Ref, first: int, value: Array) -> None:
@@ -100,7 +94,7 @@ def read_tokens(ref: Ref, rows: Array, column: Array, ahead: int) -> Array:
 
     if compiling_kernel():
         assemble(write, ref, jnp.minimum(rows + ahead, last), column)
-    return jnp.asarray(read(ref, jnp.minimum(rows, last), column))
+    return jnp.asarray(readable(ref)[jnp.minimum(rows, last), column]).astype(jnp.float32)
 
 
 def zero_rows(ref: Ref, rows: tuple[Array, Array], first: Index, width: int) -> None:
@@ -125,11 +119,3 @@ def zero_rows(ref: Ref, rows: tuple[Array, Array], first: Index, width: int) -> 
             ref[row, pl.ds(first, width)] = jnp.zeros(width, ref.dtype)
 
     lax.fori_loop(*rows, zero, None)
-
-
-def zero_padding(batch: Batch, program: Array, programs: int, *refs: Ref) -> None:
-    """Zeroes this program's share of the rows past the batch's tokens."""
-    share = cdiv(len(refs[0]) - batch.tokens, programs)
-    first = batch.tokens + program * share
-    for ref in refs:
-        zero_rows(ref, (first, jnp.minimum(first + share, len(ref))), 0, ref.shape[1])

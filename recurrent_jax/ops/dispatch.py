@@ -155,8 +155,8 @@ class Op:
         run, mapped = plain, mappable(implementation, self._map_batch)
         if self._backward and backend not in _PORTABLE and not unfused:
             forward = functools.partial(self._backward.forward, implementation)
-            own = self._hopper.backward if self._hopper and backend == "mosaic" else None
             # Merging entries would sum their parameters' gradients.
+            own = self._hopper.backward if self._hopper and backend == "mosaic" else None
             backward = mappable(own or self._backward.run, None)
             reason = (
                 f"{self._name} on {backend!r} has first derivatives in reverse mode only; "

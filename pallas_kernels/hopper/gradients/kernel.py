@@ -11,7 +11,7 @@ from pallas_kernels.batch import Batch
 from pallas_kernels.delta.blocks import Swept
 from pallas_kernels.delta.inputs import Inputs, Rule
 from pallas_kernels.device import current_device
-from pallas_kernels.hopper import delta_gate, lanes
+from pallas_kernels.hopper import lanes
 from pallas_kernels.hopper.gradients.layout import (
     BETA,
     DIM,
@@ -27,7 +27,8 @@ from pallas_kernels.hopper.instructions import ROWS
 from pallas_kernels.hopper.lanes import LANES
 from pallas_kernels.hopper.launch import CONSUMERS, Ring, Role, in_one_warp, launch
 from pallas_kernels.launch import Ref
-from pallas_kernels.tiles import iota
+from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, exp
+from pallas_kernels.tiles import cdiv, iota
 
 BLOCK_TOKENS = ROWS
 _MOST_SHARING = 8
@@ -108,12 +109,14 @@ def _produce(
     (tokens, heads), key_heads = inputs.beta.shape, inputs.k.shape[1] // DIM
     group, lane = heads // key_heads, lanes.numbers()
 
+    def read(ref: Ref, *index: Array) -> Any:
+        return None if ref is None else lanes.readable(ref)[index].astype(jnp.float32)
+
     def send(unit: Unit, head: Array, number: Array) -> None:
         states = pl.ds((unit.item * heads + head) * DIM, DIM)
 
         def by_token(ref: Ref, first: int) -> Array:
-            rows = jnp.minimum(unit.row + first + lane, tokens - 1)
-            return jnp.asarray(lanes.read(ref, rows, head))
+            return read(ref, jnp.minimum(unit.row + first + lane, tokens - 1), head)
 
         def fetch(ring: Ring, array: Ref, target: Ref, of_head: Array = head) -> None:
             ring.copy_strips(0, array, (pl.ds(unit.row, ROWS),), of_head * DIM, target)
@@ -124,7 +127,7 @@ def _produce(
         for array in (swept.d_leaving, swept.entering):  # Their rings are free only just in time.
             lanes.prefetch(array.at[states])
 
-        a_log, early = lanes.read(inputs.A_log, head), []
+        a_log, early = read(inputs.A_log, head), []
         sums: list[Array] = []
         for first in range(0, ROWS, LANES):
             real = first + lane < unit.tokens
@@ -132,12 +135,17 @@ def _produce(
             early.append((shared.columns.at[BETA], first, beta))
             if not per_channel:
                 gate = by_token(inputs.gate, first)
-                g = delta_gate.log2_decay(rule, inputs, head, a_log, gate, real)
+                g = LOG2_E * rule.log_decay(gate, a_log, read(inputs.dt_bias, head))
+                g = jnp.where(real, jnp.where(g < LOG2_DECAY_FLOOR, LOG2_DECAY_FLOOR, g), 0)
                 sums.append(lanes.running_sum(g) + (lanes.take(sums[-1], LANES - 1) if sums else 0))
         if per_channel:
-            slope, offsets = delta_gate.sigmoid_terms(inputs, head, a_log, lane, DIM)
+            slope = -LOG2_E * (jnp.float32(1) if a_log is None else exp(a_log))
             early.append((shared.channels.at[SLOPE], 0, slope))
-            early += [(shared.channels.at[OFFSETS], *entry) for entry in offsets.items()]
+            for first in range(0, DIM, LANES):
+                bias = read(inputs.dt_bias, head, first + lane)
+                early.append(
+                    (shared.channels.at[OFFSETS], first, slope * (0 if bias is None else bias))
+                )
 
         ring = shared.first
         ring.reserve(number)
@@ -171,6 +179,9 @@ def _produce(
         lax.fori_loop(jnp.int32(0), jnp.int32(group), member, None)
 
     sent = group * each_unit(batch, key_heads, program, programs, run)
-    lanes.zero_padding(batch, program, programs, *(out.q, out.k, out.gate)[: 2 + per_channel])
+    share = cdiv(tokens - batch.tokens, programs)
+    first = batch.tokens + program * share
+    for ref in (out.q, out.k, out.gate)[: 2 + per_channel]:
+        lanes.zero_rows(ref, (first, jnp.minimum(first + share, tokens)), 0, ref.shape[1])
     for ring in shared[:3]:
         ring.drain(sent)

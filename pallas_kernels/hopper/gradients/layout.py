@@ -25,7 +25,7 @@ DIM = CONSUMERS * STRIP  # Of keys and of values.
 BETA, SUMS, DIAGONAL, ALONG_Q, ALONG_K = 0, 1, 2, 4, 6
 # `Shared.chunks`, for each chunk of 16 tokens: its decay, 1, and what it adds to other chunks.
 DECAY, ONES, TO_EARLIER, TO_LATER = range(0, 4 * STRIP, STRIP)
-# `Shared.channels`: the terms of `delta_gate.sigmoid_terms`.
+# `Shared.channels`: a gate's sigmoid is 1 / (1 + 2^(slope·gate + offset)).
 OFFSETS, SLOPE = range(2)
 
 

@@ -20,7 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.batch import Batch
 from pallas_kernels.delta.inputs import Inputs, Rule
-from pallas_kernels.hopper import blocks, delta_gate, lanes
+from pallas_kernels.hopper import blocks, lanes
 from pallas_kernels.hopper import instructions as tc
 from pallas_kernels.hopper.blocks import BLOCK, BLOCKS, Place
 from pallas_kernels.hopper.instructions import ROWS, Columns, across
@@ -29,7 +29,7 @@ from pallas_kernels.hopper.launch import STRIP, operand
 from pallas_kernels.hopper.scan import pipeline
 from pallas_kernels.hopper.scan.pipeline import Part, Stage
 from pallas_kernels.launch import Ref
-from pallas_kernels.maths import LOG2_E, reciprocal
+from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, exp, reciprocal
 from pallas_kernels.tiles import Index, cdiv, div
 
 # A chunk's Γ reaches −116 in base 2. Adding half of that to it, and taking as much from the state's
@@ -118,20 +118,27 @@ class _DeltaRule:
     def activate(self, refs: Inputs, stage: Stage) -> Callable[[_Buffers], None]:
         head, lane = div(stage.unit, self.units_per_head), lanes.numbers()
 
-        a_log, vectors, channels = lanes.read(refs.A_log, head), [], []
+        def read(ref: Ref, *index: Array) -> Any:
+            return None if ref is None else lanes.readable(ref)[index].astype(jnp.float32)
+
+        a_log, vectors, channels = read(refs.A_log, head), [], []
         for first in range(0, ROWS, LANES):
             place, real = (stage.row + first + lane, head), first + lane < stage.tokens
             beta = self.rule.strength(lanes.read_tokens(refs.beta, *place, pipeline.AHEAD))
             vectors.append((_BETA, first, jnp.where(real, beta, 0)))
             if not self.per_channel:
                 gate = lanes.read_tokens(refs.gate, *place, pipeline.AHEAD)
-                g = delta_gate.log2_decay(self.rule, refs, head, a_log, gate, real)
+                g = LOG2_E * self.rule.log_decay(gate, a_log, read(refs.dt_bias, head))
+                g = jnp.where(real, jnp.where(g < LOG2_DECAY_FLOOR, LOG2_DECAY_FLOOR, g), 0)
                 sums = lanes.running_sum(g, BLOCK)
                 rest = lanes.take(sums, lane | (BLOCK - 1)) - sums
                 vectors += [(_SUMS, first, sums), (_REST, first, rest)]
         if self.per_channel:
-            slope, offsets = delta_gate.sigmoid_terms(refs, head, a_log, lane, self.width)
-            channels = [(BLOCKS + 1, 0, slope), *((BLOCKS, *entry) for entry in offsets.items())]
+            slope = -LOG2_E * (jnp.float32(1) if a_log is None else exp(a_log))
+            channels.append((BLOCKS + 1, 0, slope))
+            for first in range(0, self.width, LANES):
+                bias = read(refs.dt_bias, head, first + lane)
+                channels.append((BLOCKS, first, slope * (0 if bias is None else bias)))
 
         def store(own: _Buffers) -> None:
             for ref, found in ((own.vectors, vectors), (own.channels, channels)):

@@ -24,7 +24,7 @@ from pallas_kernels.hopper import lanes
 from pallas_kernels.hopper.instructions import ROWS
 from pallas_kernels.hopper.launch import REGISTERS, STRIP, Ring, Role, in_one_warp, launch, operand
 from pallas_kernels.launch import Ref
-from pallas_kernels.tiles import divide
+from pallas_kernels.tiles import cdiv, divide
 
 AHEAD = 2 * ROWS
 _WORKERS = 3  # Warpgroups, beside the producer's.
@@ -219,7 +219,9 @@ def _produce(
     for _ in range(recurrence.copies + consumers + 1):
         ring.publish(last)
 
-    lanes.zero_padding(batch, program, programs, y)
+    share = cdiv(len(y) - batch.tokens, programs)
+    first = batch.tokens + program * share
+    lanes.zero_rows(y, (first, jnp.minimum(first + share, len(y))), 0, y.shape[1])
     ring.drain(sent + 1)
 
 
