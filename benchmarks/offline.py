@@ -1,6 +1,7 @@
 """Compiles for an NVIDIA GPU on a machine without one, and reports what each kernel uses.
 
-It needs JAX's CUDA plugin, the `nvidia-cuda-nvcc` package and `JAX_PLATFORMS=cpu`. Nothing runs.
+`compile_for` compiles a whole program. It needs JAX's CUDA plugin, the `nvidia-cuda-nvcc` package
+and `JAX_PLATFORMS=cpu`. `cubin` compiles one Triton kernel, and needs only Triton. Nothing runs.
 `python -m benchmarks.offline [prefix ...]` prints the benchmark's kernels.
 """
 
@@ -20,6 +21,11 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 
+from pallas_kernels import compat
+from pallas_kernels.triton_lib import compiler
+from pallas_kernels.triton_lib.call import TRITON_CALL
+from pallas_kernels.triton_lib.kernel import Kernel as TritonKernel
+
 
 @dataclasses.dataclass(frozen=True)
 class Target:
@@ -31,12 +37,14 @@ class Target:
 
     @property
     def architecture(self) -> str:
-        return f"sm_{self.major}{self.minor}{'a' if self.major == 9 else ''}"
+        return f"sm_{self.major}{self.minor}{'a' if self.major >= 9 else ''}"
 
 
 H100 = Target("NVIDIA H100 80GB HBM3", 9, 0, 132, 232448)
 A100 = Target("NVIDIA A100-SXM4-80GB", 8, 0, 108, 166912)
 L4 = Target("NVIDIA L4", 8, 9, 58, 101376)
+B200 = Target("NVIDIA B200", 10, 0, 148, 232448)
+RTX_5090 = Target("NVIDIA GeForce RTX 5090", 12, 0, 170, 101376)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +62,7 @@ def obstacle() -> str | None:
     """Why this process cannot compile for a GPU, if it cannot."""
     if os.environ.get("JAX_PLATFORMS") != "cpu":
         return "compiling without a GPU needs JAX_PLATFORMS=cpu"
-    for package in ("jax-cuda13-plugin", "nvidia-cuda-nvcc", "triton"):
+    for package in ("jax-cuda13-plugin", "nvidia-cuda-nvcc", "jax-triton"):
         try:
             importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:
@@ -73,13 +81,45 @@ def compile_for(
     specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     with tracing_for(target):
         # The arguments carry the device, so none may be dropped.
-        lowered = jax.jit(fn, donate_argnums=donate, keep_unused=True).lower(*specs)
+        traced = jax.jit(fn, donate_argnums=donate, keep_unused=True).trace(*specs)
+        lowered = traced.lower()
     with (
         tempfile.TemporaryDirectory() as dump,
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=dump),
     ):
         compiled = lowered.compile({"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"})
-        return compiled, list(_kernels(target, Path(dump)))
+        kernels = list(_kernels(target, Path(dump)))
+    for kernel in triton_kernels(traced.jaxpr):
+        descriptor = compiler.describe(kernel)
+        ptx, shared_bytes = compiler.ptx(descriptor), compiler.shared_bytes(descriptor)
+        kernels.append(assemble(target, kernel.name, ptx, shared_bytes))
+    return compiled, kernels
+
+
+def triton_kernels(jaxpr: Any) -> list[TritonKernel]:
+    """The distinct Triton kernels that a jaxpr launches."""
+    calls = (x for x in compat.equations(jaxpr) if x.primitive is TRITON_CALL)
+    return list(dict.fromkeys(x.params["kernel"] for x in calls))
+
+
+def cubin(kernel: TritonKernel) -> Any:
+    """Triton's own `CompiledKernel`, with the options and the stages that a launch would take."""
+    import triton
+    from triton.runtime.jit import mangle_type
+
+    def compile_(kernel: TritonKernel) -> Any:
+        function, constants = kernel.function(), dict(kernel.constants)
+        pointers = [mangle_type(triton.MockTensor(dtype)) for dtype in kernel.dtypes]
+        types = pointers + ["constexpr"] * len(constants)
+        signature = dict(zip(function.arg_names, types, strict=True))
+        aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(pointers))}
+        return triton.compile(
+            triton.compiler.ASTSource(function, signature, constants, aligned),
+            triton.backends.compiler.GPUTarget("cuda", kernel.device.capability, 32),
+            compiler.options(kernel) | {"num_warps": kernel.warps, "num_stages": kernel.stages},
+        )
+
+    return kernel.fit(compile_, lambda compiled: int(compiled.metadata.shared))
 
 
 def tracing_for(target: Target) -> Any:

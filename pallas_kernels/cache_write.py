@@ -6,7 +6,6 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jaxtyping import Shaped
 
-from pallas_kernels import fp8
 from pallas_kernels.batch import COMPUTED, Batch
 from pallas_kernels.launch import Ref, launch
 from pallas_kernels.schedule import count_lanes, count_tiles, find_tile, for_each
@@ -22,11 +21,6 @@ def write_rows(
     batch: Batch,
 ) -> list[Array]:
     """Writes every source, already in its cache's dtype, in one launch. Holes are skipped."""
-    paired = [fp8.needs_pairs(cache) for cache in caches]
-    sources, caches = (
-        [fp8.to_pairs(x) if pairs else x for x, pairs in zip(arrays, paired, strict=True)]
-        for arrays in (sources, caches)
-    )
     widest = max(source.shape[1] for source in sources)
     height, width = tile_size(batch.longest, most=_ROWS), tile_size(widest, most=_COLUMNS)
     blocks = pl.cdiv(widest, width)
@@ -56,4 +50,4 @@ def write_rows(
         programs=lanes * blocks,
         warps=4,
     )["caches"]
-    return [fp8.from_pairs(x) if pairs else x for x, pairs in zip(written, paired, strict=True)]
+    return list(written)

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from pallas_kernels.batch import Batch
 from pallas_kernels.launch import Ref
-from pallas_kernels.tiles import Axis, finish_reads, store
+from pallas_kernels.tiles import Axis, store
 
 
 def scan_and_store(
@@ -29,7 +29,7 @@ def scan_and_store(
 
     def run(state: Array, rows: tuple[Array, Array], slot: Array, wanted: Array) -> Array:
         state = scan(state, rows)
-        finish_reads()
+        pool.finish_reads()
         store(pool, slot, *tile, value=state, where=wanted)
         return state
 

@@ -16,7 +16,6 @@ from pallas_kernels.tiles import (
     block,
     div,
     divide,
-    finish_reads,
     iota,
     load,
     load_f32,
@@ -68,7 +67,7 @@ def commit_states(
             def _() -> None:
                 state = load_f32(pool, slots.source, *tile, where=slots.resumes)
                 steps = [read(t) for t in range(window)]
-                finish_reads()
+                pool.finish_reads()
                 for t, step in enumerate(steps):
                     state = step.replay(state)
                     for slot, length, saves in boundary:

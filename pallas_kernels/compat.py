@@ -5,40 +5,40 @@ import functools
 import importlib
 import os
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 import jax
 from jax.extend import core
 
-PALLAS_TRITON = "jax.experimental.pallas.triton"
+TESTED_JAX = "0.11.2"  # The newest that has run the Hopper kernels on a GPU, and the oldest that can.
+INSTALL = (
+    "Install recurrent-jax with its `cuda` extra, or `cuda12` for an older driver; "
+    "or run `pip install jax-triton`"
+)
+
+_TESTED_JAX = tuple(map(int, TESTED_JAX.split(".")))
 _INTERPRETER_THREADS = 4
 
 
-def pallas_triton() -> ModuleType:
-    """Pallas's Triton backend. JAX has deprecated it, so nothing imports it until it is used."""
-    return importlib.import_module(PALLAS_TRITON)
-
-
 @functools.cache
-def import_failure(module: str) -> str | None:
-    """Why `module` cannot be imported, or None if it can."""
+def triton_failure() -> str | None:
+    """Why Triton kernels cannot be compiled with this installation, or None if they can."""
     try:
-        importlib.import_module(module)
+        importlib.import_module("jax_triton")
     except ImportError as error:
-        return f"{module} cannot be imported ({error})"
+        return f"jax-triton cannot be imported: {error}"
     return None
 
 
-def has_pallas_triton() -> bool:
-    return import_failure(PALLAS_TRITON) is None
-
-
 def mosaic_failure() -> str | None:
-    """Why the Hopper kernels cannot be used with this installation, or None if they can."""
-    if jax.__version_info__ < (0, 11, 2):
-        return f"it needs JAX 0.11.2 or newer, and this is {jax.__version__}"
-    return import_failure("jax.experimental.pallas.mosaic_gpu")
+    """Why this JAX is too old for the Hopper kernels, if it is."""
+    if jax.__version_info__ < _TESTED_JAX:
+        return f"it needs JAX {TESTED_JAX} or newer, and this is {jax.__version__}"
+    return None
+
+
+def is_untested_jax() -> bool:
+    return jax.__version_info__ > _TESTED_JAX
 
 
 def mosaic_interpreter_failure() -> str | None:
@@ -51,14 +51,6 @@ def mosaic_interpreter_failure() -> str | None:
         f"its interpreter needs {_INTERPRETER_THREADS} threads, and XLA has {threads}; "
         f"set JAX_NUM_CPU_DEVICES={_INTERPRETER_THREADS} before JAX starts"
     )
-
-
-def abstract_gpu() -> tuple[str, int] | None:
-    """The kind and core count of the GPU that an enclosing `use_abstract_mesh` compiles for."""
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    if device is None or "NVIDIA" not in device.device_kind:
-        return None
-    return device.device_kind, device.num_cores or 1
 
 
 def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:

@@ -22,7 +22,6 @@ from pallas_kernels.tiles import (
     block,
     cdiv,
     divide,
-    finish_reads,
     iota,
     load,
     load_f32,
@@ -144,7 +143,7 @@ def prefill(
                     if batch.checkpoints:
                         saved.append(batch.checkpoint(request))
                     kept = [last_before(row) for _, row, _ in saved]
-                    finish_reads()
+                    pool.finish_reads()
                     for (slot, _, wanted), rows in zip(saved, kept, strict=True):
                         for j, x in enumerate(rows):
                             store(pool, slot, j, channels, value=x, where=wanted)
@@ -187,7 +186,7 @@ def decode(
             window = [load(pool, source, j, channels) for j in range(history)]
             window.append(load(inputs.x, Axis(start, slots.live), channels).astype(pool.dtype))
             output = jnp.where(slots.live[:, None], apply(window), 0).astype(pool.dtype)
-            finish_reads()
+            pool.finish_reads()
             store(y, Axis(start, end > start), channels, value=output)
             for j in range(history):
                 store(pool, target, j, channels, value=window[j + 1])

@@ -1,23 +1,14 @@
-"""fp8 caches: rounding, and reaching every byte of a large one.
-
-Pallas addresses an array of up to 4 GiB with signed 32-bit element offsets, which wrap past 2 GiB
-when an element is one byte. Kernels see such a cache as 16-bit pairs; XLA makes the view for free.
-"""
-
-from collections.abc import Sequence
+"""fp8 caches: rounding to them, and widening their tiles."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.device import current_device
-from pallas_kernels.launch import Ref
-from pallas_kernels.tiles import Axis, Index, div, load, span
 
 E4M3 = jnp.dtype(jnp.float8_e4m3fn)
 _LARGEST = 448.0
 _LEAST_CAPABILITY = 89
-_WRAPPING_SIZES = range(2**31 + 1, 2**32 + 1)
 
 
 def quantise(x: Array, scale: Array) -> Array:
@@ -32,38 +23,10 @@ def widen(x: Array, dtype: DTypeLike) -> Array:
     return x.astype(dtype)
 
 
-def obstacle(caches: Sequence[Array], cuts: Sequence[int] = ()) -> str | None:
-    """Why kernels cannot use these caches, their rows cut at these columns, if they cannot."""
+def obstacle(*arrays: Array | None) -> str | None:
+    """Why kernels cannot read or write these arrays, if they cannot."""
     device = current_device()
-    for cache in caches:
-        if cache.dtype == E4M3 and (device.capability or _LEAST_CAPABILITY) < _LEAST_CAPABILITY:
-            return f"fp8 needs an Ada GPU or newer, and the device is {device.kind}"
-        if needs_pairs(cache) and (odd := [n for n in (cache.shape[-1], *cuts) if n % 2]):
-            return f"an fp8 cache of 2 to 4 GiB needs even widths, got {odd[0]}"
+    is_too_old = (device.capability or _LEAST_CAPABILITY) < _LEAST_CAPABILITY
+    if is_too_old and any(x is not None and x.dtype == E4M3 for x in arrays):
+        return f"fp8 needs an Ada GPU or newer, and the device is {device.kind}"
     return None
-
-
-def query_obstacle(q: Array) -> str | None:
-    return "fp8 queries must not take 2 to 4 GiB" if needs_pairs(q) else obstacle([q])
-
-
-def needs_pairs(cache: Array) -> bool:
-    return cache.dtype == E4M3 and cache.size in _WRAPPING_SIZES
-
-
-def to_pairs(x: Array) -> Array:
-    return lax.bitcast_convert_type(x.reshape(*x.shape[:-1], x.shape[-1] // 2, 2), jnp.uint16)
-
-
-def from_pairs(x: Array) -> Array:
-    return lax.bitcast_convert_type(x, E4M3).reshape(*x.shape[:-1], 2 * x.shape[-1])
-
-
-def load_columns(ref: Ref, rows: Axis, head: Index, first: Index, size: int, end: int) -> Array:
-    """`ref[rows, head, first : first + size]`, zero from column `end`, for pairs or elements."""
-    if ref.dtype != jnp.uint16:
-        return load(ref, rows, head, span(first, size, end))
-    start = first // 2 if isinstance(first, int) else div(first, 2)
-    pairs = load(ref, rows, head, span(start, size // 2, end // 2))
-    halves = [lax.bitcast_convert_type(x.astype(jnp.uint8), E4M3) for x in (pairs, pairs >> 8)]
-    return jnp.stack([x.astype(jnp.float16) for x in halves], axis=-1).reshape(-1, size)

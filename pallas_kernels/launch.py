@@ -1,7 +1,8 @@
-"""Launch a Pallas kernel on the Triton backend, or in the interpreter where there is no GPU."""
+"""Launch a Pallas kernel through Triton, or in the interpreter where there is no GPU."""
 
 import contextlib
 import contextvars
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
@@ -10,25 +11,35 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import compat
 from pallas_kernels.device import current_device
+from pallas_kernels.triton_lib import writer
+from pallas_kernels.triton_lib.call import call
+from pallas_kernels.triton_lib.intrinsics import Buffer
+from pallas_kernels.triton_lib.kernel import origin_of
 
 Ref: TypeAlias = Any
+Language: TypeAlias = Literal["triton", "mosaic"]
 
-_COMPILER = contextvars.ContextVar[str | None]("compiler", default=None)
+_LANGUAGE = contextvars.ContextVar[Language | None]("language", default=None)
 _UNMARKED = jax.sharding.ManualAxisType()  # In `shard_map`, the caller says how results vary.
 
 
-def compiling_kernel(compiler: Literal["triton", "mosaic"] | None = None) -> bool:
-    """Whether the code being traced is the body of a kernel for a GPU, and for this compiler."""
-    return _COMPILER.get() == compiler if compiler else _COMPILER.get() is not None
+def in_triton_kernel() -> bool:
+    """Whether the code being traced is the body of a `launch`, for a GPU or the interpreter."""
+    return _LANGUAGE.get() == "triton"
+
+
+def compiling_mosaic() -> bool:
+    """Whether the code being traced is the body of a Hopper kernel, and not for the interpreter."""
+    return _LANGUAGE.get() == "mosaic"
 
 
 @contextlib.contextmanager
-def tracing_kernel(interpret: bool, compiler: str = "triton") -> Iterator[None]:
-    token = _COMPILER.set(None if interpret else compiler)
+def tracing_kernel(language: Language | None) -> Iterator[None]:
+    token = _LANGUAGE.set(language)
     try:
         yield
     finally:
-        _COMPILER.reset(token)
+        _LANGUAGE.reset(token)
 
 
 def launch(
@@ -41,7 +52,7 @@ def launch(
     warps: int,
     stages: int = 1,
 ) -> dict[str, Any]:
-    """Runs `kernel(program, **inputs, **outputs)`, with every array replaced by a whole-array ref.
+    """Runs `kernel(program, **inputs, **outputs)`, with every array replaced by a `Buffer`.
 
     The grid has one axis, since only CUDA's first may pass 65,535. Kernels get its size as a
     Python number: JAX 0.11 can reuse a trace with a stale `pl.num_programs`.
@@ -49,35 +60,62 @@ def launch(
     Args:
         inputs: Pytrees of arrays, by the kernel's parameter names.
         outputs: Likewise. A `jax.ShapeDtypeStruct` is allocated; an array is updated in place.
+        stages: How deeply Triton pipelines the loads that feed a loop's products. It takes fewer
+            stages if so many do not fit in shared memory.
 
     Returns:
         The outputs, by name.
     """
-    interpret = not current_device().is_nvidia
     operands, input_tree = jax.tree.flatten(dict(inputs))
     results, output_tree = jax.tree.flatten(dict(outputs))
-    updated = [i for i, r in enumerate(results) if not isinstance(r, jax.ShapeDtypeStruct)]
+    allocated = [i for i, r in enumerate(results) if isinstance(r, jax.ShapeDtypeStruct)]
+    updated = [i for i in range(len(results)) if i not in allocated]
+    arguments = (*operands, *(results[i] for i in updated))
 
     def body(*refs: Ref) -> None:
-        with tracing_kernel(interpret):
+        buffers = [Buffer(ref) for ref in refs]
+        with tracing_kernel("triton"):
             kernel(
                 pl.program_id(0),
-                **jax.tree.unflatten(input_tree, refs[: len(operands)]),
-                **jax.tree.unflatten(output_tree, refs[-len(results) :]),
+                **jax.tree.unflatten(input_tree, buffers[: len(operands)]),
+                **jax.tree.unflatten(output_tree, buffers[-len(results) :]),
             )
 
-    params = None
-    if not interpret:
-        params = compat.pallas_triton().CompilerParams(num_warps=warps, num_stages=stages)
-    call = pl.pallas_call(
+    interpreted = pl.pallas_call(
         body,
         out_shape=[
             jax.ShapeDtypeStruct(r.shape, r.dtype, manual_axis_type=_UNMARKED) for r in results
         ],
         grid=(programs,),
         input_output_aliases={len(operands) + n: i for n, i in enumerate(updated)},
-        compiler_params=params,
-        interpret=interpret,
+        interpret=True,
         name=name,
     )
-    return dict(jax.tree.unflatten(output_tree, call(*operands, *(results[i] for i in updated))))
+    if not current_device().is_nvidia:
+        return dict(jax.tree.unflatten(output_tree, interpreted(*arguments)))
+
+    equations = compat.equations(jax.make_jaxpr(interpreted)(*arguments))
+    jaxpr = next(x.params["jaxpr"] for x in equations if x.primitive.name == "pallas_call")
+    read, written = _pointer_names(inputs), _pointer_names(outputs)
+    # Pallas gives an updated array two refs, one as an input and one as an output.
+    given = read + [written[i] for i in updated]
+    source = writer.write(name, jaxpr, given + written, given + [written[i] for i in allocated])
+    changed, new = call(
+        source,
+        name=name,
+        origin=origin_of(kernel),
+        inputs=operands,
+        updated=arguments[len(operands) :],
+        allocated=[results[i] for i in allocated],
+        programs=programs,
+        warps=warps,
+        stages=stages,
+    )
+    found = dict(zip(updated + allocated, changed + new, strict=True))
+    return dict(jax.tree.unflatten(output_tree, [found[i] for i in range(len(results))]))
+
+
+def _pointer_names(arrays: Mapping[str, Any]) -> list[str]:
+    """A name for each leaf, such as `inputs_q_ptr`."""
+    paths = (jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(dict(arrays)))
+    return ["_".join([*re.findall(r"\w+", path), "ptr"]) for path in paths]

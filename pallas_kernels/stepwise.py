@@ -13,7 +13,7 @@ from pallas_kernels.launch import Ref, launch
 from pallas_kernels.maths import fma
 from pallas_kernels.schedule import fill_rows
 from pallas_kernels.state_grid import StateGrid, Tile
-from pallas_kernels.tiles import Axis, block, finish_reads, load_f32, store, store_vector
+from pallas_kernels.tiles import Axis, block, load_f32, store, store_vector
 
 _MAX_WINDOW = 16  # Verify and commit are unrolled, and their compile time grows steeply.
 
@@ -105,7 +105,7 @@ def decode(
             decayed = state * token.decay
             update = token.update(lambda: jnp.sum(decayed * token.key, axis=-1))
             state = fma(update[:, None], token.key, decayed)
-            finish_reads()
+            pool.finish_reads()
             store(pool, slots.target, *tile, value=state, where=slots.live)
             output = jnp.where(slots.live, token.output(jnp.sum(state * token.query, axis=-1)), 0)
             store_vector(

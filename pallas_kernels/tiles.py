@@ -8,14 +8,16 @@ from typing import TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend import source_info_util
 from jax.typing import ArrayLike
 
-from pallas_kernels import compat
-from pallas_kernels.launch import Ref, compiling_kernel
+from pallas_kernels.launch import Ref
 
 Index: TypeAlias = int | Array
 
 _MOST_SCALARS = 16
+
+source_info_util.register_exclusion(__file__)  # Errors name the line that called into this file.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,22 +83,22 @@ def all_of(*masks: Array | None) -> Array | None:
 
 def load(ref: Ref, *index: Index | Axis, where: Array | None = None, other: float = 0) -> Array:
     """The tile with one dimension per `Axis`. Absent elements are not read, and give `other`."""
-    return _load(ref, *_address(index, where), other)
+    return jnp.asarray(ref.load(*_address(index, where), other))
 
 
 def load_each(ref: Ref, *index: Array, where: Array) -> Array:
     """The elements at index arrays that broadcast together; 0 where they are absent."""
     *indices, mask = jnp.broadcast_arrays(*index, where)
-    return _load(ref, tuple(indices), mask, 0)
+    return jnp.asarray(ref.load(tuple(indices), mask))
 
 
-def _load(ref: Ref, indices: tuple[Index, ...], mask: Array | None, other: float) -> Array:
-    if mask is None:
-        return jnp.asarray(ref[indices])
-    fill = jnp.full(mask.shape, other, ref.dtype)
-    if compiling_kernel():
-        return jnp.asarray(compat.pallas_triton().load(ref.at[indices], mask=mask, other=fill))
-    return jnp.where(mask, ref[indices], fill)
+def staged(tile: Array, rows: Axis) -> Array:
+    """A tile that was loaded from these rows, unchanged, for a loop that transposes it in registers.
+
+    Triton would prefetch such a tile into registers too, and spill. With a select between the load
+    and the transposition, it prefetches into shared memory.
+    """
+    return tile if rows.valid is None else jnp.where(rows.valid[:, None], tile, 0)
 
 
 def load_f32(ref: Ref, *index: Index | Axis, where: Array | None = None) -> Array:
@@ -108,13 +110,7 @@ def store(ref: Ref, *index: Index | Axis, value: ArrayLike, where: Array | None 
     indices, mask = _address(index, where)
     shape = _tile_shape(index)
     tile = jnp.broadcast_to(jnp.asarray(value).astype(ref.dtype), shape)
-    if compiling_kernel():
-        compat.pallas_triton().store(ref.at[indices], tile, mask=mask)
-        return
-    # The interpreter's masked store writes old values back, which can undo a live lane's write.
-    if mask is not None:
-        indices = (jnp.where(mask, indices[0], ref.shape[0]), *indices[1:])
-    ref[...] = ref[...].at[indices].set(tile, mode="drop")
+    ref.store(indices, tile, mask)
 
 
 def store_vector(ref: Ref, *index: Index, first: Array, value: Array, where: Array) -> None:
@@ -124,18 +120,12 @@ def store_vector(ref: Ref, *index: Index, first: Array, value: Array, where: Arr
     XLA gives a kernel that uses any of that the smallest L1 cache.
     """
     size, end = len(value), ref.shape[-1]
-    if size > _MOST_SCALARS or not compiling_kernel():
+    if size > _MOST_SCALARS:
         store(ref, *index, span(first, size, end), value=value, where=where)
         return
     for i in range(size):
         element = jnp.sum(jnp.where(iota(size) == i, value, 0))
         store(ref, *index, first + i, value=element, where=where & (first + i < end))
-
-
-def finish_reads() -> None:
-    """Orders every thread's loads before the stores that follow, for updates in place."""
-    if compiling_kernel():
-        compat.pallas_triton().debug_barrier()
 
 
 def _tile_shape(index: tuple[Index | Axis, ...]) -> tuple[int, ...]:

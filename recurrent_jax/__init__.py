@@ -27,7 +27,8 @@ from recurrent_jax.ops.delta.api import (
     delta_rule_verify,
     packed_delta_rule,
 )
-from recurrent_jax.ops.dispatch import Backend, FallbackWarning, backends_of
+from recurrent_jax.ops.dispatch import Backend, backends_of
+from recurrent_jax.ops.fallback import FallbackWarning
 from recurrent_jax.ops.mla.api import latent_attention, mla_decode, mla_prefill, write_latent_cache
 from recurrent_jax.ops.mla.sparse import sparse_latent_attention, sparse_mla, sparse_mla_rows
 from recurrent_jax.ops.norm import gated_rms_norm

@@ -11,7 +11,7 @@ from pallas_kernels.attention.bias import Bias, relative_bias
 from pallas_kernels.attention.call import Attention, Keys, Outputs, Part, Queries, Tiling
 from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs
 from pallas_kernels.batch import Batch
-from pallas_kernels.fp8 import load_columns, widen
+from pallas_kernels.fp8 import widen
 from pallas_kernels.maths import LOG2_E, dot, exp2
 from pallas_kernels.schedule import fill_rows, for_each
 from pallas_kernels.tiles import Axis, block, cdiv, div, load, span, store
@@ -50,8 +50,8 @@ def attend(
 
         def key_tile(part: Part) -> Array:
             if part.first < call.own_dim:
-                return widen(load_columns(inputs.k, keys, queries.kv_head, *part), dtype)
-            return load_columns(inputs.shared_k, keys, 0, 0, part.width, part.end - part.first)
+                return widen(load(inputs.k, keys, queries.kv_head, span(*part)), dtype)
+            return load(inputs.shared_k, keys, 0, span(0, part.width, part.end - part.first))
 
         k = [key_tile(part) for part in parts]
         scores = functools.reduce(operator.add, (dot(x, y.T) for x, y in zip(q, k, strict=True)))
@@ -78,9 +78,7 @@ def attend(
 
     def value_tile(keys: Axis) -> Array:
         ref, end = inputs.k if inputs.v is None else inputs.v, call.v_first + call.v_dim
-        return widen(
-            load_columns(ref, keys, queries.kv_head, call.v_first, call.v_width, end), dtype
-        )
+        return widen(load(ref, keys, queries.kv_head, span(call.v_first, call.v_width, end)), dtype)
 
     blocks = jnp.where(high > low, cdiv(high - origin, size), jnp.int32(0))
     carry, plain = empty_softmax(tiling.rows, call.v_width), blocks

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from pallas_kernels import compat, fp8
+from pallas_kernels import fp8
 from pallas_kernels.attention.bias import with_bias_operands
 from pallas_kernels.attention.call import Attention, Outputs, Tiling
 from pallas_kernels.attention.core import write_padding
@@ -39,8 +39,7 @@ def obstacle(inputs: Inputs, batch: Batch | None = None) -> str | None:
         return f"q has {rows} tokens × heads, and the kernel takes fewer than 2³¹"
     if choose_tiling(call, call.tokens if batch is None else batch.longest) is None:
         return f"no tile of these sizes fits in the shared memory of {current_device().kind}"
-    operands = [x for x in (inputs.k, inputs.v) if x is not None]
-    return fp8.obstacle(operands, (call.qk_dim, call.v_dim))
+    return fp8.obstacle(inputs.k, inputs.v)
 
 
 def hopper_obstacle(inputs: Inputs, batch: Batch | None = None, **_: Any) -> str | None:
@@ -68,7 +67,7 @@ def attention(
     else:
         decodes = _splits_keys(call, inputs, batch)
         if hopper:
-            decodes &= batch.longest > 1 and compat.has_pallas_triton()
+            decodes &= batch.longest > 1
         if batch.longest > 1 or not decodes:
             outputs = _prefill(call, inputs, batch, outputs, 1 + decodes, hopper)
         if decodes:
@@ -140,8 +139,5 @@ def sizes(inputs: Inputs) -> Attention:
 
 
 def _operands(call: Attention, inputs: Inputs) -> Inputs:
-    k, v = inputs.k, inputs.v
-    k = fp8.to_pairs(k) if fp8.needs_pairs(k) else k
-    v = fp8.to_pairs(v) if v is not None and fp8.needs_pairs(v) else v
-    rows = dataclasses.replace(inputs, q=inputs.q.reshape(-1, call.qk_dim), k=k, v=v)
+    rows = dataclasses.replace(inputs, q=inputs.q.reshape(-1, call.qk_dim))
     return with_bias_operands(call, rows)

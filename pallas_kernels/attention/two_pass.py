@@ -18,7 +18,7 @@ from pallas_kernels.attention.call import Attention, Keys, Outputs, Queries
 from pallas_kernels.attention.core import normalise, write_padding
 from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs
 from pallas_kernels.batch import Batch
-from pallas_kernels.fp8 import load_columns, widen
+from pallas_kernels.fp8 import widen
 from pallas_kernels.launch import Ref, launch
 from pallas_kernels.maths import LOG2_E, dot, exp2
 from pallas_kernels.schedule import Tiles
@@ -60,7 +60,7 @@ def two_pass(call: Attention, passes: Passes, inputs: Inputs, batch: Batch) -> O
     blocks, size = passes.blocks(call, batch), passes.keys
     slices = pl.cdiv(call.v_dim, passes.values.columns)
     # fp8 values widen to float16 in one instruction, and weights are at most 1.
-    dtype = jnp.float16 if inputs.v_scale is not None else call.dtype
+    dtype = jnp.float16 if inputs.v_scale is not None and call.itemsize == 2 else call.dtype
 
     def on_tile(
         batch: Batch, body: Callable[[Queries, Array, Array], None]
@@ -86,7 +86,7 @@ def two_pass(call: Attention, passes: Passes, inputs: Inputs, batch: Batch) -> O
 
                 def add(i: Array, scores: Array) -> Array:
                     q = load(inputs.q, rows, block(i, width, call.qk_dim))
-                    k = load_columns(inputs.k, keys.rows, 0, i * width, width, call.qk_dim)
+                    k = load(inputs.k, keys.rows, 0, block(i, width, call.qk_dim))
                     return scores + dot(q, widen(k, call.dtype).T)
 
                 zeros = jnp.zeros((passes.rows, size), jnp.float32)
@@ -119,7 +119,7 @@ def two_pass(call: Attention, passes: Passes, inputs: Inputs, batch: Batch) -> O
                 keys = Keys.locate(batch, queries.request, origin + i * size, size, low, high).rows
                 shrink = exp2(load(space.peaks, i, rows, other=NO_MAXIMUM) - peak)
                 weights = load(space.weights, rows, Axis(i * size + iota(size)))
-                values = load_columns(inputs.k, keys, 0, number * width, width, call.v_dim)
+                values = load(inputs.k, keys, 0, block(number, width, call.v_dim))
                 weights *= shrink.astype(dtype)[:, None]
                 return output + dot(weights, widen(values, dtype))
 

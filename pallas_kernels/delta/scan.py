@@ -17,7 +17,7 @@ from pallas_kernels.delta.inputs import Inputs
 from pallas_kernels.maths import dot
 from pallas_kernels.schedule import count_lanes
 from pallas_kernels.state_grid import StateGrid, Tile
-from pallas_kernels.tiles import Axis, block, cdiv, div, load, tile_size
+from pallas_kernels.tiles import Axis, block, cdiv, div, load, staged, tile_size
 
 _PROGRAMS_PER_CORE = 32
 
@@ -72,7 +72,8 @@ class Step(NamedTuple):
 
     def error(self, entering: Array, v: Array) -> Array:
         """Eᵀ, from the state that enters the chunk."""
-        return dot((v.T.astype(jnp.float32) - self.k.read(entering)).astype(v.dtype), self.solve.T)
+        residual = staged(v, self.rows).T.astype(jnp.float32) - self.k.read(entering)
+        return dot(residual.astype(v.dtype), self.solve.T)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.hopper import instructions as tc
 from pallas_kernels.hopper.instructions import ROWS
 from pallas_kernels.hopper.ptx import SWIZZLED, assemble, ptx_type, shared_address, thread, vector
-from pallas_kernels.launch import Ref, compiling_kernel
+from pallas_kernels.launch import Ref, compiling_mosaic
 from pallas_kernels.tiles import Index, iota
 
 BLOCK = 16
@@ -59,7 +59,7 @@ class Place(NamedTuple):
 
 
 def load(strip: Ref, place: Place, width: int) -> Array:
-    if not compiling_kernel():
+    if not compiling_mosaic():
         parts = (strip[place.window(block, width)] for block in range(BLOCKS))
         return jnp.concatenate([x.T if place.transposed else x for x in parts])
 
@@ -75,7 +75,7 @@ def load(strip: Ref, place: Place, width: int) -> Array:
 
 def store(strip: Ref, place: Place, tile: Array) -> None:
     tile, width = tile.astype(strip.dtype), tile.shape[1]
-    if not compiling_kernel():
+    if not compiling_mosaic():
         for block, x in enumerate(_blocks(tile)):
             strip[place.window(block, width)] = x.T if place.transposed else x
         return
@@ -91,7 +91,7 @@ def store(strip: Ref, place: Place, tile: Array) -> None:
 
 def store_row(ref: Ref, first: Index, tile: Array, row: int) -> None:
     """`ref[block, first:][:width]`, in shared memory, takes one row of each block of float32."""
-    if not compiling_kernel():
+    if not compiling_mosaic():
         ref[:BLOCKS, pl.ds(first, tile.shape[1])] = _blocks(tile)[:, row]
         return
 
@@ -107,7 +107,7 @@ def store_row(ref: Ref, first: Index, tile: Array, row: int) -> None:
 
 def load_rows(ref: Ref, locate: Callable[[Index], tuple[Index, Index]], width: int) -> Array:
     """Every row of a block is `ref[row, first:][:width]`, where `row, first = locate(block)`."""
-    if not compiling_kernel():
+    if not compiling_mosaic():
         rows = [ref[row, pl.ds(first, width)] for row, first in map(locate, range(BLOCKS))]
         return jnp.repeat(jnp.stack(rows), BLOCK, axis=0)
     row, first = locate(thread() >> 5)
@@ -116,7 +116,7 @@ def load_rows(ref: Ref, locate: Callable[[Index], tuple[Index, Index]], width: i
 
 def pairs() -> tuple[Array, Array]:
     """Each element's row and column within its block, in a tile of square blocks."""
-    if not compiling_kernel():
+    if not compiling_mosaic():
         row = tc.across(iota(ROWS) % BLOCK, BLOCK)
         return row, lax.broadcasted_iota(jnp.int32, row.shape, 1)
     tile, own = tc.column_numbers(BLOCK)
@@ -125,7 +125,7 @@ def pairs() -> tuple[Array, Array]:
 
 def along(column: Array) -> Array:
     """The square blocks whose every row is that block's part of a float32 column."""
-    if not compiling_kernel():
+    if not compiling_mosaic():
         return jnp.repeat(column.reshape(BLOCKS, BLOCK), BLOCK, axis=0)
 
     def write(out: list[str], column: list[str], *lanes: str) -> str:
@@ -141,7 +141,7 @@ def along(column: Array) -> Array:
 
 def product(a: Array, b: Array, start: float = 0) -> Array:
     """start + a·b, block by block, where a's are square."""
-    if not compiling_kernel():
+    if not compiling_mosaic():
         return start + _einsum("nts,nsc->ntc", a, b)
 
     def write(out: list[str], left: list[str], right: list[str], start: str) -> str:
@@ -158,7 +158,7 @@ def product(a: Array, b: Array, start: float = 0) -> Array:
 
 def inner(a: Array, b: Array, total: Array) -> Array:
     """total + a·bᵀ, block by block."""
-    if not compiling_kernel():
+    if not compiling_mosaic():
         return total + _einsum("ntc,nsc->nts", a, b)
 
     def write(out: list[str], left: list[str], right: list[str], sums: list[str]) -> str:

@@ -32,7 +32,7 @@ from pallas_kernels.hopper.ptx import (
     vector,
     words,
 )
-from pallas_kernels.launch import Ref, compiling_kernel
+from pallas_kernels.launch import Ref, compiling_mosaic
 from pallas_kernels.tiles import Index
 
 ROWS = 64
@@ -56,7 +56,7 @@ def column_numbers(width: int) -> tuple[Array, Array]:
     The tile is the same in all threads, so it takes no registers. The column, which is less than 8,
     is each thread's own: move it to the other side of a comparison.
     """
-    if not compiling_kernel():
+    if not compiling_mosaic():
         return lax.broadcasted_iota(jnp.int32, (ROWS, width), 1), filled(0, dtype=jnp.int32)
 
     def constants() -> Any:
@@ -79,7 +79,7 @@ def across(column: Array, width: int) -> Array:
 
 def widen(tile: Array) -> Array:
     """bfloat16 to float32, in one instruction for each element."""
-    if not compiling_kernel():
+    if not compiling_mosaic():
         return tile.astype(jnp.float32)
 
     def write(out: list[str], pairs: list[str]) -> str:
@@ -93,14 +93,14 @@ def widen(tile: Array) -> Array:
 
 def afresh(number: Array) -> Array:
     """The same number. What is computed from it is not hoisted out of its loop, into registers."""
-    if not compiling_kernel():
+    if not compiling_mosaic():
         return number
     return jnp.asarray(assemble(lambda out, x: f"mov.b32 {out[0]}, {x};", number, like=WORD))
 
 
 def any_in_warp(flags: Array) -> Array:
     """Whether any of a tile's flags is set, among at least this warp's rows."""
-    if not compiling_kernel():
+    if not compiling_mosaic():
         return jnp.any(flags)
 
     def write(out: list[str], flags: list[str]) -> str:
@@ -113,7 +113,7 @@ def any_in_warp(flags: Array) -> Array:
 
 def load_tile(ref: Ref) -> Array:
     """An operand of 64 rows, which may be held as two axes."""
-    if not compiling_kernel():
+    if not compiling_mosaic():
         return _matrix(ref)
 
     def emit(memory: Any) -> Any:
@@ -135,7 +135,7 @@ def load_column(ref: Ref) -> Array:
 def load_row(ref: Ref, first: Index = 0, width: int | None = None) -> Array:
     """The tile whose every row is `ref[first:][:width]`, for float32 in shared memory."""
     width = width or ref.shape[0]
-    if not compiling_kernel():
+    if not compiling_mosaic():
         return jnp.broadcast_to(ref[pl.ds(first, width)], (ROWS, width))
 
     def write(out: list[str], at: str) -> str:
@@ -152,7 +152,7 @@ def load_row(ref: Ref, first: Index = 0, width: int | None = None) -> Array:
 
 def copy_rows(strip: Ref, ref: Ref, row: Array, first: Array, count: Array) -> None:
     """`ref[row:, first:]` in global memory takes the first rows of a strip."""
-    if not compiling_kernel():
+    if not compiling_mosaic():
         index = jnp.where(row_numbers() < count, row + row_numbers(), -1)
         store_rows(ref, index, strip[...], first)
         return
@@ -177,7 +177,7 @@ def copy_rows(strip: Ref, ref: Ref, row: Array, first: Array, count: Array) -> N
 
 def fence() -> None:
     """Orders a thread's loads and stores in shared memory before later copies and products."""
-    if compiling_kernel():
+    if compiling_mosaic():
         _run("fence.proxy.async.shared::cta;")
 
 
@@ -208,7 +208,7 @@ def multiply(
     ]
     right = terms[0][1]
     width = right.operand.shape[1] if transposed else right.width
-    if not compiling_kernel():
+    if not compiling_mosaic():
         for a, b in terms:
             left = a.values() if isinstance(a, Columns) else a
             matrix = b.values().T if transposed else b.values()
@@ -274,7 +274,7 @@ def settle(*values: Array) -> tuple[Array, ...]:
 
 def finish(pending: int, *values: Array) -> tuple[Array, ...]:
     """Waits for all products but the `pending` latest, and holds back every use of `values`."""
-    if not compiling_kernel():
+    if not compiling_mosaic():
         return values
     values = lax.optimization_barrier(values) if len(values) > 1 else values
     plgpu.wgmma_wait(pending)
@@ -292,13 +292,13 @@ def pass_turn(consumer: Array) -> None:
 
 def meet() -> None:
     """Waits for the other warps of the warpgroup, and for what they stored."""
-    if compiling_kernel():
+    if compiling_mosaic():
         inline(mgpu.utils.warpgroup_barrier, [])()
 
 
 def load_rows(ref: Ref, row: Array, first: Array, width: int) -> Array:
     """`ref[row, first:][:width]` in global memory, as a 16-bit tile; negative rows give zeros."""
-    if not compiling_kernel():
+    if not compiling_mosaic():
         return jnp.where(row[:, None] >= 0, ref[:, pl.ds(first, width)][row], 0)
 
     def write(out: list[str], memory: str, rows: list[str], column: str) -> str:
@@ -319,7 +319,7 @@ def load_rows(ref: Ref, row: Array, first: Array, width: int) -> Array:
 def store_rows(ref: Ref, row: Array, tile: Array, first: Array | int = 0) -> None:
     """`ref[row, first:][:width] = tile` in global memory, for a 16-bit tile; negative rows skip."""
     width = tile.shape[1]
-    if not compiling_kernel():
+    if not compiling_mosaic():
         _each_row(row, lambda i, at: ref.__setitem__((at, pl.ds(first, width)), tile[i]))
         return
 
@@ -347,7 +347,7 @@ def store_rows(ref: Ref, row: Array, tile: Array, first: Array | int = 0) -> Non
 
 def store_each(ref: Ref, index: Array, column: Array) -> None:
     """`ref[index] = column` in global memory, for float32; negative indices skip."""
-    if not compiling_kernel():
+    if not compiling_mosaic():
         _each_row(index, lambda i, at: ref.__setitem__(at, column[i]))
         return
 
@@ -366,13 +366,13 @@ def keep_rows(*parts: tuple[Ref, Index, Index]) -> None:
     """Zeroes each (operand, low, high) outside rows [low, high). Two consumers may, at once."""
     for part in parts:
         _keep_rows(*part)
-    if compiling_kernel():
+    if compiling_mosaic():
         plgpu.commit_smem()
 
 
 def _keep_rows(ref: Ref, low: Index, high: Index) -> None:
     strips, rows, _ = ref.shape
-    if not compiling_kernel():
+    if not compiling_mosaic():
         row = lax.broadcasted_iota(jnp.int32, ref.shape, 1)
         ref[...] = jnp.where((row >= low) & (row < high), ref[...], 0)
         return
@@ -397,7 +397,7 @@ def _keep_rows(ref: Ref, low: Index, high: Index) -> None:
 
 def claim(counter: Ref, last: Array, programs: int) -> Array:
     """The producer's next item. Program p starts with item p, and the counter with 0."""
-    if not compiling_kernel():
+    if not compiling_mosaic():
         return last + programs
 
     def emit(memory: Any) -> Any:
@@ -424,7 +424,7 @@ def _tiled(memory: Any) -> Any:
 
 
 def _barrier(instruction: str, consumer: Array) -> None:
-    if compiling_kernel():
+    if compiling_mosaic():
         _run(f"{instruction} $0, 256;", _FIRST_FREE_BARRIER + consumer)
 
 

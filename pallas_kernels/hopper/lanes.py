@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.hopper.ptx import WORD, assemble, shared_address, thread
-from pallas_kernels.launch import Ref, compiling_kernel
+from pallas_kernels.launch import Ref, compiling_mosaic
 from pallas_kernels.tiles import Index, cdiv, iota
 
 LANES = 32
@@ -17,18 +17,18 @@ _Tree = TypeVar("_Tree")
 
 
 def numbers() -> Array:
-    return thread() & (LANES - 1) if compiling_kernel() else iota(LANES)
+    return thread() & (LANES - 1) if compiling_mosaic() else iota(LANES)
 
 
 def readable(refs: _Tree) -> _Tree:
     """Refs in global memory, in a form that each lane can index on its own."""
-    arrays: _Tree = refs if compiling_kernel() else jax.tree.map(lambda ref: ref[...], refs)
+    arrays: _Tree = refs if compiling_mosaic() else jax.tree.map(lambda ref: ref[...], refs)
     return arrays
 
 
 def store(ref: Ref, first: int, value: Array) -> None:
     """`ref[first + lane] = value` in shared memory, for float32."""
-    if not compiling_kernel():
+    if not compiling_mosaic():
         ref[pl.ds(first, LANES)] = jnp.broadcast_to(value, LANES)
         return
     at = shared_address(ref) + 4 * numbers()
@@ -37,7 +37,7 @@ def store(ref: Ref, first: int, value: Array) -> None:
 
 def take(value: Array, lane: Index) -> Array:
     """Another lane's value."""
-    if not compiling_kernel():
+    if not compiling_mosaic():
         return value[lane]
 
     def write(out: list[str], value: str, lane: str) -> str:
@@ -57,7 +57,7 @@ def running_sum(value: Array, width: int = LANES) -> Array:
 
 def ballot(flag: Array) -> Array:
     """An integer with each lane's flag as a bit."""
-    if not compiling_kernel():
+    if not compiling_mosaic():
         return jnp.sum(flag.astype(jnp.int32) << numbers(), dtype=jnp.int32)
 
     def write(out: list[str], flag: str) -> str:
@@ -75,7 +75,7 @@ def prefetch(ref: Ref) -> None:
             @first cp.async.bulk.prefetch.L2.global [{memory}], {ref.size * ref.dtype.itemsize};
         """
 
-    if compiling_kernel():
+    if compiling_mosaic():
         assemble(write, ref, numbers())
 
 
@@ -92,7 +92,7 @@ def read_tokens(ref: Ref, rows: Array, column: Array, ahead: int) -> Array:
             mad.wide.s32 at, {column}, {size}, at; prefetch.global.L2 [at];
         """
 
-    if compiling_kernel():
+    if compiling_mosaic():
         assemble(write, ref, jnp.minimum(rows + ahead, last), column)
     return jnp.asarray(readable(ref)[jnp.minimum(rows, last), column]).astype(jnp.float32)
 
@@ -113,7 +113,7 @@ def zero_rows(ref: Ref, rows: tuple[Array, Array], first: Index, width: int) -> 
             column = first + 8 * (i * LANES + numbers())
             assemble(write, ref, row, column, jnp.int32(first + width), stores=True)
 
-        if compiling_kernel():
+        if compiling_mosaic():
             lax.fori_loop(jnp.int32(0), cdiv(width, 8 * LANES), some, None)
         else:
             ref[row, pl.ds(first, width)] = jnp.zeros(width, ref.dtype)

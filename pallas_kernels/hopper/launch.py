@@ -13,6 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.device import current_device
+from pallas_kernels.hopper.rehearsal import rehearse
 from pallas_kernels.launch import Ref, tracing_kernel
 from pallas_kernels.tiles import Index
 
@@ -139,10 +140,10 @@ def launch(
             end = first + role.warpgroups
             lax.cond(group < end, own, lambda: play(end, *others)) if others else own()
 
-        with tracing_kernel(interpret, "mosaic"):
+        with tracing_kernel(None if interpret else "mosaic"):
             play(0, *roles)
 
-    def run(updated: list[Ref]) -> Any:
+    def run(operands: list[Array], updated: list[Ref]) -> Any:
         return plgpu.kernel(
             functools.partial(body, updated),
             out_type=fresh,
@@ -162,11 +163,16 @@ def launch(
             **(clustered if cluster > 1 else {}),
         )(*operands)
 
-    def apply(state: tuple[list[Ref], list[Ref]]) -> None:
-        for ref, value in zip(state[0], run(state[1]), strict=True):
-            ref[...] = value
+    def call(operands: list[Array], updated: list[Array]) -> Any:
+        def apply(state: tuple[list[Ref], list[Ref]]) -> None:
+            for ref, value in zip(state[0], run(operands, state[1]), strict=True):
+                ref[...] = value
+
+        # In a scan XLA would hand the kernel slices of the stacks, and forget which alias.
+        state = [lax.empty(x.shape, x.dtype) for x in fresh], lax.optimization_barrier(updated)
+        return lax.optimization_barrier(pl.run_state(apply)(state))
 
     updated = [x for x in results if not isinstance(x, jax.ShapeDtypeStruct)]
-    # In a scan XLA would hand the kernel slices of the stacks, and forget which alias.
-    state = [lax.empty(x.shape, x.dtype) for x in fresh], lax.optimization_barrier(updated)
-    return merged(*lax.optimization_barrier(pl.run_state(apply)(state)))
+    if not interpret:
+        rehearse(name, call, operands, updated)
+    return merged(*call(operands, updated))

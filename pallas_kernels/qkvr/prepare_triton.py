@@ -3,15 +3,15 @@
 Importing this module needs the `cuda` extra. Sizes travel as one constant named tuple.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import triton
 import triton.language as tl
 from jax import Array
 
 from pallas_kernels.qkvr.problem import Caches, Inputs, Layout, Tokens, Work
 from pallas_kernels.tiles import tile_size
+from pallas_kernels.triton_lib.call import call
 
 
 @triton.jit
@@ -43,7 +43,7 @@ def _store_scaled(
 
 
 @triton.jit
-def kernel(
+def qkvr_prep(
     x: tl.tensor,
     k_weight: tl.tensor,
     v_weight: tl.tensor,
@@ -58,17 +58,13 @@ def kernel(
     conv_slots: tl.tensor,
     slots: tl.tensor,
     conv_table: tl.tensor,
-    old_conv_cache: tl.tensor,
-    old_k_cache: tl.tensor,
-    old_v_cache: tl.tensor,
-    q: tl.tensor,
-    rel: tl.tensor,
     conv_cache: tl.tensor,
     k_cache: tl.tensor,
     v_cache: tl.tensor,
+    q: tl.tensor,
+    rel: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    """The old caches are aliases of the new."""
     program, dims = tl.program_id(0), tl.arange(0, S.dim_tile)
     if program < 2 * S.kv_programs:
         for stream in tl.static_range(2):
@@ -170,7 +166,7 @@ def _relative(
     if S.projects:
         table = rel_proj + features[:, None] * S.rel_dim + columns[None, :]
         y = tl.dot(
-            y, tl.load(table, mask=real[:, None] & inside, other=0.0), input_precision="ieee"
+            y, tl.load(table, mask=real[:, None] & inside, other=0.0), input_precision="bf16x6"
         )
     out = rel + row.to(tl.int64)[:, None] * S.rel_dim + columns[None, :]
     _store_scaled(
@@ -218,10 +214,9 @@ class _Sizes(NamedTuple):
     q_programs: int
 
 
-def launch_arguments(
-    inputs: Inputs, tokens: Tokens, caches: Caches, layout: Layout
-) -> tuple[tuple[Array, ...], dict[str, Any]]:
-    """What `triton_call` gets. The compile and interpreter tests take the same."""
+def prepare(
+    inputs: Inputs, tokens: Tokens, caches: Caches, *, layout: Layout
+) -> tuple[Array, Array, Caches]:
     work, projects = Work.of(layout, inputs), inputs.rel_proj is not None
     known = {
         **dict(zip(_Sizes._fields, tokens.offsets, strict=False)),
@@ -243,24 +238,14 @@ def launch_arguments(
         known[name] = getattr(layout if hasattr(layout, name) else work, name)
     # An absent operand gets a stand-in, which is never read.
     given = [inputs.q_norm if operand is None else operand for operand in inputs]
-    operands = (*given, *tokens.arrays, *caches)
-    return operands, {
-        "kernel": kernel,
-        "out_shape": work.outputs(inputs)
-        + [jax.ShapeDtypeStruct(c.shape, c.dtype) for c in caches],
-        "input_output_aliases": {len(operands) - 3 + i: 2 + i for i in range(3)},
-        "grid": (work.programs,),
-        "num_warps": work.warps,
-        "num_stages": 1,
-        "S": _Sizes(**known),
-    }
-
-
-def prepare(
-    inputs: Inputs, tokens: Tokens, caches: Caches, *, layout: Layout
-) -> tuple[Array, Array, Caches]:
-    import jax_triton  # It needs JAX's CUDA plugin, which the kernel itself does not.
-
-    operands, options = launch_arguments(inputs, tokens, caches, layout)
-    q, rel, *written = jax_triton.triton_call(*operands, **options)
+    written, (q, rel) = call(
+        qkvr_prep,
+        name="qkvr_prep",
+        inputs=(*given, *tokens.arrays),
+        updated=caches,
+        allocated=work.outputs(inputs),
+        constants={"S": _Sizes(**known)},
+        programs=work.programs,
+        warps=work.warps,
+    )
     return q, rel, Caches(*written)

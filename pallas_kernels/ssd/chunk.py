@@ -12,7 +12,7 @@ from jax import Array, lax
 from pallas_kernels.launch import Ref
 from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, dot, exp2, silu
 from pallas_kernels.ssd.inputs import Head, Inputs, StepSize
-from pallas_kernels.tiles import Axis, cdiv, iota, load, load_f32, span, store
+from pallas_kernels.tiles import Axis, cdiv, iota, load, load_f32, span, staged, store
 
 
 def scan(
@@ -64,7 +64,7 @@ def scan(
                 output *= silu(load_f32(inputs.z, tokens, head, dims))
             store(y, tokens, head, dims, value=output)
 
-        added = outer_sum(x, exp2(last - a) * delta, b)
+        added = outer_sum(staged(x, tokens) if y is None else x, exp2(last - a) * delta, b)
         return exp2(last) * state + added, whole + last, following
 
     zero = jnp.int32(0)

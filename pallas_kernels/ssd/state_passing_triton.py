@@ -1,7 +1,6 @@
 """State passing between chunks, in Triton. Importing this module needs the `cuda` extra."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import triton
@@ -11,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from pallas_kernels.tiles import tile_size
+from pallas_kernels.triton_lib.call import call
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Config:
 
 
 @triton.jit
-def kernel(
+def ssd_state_passing(
     states: tl.tensor,
     sums: tl.tensor,
     owners: tl.tensor,
@@ -56,34 +56,6 @@ def kernel(
         previous = owner
 
 
-def launch_arguments(
-    states: Array,
-    dA_cumsum: Array,
-    seq_idx: Array,
-    initial_state: Array | None,
-    out_dtype: DTypeLike,
-    config: Config = Config(),
-) -> tuple[tuple[Array, ...], dict[str, Any]]:
-    """What `triton_call` gets. The compile and interpreter tests take the same."""
-    chunks, heads, size = states.shape
-    width = tile_size(size, most=config.elements)
-    # With no initial states SEQUENCES is 0, and the stand-in is never read.
-    operands = (states, dA_cumsum, seq_idx, states if initial_state is None else initial_state)
-    return operands, {
-        "kernel": kernel,
-        "out_shape": jax.ShapeDtypeStruct(states.shape, out_dtype),
-        "grid": (heads * triton.cdiv(size, width),),
-        "num_warps": config.warps,
-        "CHUNKS": chunks,
-        "HEADS": heads,
-        "SIZE": size,
-        "CHUNK_SIZE": dA_cumsum.shape[-1],
-        "SEQUENCES": 0 if initial_state is None else len(initial_state),
-        "WIDTH": width,
-        "STAGES": config.stages,
-    }
-
-
 def state_passing(
     states: Float[Array, "chunks heads size"],
     dA_cumsum: Float[Array, "heads chunks chunk_size"],
@@ -93,9 +65,24 @@ def state_passing(
     out_dtype: DTypeLike,
     config: Config = Config(),
 ) -> Float[Array, "chunks heads size"]:
-    import jax_triton  # It needs JAX's CUDA plugin, which the kernel itself does not.
-
-    operands, options = launch_arguments(
-        states, dA_cumsum, seq_idx, initial_state, out_dtype, config
+    chunks, heads, size = states.shape
+    width = tile_size(size, most=config.elements)
+    _, (passed,) = call(
+        ssd_state_passing,
+        name="ssd_state_passing",
+        # With no initial states SEQUENCES is 0, and the stand-in is never read.
+        inputs=(states, dA_cumsum, seq_idx, states if initial_state is None else initial_state),
+        allocated=[jax.ShapeDtypeStruct(states.shape, out_dtype)],
+        constants={
+            "CHUNKS": chunks,
+            "HEADS": heads,
+            "SIZE": size,
+            "CHUNK_SIZE": dA_cumsum.shape[-1],
+            "SEQUENCES": 0 if initial_state is None else len(initial_state),
+            "WIDTH": width,
+            "STAGES": config.stages,
+        },
+        programs=heads * triton.cdiv(size, width),
+        warps=config.warps,
     )
-    return jax.numpy.asarray(jax_triton.triton_call(*operands, **options))
+    return passed

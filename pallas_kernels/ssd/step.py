@@ -15,9 +15,7 @@ def load_token(inputs: Inputs, row: Array, real: Array, tile: Tile, rule: StepSi
     params = Head.load(inputs, head, dims)
     x = load_f32(inputs.x, row, head, dims, where=real)
     b, c = (load_f32(m, row, params.group, columns, where=real) for m in (inputs.B, inputs.C))
-    # As a tile, it takes the short form of softplus.
-    dt = jnp.full((1, 1), load_f32(inputs.dt, row, head, where=real))
-    delta = jnp.sum(rule(dt, params.dt_bias))
+    delta = rule(load_f32(inputs.dt, row, head, where=real), params.dt_bias)
     return Token(
         query=c,
         key=b,

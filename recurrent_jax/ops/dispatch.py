@@ -2,10 +2,6 @@
 
 import contextlib
 import functools
-import itertools
-import sys
-import traceback
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
@@ -14,6 +10,7 @@ import jax
 from pallas_kernels import compat
 from pallas_kernels.device import current_device
 from recurrent_jax.ops.checks import one_of
+from recurrent_jax.ops.fallback import ACCEPT, unless_broken, warn_once
 from recurrent_jax.ops.transforms import (
     Backward,
     Implementation,
@@ -30,18 +27,8 @@ Backend: TypeAlias = Literal["auto", "reference", "xla", "pallas", "triton", "mo
 
 BACKENDS = get_args(Backend)
 _PORTABLE = ("reference", "xla")
-_MODULES = {"pallas": compat.PALLAS_TRITON, "triton": "jax_triton"}
 _LEAST_CAPABILITY, _HOPPER = 80, 90
 _PREFIX = "recurrent_jax."
-
-_warned: set[str] = set()
-
-
-class FallbackWarning(UserWarning):
-    """On an NVIDIA GPU, `backend="auto"` found no kernel for a call and took `"xla"`.
-
-    Or a call ran on a kernel, and its op's backward kernels could not take its derivative.
-    """
 
 
 class Hopper(NamedTuple):
@@ -86,11 +73,16 @@ class Op:
         one_of("backend", backend, BACKENDS)
         with _on_device_of(arrays):
             if backend == "auto":
-                backend = self._choose(arrays, options)
-            elif reason := self._obstacle(backend, arrays, options):
+                return self._run_fastest(self._candidates(arrays, options), arrays, options)
+            if reason := self._obstacle(backend, arrays, options):
                 raise NotImplementedError(f"{self._name} cannot run on {backend!r}: {reason}")
-            unfused = self._backward_obstacle(backend, arrays)
-            return self._jitted(backend, unfused, **options)(*arrays)
+            return self._run(backend, arrays, options, automatic=False)
+
+    def _run(
+        self, backend: str, arrays: tuple[Any, ...], options: Mapping[str, Any], *, automatic: bool
+    ) -> Any:
+        unfused = self._backward_obstacle(backend, arrays)
+        return self._jitted(backend, unfused, automatic and backend == "mosaic", **options)(*arrays)
 
     def _backward_obstacle(self, backend: str, arrays: tuple[Any, ...]) -> str | None:
         """Why backward kernels that would serve this backend cannot take the call."""
@@ -98,18 +90,45 @@ class Op:
             return None
         return self._obstacle("pallas", arrays, {}) or self._backward.limits(*arrays)
 
-    def _choose(self, arrays: tuple[Any, ...], options: Mapping[str, Any]) -> str:
+    def _candidates(self, arrays: tuple[Any, ...], options: Mapping[str, Any]) -> list[str]:
+        """The kernel backends that `auto` tries, in order."""
         if not current_device().is_nvidia:
-            return "xla"
-        kernels, reasons = [name for name in self._implementations if name not in _PORTABLE], []
+            return []
+        kernels = [name for name in self._implementations if name not in _PORTABLE]
         if self._hopper and self._hopper.is_faster(*arrays, **options):
             kernels.insert(0, kernels.pop())
-        for backend in kernels:
-            if (reason := self._obstacle(backend, arrays, options)) is None:
-                return backend
-            reasons.append(f"{backend}: {reason}")
-        _warn_once(f"{self._name} runs on 'xla', which is slower ({'; '.join(reasons)})")
-        return "xla"
+        return kernels
+
+    def _run_fastest(
+        self,
+        kernels: list[str],
+        arrays: tuple[Any, ...],
+        options: Mapping[str, Any],
+        reasons: tuple[str, ...] = (),
+    ) -> Any:
+        """Runs the first of `kernels` that takes the call. `reasons` are those of earlier ones."""
+        if not kernels:
+            if reasons and (missing := compat.triton_failure()):
+                warn_once(f"All ops run on 'xla', which is slower ({missing})", compat.INSTALL)
+            elif reasons:
+                why = "; ".join(reasons)
+                warn_once(f"{self._name} runs on 'xla', which is slower ({why})", ACCEPT)
+            return self._run("xla", arrays, options, automatic=True)
+        backend, *others = kernels
+
+        def pass_on(*reason: str) -> Any:
+            return self._run_fastest(others, arrays, options, (*reasons, *reason))
+
+        def attempt() -> tuple[str | None, Any]:
+            if reason := self._obstacle(backend, arrays, options):
+                return reason, None
+            return None, self._run(backend, arrays, options, automatic=True)
+
+        if backend == "mosaic":
+            reason, results = unless_broken(self._name, attempt, lambda: (None, pass_on()))
+        else:
+            reason, results = attempt()
+        return pass_on(f"{backend}: {reason}") if reason else results
 
     def _obstacle(
         self, backend: str, arrays: tuple[Any, ...], options: Mapping[str, Any]
@@ -119,21 +138,32 @@ class Op:
         if backend not in self._implementations:
             return f"it has only {', '.join(map(repr, self._implementations))}"
         device = current_device()
-        if self._hopper and backend == "mosaic":
-            if device.capability not in (None, _HOPPER):
-                return f"it needs a Hopper GPU, and the device is {device.kind}"
-            reason = compat.mosaic_failure() or self._hopper.limits(*arrays, **options)
-            return reason if reason or device.is_nvidia else compat.mosaic_interpreter_failure()
         if device.capability is None:
-            if backend != "pallas":
+            if backend == "triton":
                 return f"it needs an NVIDIA GPU, and the device is {device.kind}"
+        elif backend == "mosaic" and device.capability != _HOPPER:
+            return f"it needs a Hopper GPU, and the device is {device.kind}"
         elif device.capability < _LEAST_CAPABILITY:
             return f"it needs an Ampere GPU or newer, and the device is {device.kind}"
-        elif failure := compat.import_failure(_MODULES[backend]):
-            return failure
+        elif missing := compat.triton_failure():  # Mosaic's kernels leave some steps to Triton's.
+            return f"{missing}. {compat.INSTALL}"
+        if self._hopper and backend == "mosaic":
+            reason = compat.mosaic_failure() or self._hopper.limits(*arrays, **options)
+            return reason if reason or device.is_nvidia else compat.mosaic_interpreter_failure()
         return self._limits(*arrays)
 
-    def _jit(self, backend: str, unfused: str | None, **options: Any) -> Implementation:
+    def _pull(self, backend: str, guarded: bool, *arrays: Any, **options: Any) -> Any:
+        """The backward kernels of a backend. If `guarded`, Mosaic's give way when they break."""
+        assert self._backward is not None
+        shared = functools.partial(self._backward.run, *arrays, **options)
+        if backend != "mosaic" or not (self._hopper and self._hopper.backward):
+            return shared()
+        own = functools.partial(self._hopper.backward, *arrays, **options)
+        return unless_broken(f"{self._name}'s gradient", own, shared) if guarded else own()
+
+    def _jit(
+        self, backend: str, unfused: str | None, guarded: bool, **options: Any
+    ) -> Implementation:
         """A jitted function whose name records the choice, in jaxprs and in profiles."""
         implementation = self._implementations[backend]
 
@@ -144,7 +174,8 @@ class Op:
 
         def formula(derivative: Implementation, *arrays: Any) -> Any:
             if unfused and current_device().is_nvidia:
-                _warn_once(f"{self._name} is differentiated on 'xla', which is slower ({unfused})")
+                problem = f"{self._name} is differentiated on 'xla', which is slower ({unfused})"
+                warn_once(problem, ACCEPT)
             return derivative(*arrays, **options)
 
         def mappable(function: Implementation, map_batch: MapBatch | None) -> Implementation:
@@ -156,8 +187,7 @@ class Op:
         if self._backward and backend not in _PORTABLE and not unfused:
             forward = functools.partial(self._backward.forward, implementation)
             # Merging entries would sum their parameters' gradients.
-            own = self._hopper.backward if self._hopper and backend == "mosaic" else None
-            backward = mappable(own or self._backward.run, None)
+            backward = mappable(functools.partial(self._pull, backend, guarded), None)
             reason = (
                 f"{self._name} on {backend!r} has first derivatives in reverse mode only; "
                 'for forward mode or higher derivatives, pass backend="xla"'
@@ -201,27 +231,10 @@ def backends_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[tu
     return [(op, backend) for _, op, backend in parts]
 
 
-def _warn_once(message: str) -> None:
-    if message not in _warned:
-        _warned.add(message)
-        warnings.warn(message, FallbackWarning, stacklevel=_depth_of_caller())
-
-
 @contextlib.contextmanager
 def _usual_promotion() -> Iterator[None]:
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
-
-
-def _depth_of_caller() -> int:
-    """The `stacklevel`, from the function that calls this, of the first frame outside the ops.
-
-    JAX's frames do not count either, since it calls a derivative's rule, through `contextlib`.
-    """
-    frames = traceback.walk_stack(sys._getframe(1))
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-    inner = f"{_PREFIX}ops", "jax.", "contextlib"
-    return 1 + len(list(itertools.takewhile(lambda name: name.startswith(inner), modules)))
 
 
 def _with_auto_axes(run: Implementation) -> Implementation:

@@ -20,7 +20,7 @@ from pallas_kernels.hopper.ptx import (
     ptx_type,
     registers,
 )
-from pallas_kernels.launch import Ref, compiling_kernel
+from pallas_kernels.launch import Ref, compiling_mosaic
 from pallas_kernels.tiles import iota
 
 FEATURES = 16
@@ -38,7 +38,7 @@ def stored_width(keys: int, tokens: int) -> int:
 def stored(ref: Ref, first: Array, keys: int) -> Array:
     """`ref` is `[tokens, heads, distances]`, and key j of a row takes its entry `first` − j."""
     width = ref.shape[-1]
-    if not compiling_kernel():
+    if not compiling_mosaic():
         return jnp.take_along_axis(
             ref[...].reshape(ROWS, -1), first[:, None] - iota(keys), axis=1
         ).astype(jnp.float32)
@@ -92,7 +92,7 @@ class Table:
 
 def load_features(ref: Ref) -> Array:
     """`[tokens, heads, 16]` as a tile."""
-    if not compiling_kernel():
+    if not compiling_mosaic():
         return jnp.reshape(ref[...], (ROWS, FEATURES))
 
     def emit(memory: Any) -> Any:
@@ -114,7 +114,7 @@ def projected(table: Ref, features: Array, first: Array, heads: int, keys: int) 
 
     Each warp multiplies its own 16 rows, once for each token in them, with the others' rows zero.
     """
-    if not compiling_kernel():
+    if not compiling_mosaic():
         rows = jnp.concatenate(list(table[...].reshape(2, -1, 8)), axis=1)
         chosen = rows[first - iota(ROWS)[:, None] // heads + iota(keys)].astype(jnp.float32)
         return jnp.sum(features.astype(jnp.float32)[:, None] * chosen, axis=2)

@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.hopper.instructions import ROWS
 from pallas_kernels.hopper.launch import CONSUMERS
 from pallas_kernels.hopper.ptx import assemble, shared_address, thread, vector
-from pallas_kernels.launch import Ref, compiling_kernel
+from pallas_kernels.launch import Ref, compiling_mosaic
 
 _THREADS, _WARPS = 128, 4
 _ROUND = 16 * _THREADS  # Bytes of a part that one store of each thread fills.
@@ -47,12 +47,12 @@ class Exchange:
                 barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;
             """
 
-        if compiling_kernel():
+        if compiling_mosaic():
             assemble(write, shared_address(self.words), jnp.where(is_first, thread(), _THREADS))
 
     def send(self, number: Array, consumer: Array, tile: Array) -> None:
         """A consumer's part of round `number`, once it has received the round before."""
-        if not compiling_kernel():
+        if not compiling_mosaic():
             self.parts[number & 1, consumer] = tile
             plgpu.barrier_arrive(self.barriers.at[number & 1])
             return
@@ -85,7 +85,7 @@ class Exchange:
 
     def receive(self, number: Array, consumer: Array, tile: Array) -> Array:
         """The round's sum, given the part that this consumer sent."""
-        if not compiling_kernel():
+        if not compiling_mosaic():
             plgpu.barrier_wait(self.barriers.at[number & 1])
             return tile + jnp.asarray(self.parts[number & 1, 1 - consumer])
         part_bytes = 4 * tile.size

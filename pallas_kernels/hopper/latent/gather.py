@@ -12,7 +12,7 @@ from jax import Array
 from pallas_kernels.hopper import lanes
 from pallas_kernels.hopper.launch import STRIP
 from pallas_kernels.hopper.ptx import SWIZZLED, assemble, shared_address, thread, vector
-from pallas_kernels.launch import Ref, compiling_kernel
+from pallas_kernels.launch import Ref, compiling_mosaic
 
 KEYS = lanes.LANES
 _STRIP_BYTES = 2 * KEYS * STRIP
@@ -29,7 +29,7 @@ class Gather:
 
     def start(self, row: Array, target: Ref) -> None:
         """A negative row gives zeros."""
-        if not compiling_kernel():
+        if not compiling_mosaic():
             found = jnp.where(row[:, None] >= 0, self.cache[...][row].astype(target.dtype), 0)
             own = self.first + jnp.arange(self.width)
             columns = jnp.concatenate([own, self.last + jnp.arange(STRIP)])
@@ -58,7 +58,7 @@ class Gather:
 
     def finish(self, target: Ref) -> None:
         """Waits for this thread's copies."""
-        if compiling_kernel():
+        if compiling_mosaic():
             assemble(lambda _: "cp.async.wait_all;")
             if self.cache.dtype.itemsize == 1:
                 self._widen(target)

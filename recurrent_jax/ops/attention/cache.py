@@ -121,8 +121,8 @@ def _kernel(
 def write_op(name: str, train: str) -> Op:
     """Takes the new rows, their caches, the caches' scales, and the batch."""
 
-    def limits(new: Sequence[Array], caches: Sequence[Array], *_: Any) -> str | None:
-        return fp8.obstacle(caches, [x.shape[-1] for x in new])
+    def limits(_: Sequence[Array], caches: Sequence[Array], *__: Any) -> str | None:
+        return fp8.obstacle(*caches)
 
     backends = {"reference": _scatter, "xla": _scatter, "pallas": _kernel}
     return Op(name, backends, derivative=train, limits=limits)

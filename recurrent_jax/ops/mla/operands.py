@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from pallas_kernels import compat, fp8
+from pallas_kernels import fp8
 from pallas_kernels.attention import flash
 from pallas_kernels.attention.problem import Inputs
 from pallas_kernels.batch import Batch
@@ -65,7 +65,7 @@ def projected_form(
 
 def obstacle(operands: Operands, batch: Batch, chunks: Any = None) -> str | None:
     """Why the kernels cannot take these operands, if they cannot."""
-    reason = flash.obstacle(_absorbed(operands), batch) or fp8.query_obstacle(operands.q)
+    reason = flash.obstacle(_absorbed(operands), batch) or fp8.obstacle(operands.q)
     if reason or chunks is None:
         return reason
     return flash.obstacle(_expanded(operands), batch)
@@ -73,8 +73,6 @@ def obstacle(operands: Operands, batch: Batch, chunks: Any = None) -> str | None
 
 def _hopper_obstacle(operands: Operands, batch: Batch, chunks: Any = None, **_: Any) -> str | None:
     """Only attention is a Mosaic kernel; the other steps are those of `pallas`."""
-    if missing := compat.import_failure(compat.PALLAS_TRITON):
-        return missing
     if chunks is None:
         return forms.hopper_obstacle(_absorbed(operands)) or obstacle(operands, batch)
     return flash.hopper_obstacle(_expanded(operands)) or obstacle(operands, batch, chunks)

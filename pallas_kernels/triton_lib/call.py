@@ -1,0 +1,77 @@
+"""Launches a Triton kernel from JAX. It is compiled when the call is lowered, not when traced."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from pallas_kernels.device import current_device
+from pallas_kernels.triton_lib import compiler
+from pallas_kernels.triton_lib.kernel import Kernel, origin_of
+
+TRITON_CALL = Primitive("triton_call")
+
+
+def call(
+    code: Any,
+    *,
+    name: str,
+    inputs: Sequence[Array],
+    updated: Sequence[Array] = (),
+    allocated: Sequence[jax.ShapeDtypeStruct] = (),
+    constants: Mapping[str, Any] | None = None,
+    programs: int,
+    warps: int,
+    stages: int = 1,
+    origin: str | None = None,
+) -> tuple[list[Array], list[Array]]:
+    """Runs `code(*inputs, *updated, *allocated, **constants)` on a grid of one axis.
+
+    Args:
+        code: A function under `triton.jit`, or source that defines `name`.
+        updated: Arrays that the kernel changes in place.
+        allocated: The shapes and dtypes of its new outputs.
+        origin: For source, the file and line that it was generated from.
+
+    Returns:
+        The updated arrays, and the allocated ones.
+    """
+    kernel = Kernel(
+        name=name,
+        code=code,
+        origin=origin or origin_of(code.fn),
+        dtypes=tuple(np.dtype(x.dtype) for x in (*inputs, *updated, *allocated)),
+        constants=tuple((constants or {}).items()),
+        programs=programs,
+        warps=warps,
+        stages=stages,
+        device=current_device(),
+    )
+    types = tuple((tuple(x.shape), np.dtype(x.dtype)) for x in (*allocated, *updated))
+    results = TRITON_CALL.bind(*inputs, *updated, kernel=kernel, types=types, updated=len(updated))
+    return list(results[len(allocated) :]), list(results[: len(allocated)])
+
+
+def _run(*operands: Array, **params: Any) -> Any:
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(TRITON_CALL.bind, **params))(*operands)
+
+
+def _result_types(*_: Any, types: Any, **__: Any) -> list[Any]:
+    return [jax.core.ShapedArray(shape, dtype) for shape, dtype in types]
+
+
+def _lower(context: Any, *operands: Any, kernel: Kernel, types: Any, updated: int) -> Any:
+    aliases = {len(operands) - n: len(types) - n for n in range(updated, 0, -1)}
+    return compiler.custom_call(compiler.describe(kernel), aliases)(context, *operands)
+
+
+TRITON_CALL.multiple_results = True
+TRITON_CALL.def_impl(_run)
+TRITON_CALL.def_abstract_eval(_result_types)
+mlir.register_lowering(TRITON_CALL, _lower, platform="cuda")
