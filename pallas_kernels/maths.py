@@ -17,6 +17,9 @@ LOG2_E = math.log2(math.e)
 # a decay of 2⁻¹⁵⁰ in float32, so flooring each term there changes no result.
 LOG2_DECAY_FLOOR = -150.0
 
+# A product splits each element of a float32 operand into three bfloat16 parts, of this size in all.
+SPLIT_BYTES = 6
+
 
 def dot(a: Array, b: Array) -> Array:
     """a·b, accumulated in float32. float32 operands keep their precision, and never become TF32."""

@@ -25,6 +25,9 @@ class Tiling:
     keys: int
     warps: int
     stages: int
+    # If not 0, scores are summed over slices of so many columns, and the queries are loaded again
+    # for each. Wide float32 queries do not fit beside their three bfloat16 parts.
+    depth: int = 0
 
 
 class Part(NamedTuple):
@@ -98,6 +101,10 @@ class Attention:
         cut = half if tile_size(self.own_dim - half, 16) < half else 0
         cuts = sorted({0, self.v_dim if self.latent else cut, self.own_dim, self.qk_dim})
         return [Part(a, tile_size(b - a, 16), b) for a, b in itertools.pairwise(cuts)]
+
+    @property
+    def qk_width(self) -> int:
+        return sum(part.width for part in self.qk_parts)
 
     def tile_tokens(self, rows: int, longest: int) -> int:
         """The most tokens in a tile of so many rows."""

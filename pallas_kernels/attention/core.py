@@ -33,8 +33,9 @@ def attend(
 
     Keys outside the range are never read, so NaN there is harmless.
     """
-    dtype, size, parts = call.dtype, tiling.keys, call.qk_parts
-    q = [widen(load(inputs.q, queries.rows(call), span(*part)), dtype) for part in parts]
+    dtype, size, rows = call.dtype, tiling.keys, queries.rows(call)
+    parts = [part for part in call.qk_parts if not tiling.depth or part.first >= call.own_dim]
+    q = [widen(load(inputs.q, rows, span(*part)), dtype) for part in parts]
     gain = call.scale * (1.0 if inputs.k_scale is None else inputs.k_scale[0])
     scale = gain * LOG2_E
     inner_low, inner_high = call.mask.reach(queries.newest, queries.oldest, queries.keys)
@@ -54,7 +55,8 @@ def attend(
             return load(inputs.shared_k, keys, 0, span(0, part.width, part.end - part.first))
 
         k = [key_tile(part) for part in parts]
-        scores = functools.reduce(operator.add, (dot(x, y.T) for x, y in zip(q, k, strict=True)))
+        products = [dot(x, y.T) for x, y in zip(q, k, strict=True)]
+        scores = functools.reduce(operator.add, products + sliced_products(keys))
         if bias is not None:
             # Added unscaled, it becomes the product's accumulator, which keeps the scores' layout.
             scores += bias(located.position).astype(jnp.float32) * (1 / gain)
@@ -72,9 +74,22 @@ def attend(
         peak = jnp.maximum(maximum, jnp.max(scores, axis=1) * scale)
         weights = exp2(scores * scale - peak[:, None])
         shrink = exp2(maximum - peak)
-        values = k[0] if call.latent else value_tile(keys)
+        values = k[0] if call.latent and not tiling.depth else value_tile(keys)
         output = output * shrink[:, None] + dot(weights.astype(dtype), values)
         return output, peak, total * shrink + jnp.sum(weights, axis=1)
+
+    def sliced_products(keys: Axis) -> list[Array]:
+        """The scores over the columns that are in no part, if there are any."""
+        if not tiling.depth:
+            return []
+
+        def add(i: Array, total: Array) -> Array:
+            columns = block(i, tiling.depth, call.own_dim)
+            left, right = load(inputs.q, rows, columns), load(inputs.k, keys, queries.kv_head, columns)
+            return total + dot(widen(left, dtype), widen(right, dtype).T)
+
+        zeros = jnp.zeros((tiling.rows, size), jnp.float32)
+        return [lax.fori_loop(jnp.int32(0), cdiv(call.own_dim, tiling.depth), add, zeros)]
 
     def value_tile(keys: Axis) -> Array:
         ref, end = inputs.k if inputs.v is None else inputs.v, call.v_first + call.v_dim

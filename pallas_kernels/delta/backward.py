@@ -36,8 +36,8 @@ _ROOMY_BYTES = 200 * 1024  # Of shared memory. The larger tiles are for GPUs lik
 def choose_configs(inputs: Inputs, batch: Batch, rule: Rule) -> tuple[Config, BlockConfig]:
     """Longer blocks would save fewer states, but their tiles would not fit in registers."""
     scan, roomy = choose_config(inputs, batch, rule), current_device().shared_bytes >= _ROOMY_BYTES
-    if inputs.v.dtype == jnp.float32:  # No tensor cores: every product is unrolled.
-        return scan, BlockConfig(tokens=16, channels=32, values=32, warps=4)
+    if inputs.v.dtype == jnp.float32:
+        return scan, BlockConfig(tokens=16, channels=32, values=32, warps=1)
     # These scans also stage the states that they save, which takes registers and shared memory.
     if inputs.k.shape[-1] > 128:
         scan = dataclasses.replace(scan, rows=32, warps=4, stages=scan.stages if roomy else 1)

@@ -35,10 +35,11 @@ from pallas_kernels.tiles import load, load_f32, store, tile_size
 def choose_config(inputs: Inputs, batch: Batch, rule: Rule) -> Config:
     (_, heads, value_dim), device = inputs.v.shape, current_device()
     width = tile_size(inputs.k.shape[-1], 16)
-    if inputs.v.dtype == jnp.float32:  # No tensor cores: every product is unrolled.
-        return Config(chunk=16, rows=16, warps=4, stages=1)
     # With few requests, time goes by the number of steps, so chunks are long and slices thin.
     rows_per_core = batch.requests * heads * value_dim / device.cores
+    if inputs.v.dtype == jnp.float32:
+        is_thin = rows_per_core < 48 or width > 128
+        return Config(chunk=16, rows=16 if is_thin else 64, warps=1 if is_thin else 4, stages=2)
     if inputs.per_channel and not rule.bounds_decay(
         inputs
     ):  # Its preparation is too slow on longer chunks.

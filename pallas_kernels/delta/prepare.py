@@ -43,9 +43,8 @@ def prepare(inputs: Inputs, batch: Batch, chunking: Chunking, rule: Rule) -> Pre
         inputs={"inputs": inputs, "batch": batch},
         outputs={"out": chunking.workspace(inputs, batch)},
         programs=chunking.lanes(batch, tokens) * width,
-        # With one warp, the many small products need no barriers. float32 needs more registers.
-        warps=4 if inputs.v.dtype == jnp.float32 else 1,
-        stages=3 if inputs.per_channel else 2,
+        warps=1,  # With one warp, the many small products need no barriers.
+        stages=3 if inputs.per_channel and inputs.v.dtype != jnp.float32 else 2,
     )
     return Prepared(*results["out"])
 

@@ -32,7 +32,7 @@ def _per_head(x: Array, up: Array, nope_dim: int, *, into_latents: bool) -> Arra
     (tokens, heads, x_dim), rank = x.shape, len(up)
     depth, width = (nope_dim, rank) if into_latents else (rank, up.shape[-1] - nope_dim)
     passed = x_dim - depth  # The rotary columns.
-    most = (32, 32, 16) if up.dtype == jnp.float32 else (64, 128 if into_latents else 64, 64)
+    most = (64, 64, 32) if up.dtype == jnp.float32 else (64, 128 if into_latents else 64, 64)
     height, breadth, step = map(tile_size, (tokens, width, depth), (16,) * 3, most)
     down, across = pl.cdiv(tokens, height), pl.cdiv(width, breadth)
 

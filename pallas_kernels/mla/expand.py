@@ -28,7 +28,7 @@ class Tiling:
 
 def _choose_tiling(itemsize: int) -> Tiling:
     if itemsize == 4:
-        return Tiling(64, 64, 16, 4, 2)
+        return Tiling(128, 128, 32, 8, 2)
     if current_device().capability in (None, 90):
         return Tiling(128, 256, 64, 8, 3, programs_per_core=1)
     return Tiling(128, 128, 64, 4, 3)

@@ -128,7 +128,7 @@ class Work:
         warps = max(warps, min(8, dim // 512), 4 if inputs.x.dtype == jnp.float32 else 1)
         if inputs.rel_proj is None:
             rows, columns = max(1, q // tile_size(rel_dim)), tile_size(rel_dim)
-        else:  # float32 products are unrolled.
+        else:  # A split float32 product needs two accumulators.
             columns = tile_size(rel_dim, 16, 64 if inputs.x.dtype == jnp.float32 else columns)
         return cls(layout, rel_dim, max(1, kv // dim), max(1, q // dim), rows, columns, warps)
 

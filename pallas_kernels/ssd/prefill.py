@@ -44,6 +44,7 @@ from pallas_kernels.tiles import (
 _SHORTEST_SEGMENT = 512
 _RESIDENT = 2  # Programs that one core runs at once. Segments aim to fill these places.
 _PROGRAMS_PER_CORE = 32
+_ROOMY_BYTES = 200 << 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +65,10 @@ class Effects(NamedTuple):
 def choose_config(inputs: Inputs) -> Config:
     """The state tile lives in registers, so a wider state takes fewer tokens or rows."""
     width = tile_size(inputs.B.shape[-1])
-    if inputs.x.dtype == jnp.float32:  # No tensor cores: every product is unrolled.
-        return Config(chunk=16, dims=32 if width <= 128 else 16, warps=4, stages=1)
+    if inputs.x.dtype == jnp.float32:  # The operands' three parts leave no room to prefetch.
+        if width <= 128 and current_device().shared_bytes > _ROOMY_BYTES:
+            return Config(chunk=64, dims=64, warps=4, stages=1)
+        return Config(chunk=32 if width <= 256 else 16, dims=32 if width <= 128 else 16, warps=4, stages=1)
     if width <= 128:
         return Config(chunk=64, dims=64, warps=4, stages=2)
     if width == 256:

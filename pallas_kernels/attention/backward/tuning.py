@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from pallas_kernels.attention.call import Attention
 from pallas_kernels.device import current_device
+from pallas_kernels.maths import SPLIT_BYTES
 
 _ACCUMULATOR = 128  # Registers of a thread that the gradients may take.
 _NARROW = 256  # Up to so many columns, dK and dV fit in the registers together.
@@ -27,20 +28,20 @@ _LARGE = Sweep(128, 64, 8, 3), Sweep(128, 64, 8, 2)
 # Two of these share a core, so one's exponentials overlap the other's products.
 _PAIRED = Sweep(64, 32, 4, 3), Sweep(64, 32, 4, 2)
 _SMALL = Sweep(32, 32, 4, 2), Sweep(16, 16, 4, 2), Sweep(16, 16, 4, 1)
-_FLOAT32 = _SMALL[1:]  # No tensor cores: every product is unrolled.
+_FLOAT32 = Sweep(64, 32, 4, 1), Sweep(64, 16, 4, 1), Sweep(16, 16, 4, 1)
 
 
 def choose_sweeps(call: Attention) -> Sweeps | None:
     """None if no tiles fit."""
-    qk_width = sum(part.width for part in call.qk_parts)
-    width = qk_width + call.v_width
+    qk_width, width = call.qk_width, call.qk_width + call.v_width
+    itemsize = SPLIT_BYTES if call.itemsize == 4 else call.itemsize
 
     def choose(gradient_width: int, *best: Sweep) -> Sweep | None:
         def fits(s: Sweep) -> bool:
             # Weights pass through shared memory unless each warp has its own rows.
             weights = 2 * s.held * s.block if s.held < 16 * s.warps else 0
             elements = (s.held + s.stages * s.block) * width + weights
-            shared = elements * call.itemsize + s.stages * s.block * 8  # Two sums for each query.
+            shared = elements * itemsize + s.stages * s.block * 8  # Two sums for each query.
             in_registers = s.held * gradient_width <= _ACCUMULATOR * 32 * s.warps
             return in_registers and shared <= current_device().shared_bytes
 

@@ -35,8 +35,10 @@ class Layout:
     def of(cls, inputs: Inputs, batch: Batch) -> "Layout":
         (tokens, heads, dim), (_, groups, size) = inputs.x.shape, inputs.B.shape
         wide, widest = size > 256, _WIDEST
-        if inputs.x.dtype == jnp.float32:  # No tensor cores: every product is unrolled.
-            chunk, rows, widest, stages = 32 if size <= 128 else 16, 16, 64, 1
+        if inputs.x.dtype == jnp.float32:  # The operands' three parts leave no room to prefetch.
+            is_small = size <= 128 and current_device().shared_bytes > _ROOMY_BYTES
+            chunk, rows = (64, 32) if is_small else (16 if wide else 32, 16)
+            widest, stages = 64, 1
         elif current_device().shared_bytes > _ROOMY_BYTES:
             chunk, rows, stages = 64, 32 if wide else 64, 3
         else:  # Before Hopper every operand passes through registers, and taller tiles spill.
