@@ -36,7 +36,7 @@ def main(argv: list[str] | None = None) -> None:
     try:
         serve(parser.parse_args(argv))
     except (OSError, TypeError, ValueError, NotImplementedError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(" ".join([f"error: {error}", *getattr(error, "__notes__", ())]))
 
 
 def serve(arguments: argparse.Namespace) -> None:

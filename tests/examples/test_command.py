@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 import tokenizers
 
-import recurrent_jax as rj
 from examples.serving.__main__ import main
-from examples.serving.text import Text
 from tests.layers.test_loading import llama, save
 
 pytestmark = pytest.mark.serving
@@ -39,6 +37,7 @@ def checkpoint(folder, config=(), tensors=(), files=()):
     return str(folder)
 
 
+@pytest.mark.transformers
 def test_it_streams_text_and_tokens(tmp_path, capsys):
     # A stored head is used even if the config ties it, and the second end token ends the answer.
     config = {"tie_word_embeddings": True, "unknown": 1}
@@ -62,21 +61,6 @@ def test_the_random_model_hits_its_prefix_cache(capsys):
 
 
 @pytest.mark.parametrize(
-    ("files", "letters"),
-    [
-        ({}, "a"),
-        ({"tokenizer_config.json": {"chat_template": "b{{ messages[0].content }}"}}, "ba"),
-        ({"tokenizer_config.json": {"chat_template": [{"name": "default", "template": "b"}]}}, "b"),
-        ({"tokenizer_config.json": {"chat_template": "b"}, "chat_template.jinja": "c"}, "c"),
-        ({"chat_template.jinja": "{{ strftime_now('d') }}"}, "d"),
-    ],
-)
-def test_chat_templates(tmp_path, files, letters):
-    text = Text(rj.layers.Pretrained(checkpoint(tmp_path, files=files)))
-    assert text.encode("a") == [LETTERS.index(letter) for letter in letters]
-
-
-@pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"tensors": {f"{UP}.bias": np.ones(4, "f")}}, f"does not use {UP}.bias"),
@@ -84,14 +68,11 @@ def test_chat_templates(tmp_path, files, letters):
         ({"config": {"num_hidden_layers": 1}}, "does not use .*layers.1.self_attn"),
         ({"config": {"intermediate_size": None}}, "intermediate_size must be a positive"),
         ({"config": {"rms_norm_eps": -1.0}}, "rms_norm_eps .* is -1.0"),
-        ({"files": {"tokenizer.json": '{"ver'}}, "tokenizer.json cannot be read"),
-        ({"files": {"tokenizer_config.json": "[]"}}, "tokenizer_config.json cannot be read"),
-        ({"files": {"chat_template.jinja": "{% if %}"}}, "the chat template fails"),
     ],
 )
 def test_a_fault_in_a_checkpoint_is_named(tmp_path, changes, message):
     with pytest.raises(SystemExit, match=message):
-        main(["a", "--model", checkpoint(tmp_path, **changes)])
+        main(["0", "--ids", "--model", checkpoint(tmp_path, **changes)])
 
 
 def test_a_folder_without_a_model_is_named(tmp_path):

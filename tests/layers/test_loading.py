@@ -118,6 +118,56 @@ def test_a_missing_folder_is_named(tmp_path):
         rj.layers.Pretrained(tmp_path / "absent")
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["../x.safetensors", "a/../../x.safetensors", "..\\x.safetensors", "C:x.safetensors", ""],
+)
+def test_a_file_outside_the_folder_is_refused(tmp_path, name):
+    config, tensors = llama()
+    save_file(tensors, tmp_path / "x.safetensors")
+    name = name or str(tmp_path / "x.safetensors")
+    folder = save(tmp_path / "model", config, tensors, sharded=True)
+    with pytest.raises(ValueError, match="name must name a file inside"):
+        rj.layers.Pretrained(folder).file(name)
+    (folder / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(tensors, name)}))
+    with pytest.raises(ValueError, match=f"{INDEX}'s entry for {Q} must name a file inside"):
+        rj.layers.Pretrained(folder)
+    save(folder, config | {"transformers_weights": name}, tensors)
+    with pytest.raises(ValueError, match="transformers_weights must name a file inside"):
+        rj.layers.Pretrained(folder)
+
+
+def test_a_relative_folder_survives_a_change_of_directory(tmp_path, monkeypatch):
+    config, tensors = llama()
+    save(tmp_path / "model", config, tensors, sharded=True)
+    monkeypatch.chdir(tmp_path)
+    pretrained = rj.layers.Pretrained("model")
+    monkeypatch.chdir(tmp_path / "model")
+    np.testing.assert_array_equal(pretrained.tensor(Q), tensors[Q])
+
+
+def test_a_broken_link_is_not_an_absent_file(tmp_path):
+    pretrained = rj.layers.Pretrained(save(tmp_path, *llama()))
+    assert pretrained.find("chat_template.jinja") is None
+    (tmp_path / "chat_template.jinja").symlink_to("../blobs/gone")
+    with pytest.raises(OSError, match=r"chat_template\.jinja is a folder or a broken link"):
+        pretrained.find("chat_template.jinja")
+
+
+@pytest.mark.parametrize("name", ["tuned.safetensors", "tuned.safetensors.index.json"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_the_config_may_name_the_weights(tmp_path, name, nested):
+    config, tensors = llama()
+    config = ({"text_config": config} if nested else config) | {"transformers_weights": name}
+    save(tmp_path, config, tensors)
+    with pytest.raises(FileNotFoundError, match=f"has no {name}, which .*transformers_weights"):
+        rj.layers.Pretrained(tmp_path)
+    save_file({key: 2 * x for key, x in tensors.items()}, tmp_path / "tuned.safetensors")
+    index = {"weight_map": dict.fromkeys(tensors, "tuned.safetensors")}
+    (tmp_path / "tuned.safetensors.index.json").write_text(json.dumps(index))
+    np.testing.assert_array_equal(rj.layers.Pretrained(tmp_path).tensor(Q), 2 * tensors[Q])
+
+
 PEAK = """
 import re, sys
 from pathlib import Path

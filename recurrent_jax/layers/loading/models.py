@@ -8,7 +8,7 @@ from recurrent_jax.layers.loading.options import Options
 from recurrent_jax.layers.loading.recipes import Recipe
 
 _KINDS = _LINEAR, _FULL = "linear_attention", "full_attention"
-_OUTER = "model_type", "quantization_config", "tie_word_embeddings"
+_OUTER = "model_type", "quantization_config", "tie_word_embeddings", "transformers_weights"
 
 
 def text_model(config: dict[str, Any]) -> dict[str, Any]:

@@ -46,6 +46,7 @@ class Pretrained:
 
     Raises:
         FileNotFoundError: For a missing folder, model or file.
+        OSError: For a failed download. The error is `huggingface_hub`'s own.
         ValueError, TypeError: For a file that is truncated or malformed.
         NotImplementedError: For a model, an option or a dtype that is not implemented.
     """
@@ -64,7 +65,7 @@ class Pretrained:
         self.config: dict[str, Any] = _without(text_model(whole), ignore)
         self._recipes = read_recipes(Options(self.config))
         self.layers: tuple[Layer, ...] = tuple(recipe.layer for recipe in self._recipes)
-        self._tensors = Tensors(self._files)
+        self._tensors = Tensors(self._files, self.config.get("transformers_weights"))
         self.names: tuple[str, ...] = tuple(self._tensors.shards)
         used = (p for p in _PREFIXES if any(n.startswith(f"{p}layers.") for n in self.names))
         self.prefix: str = next(used, "model.")
@@ -118,6 +119,10 @@ class Pretrained:
     def file(self, name: str) -> Path:
         """The path of another of the checkpoint's files, such as `tokenizer.json`."""
         return self._files.path(name)
+
+    def find(self, name: str) -> Path | None:
+        """`file`, or None if the checkpoint has no such file. A failed download is an error."""
+        return self._files.find(name)
 
     def _module(self, index: int) -> str:
         return f"{self.prefix}layers.{index}.{self._recipes[index].module}."

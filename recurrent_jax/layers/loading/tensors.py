@@ -3,12 +3,13 @@
 import contextlib
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from recurrent_jax.layers.loading.files import Files, optional_module, read_json
+from recurrent_jax.layers.loading.files import CONFIG, Files, inner_name, optional_module, read_json
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("BF16", "F16", "F32", "F64")
@@ -16,33 +17,31 @@ _BLOCK = 2**20  # Elements that are read at once.
 
 
 class Tensors:
-    """`shards` gives the file of each tensor."""
+    """`shards` gives the file of each tensor.
 
-    def __init__(self, files: Files) -> None:
-        self._files = files
+    Args:
+        named: The config's `transformers_weights`: the file or index to read, if not the usual.
+    """
+
+    def __init__(self, files: Files, named: object = None) -> None:
+        self._files, self._first = files, _first_file(files, named)
         self.shards: dict[str, str]
-        try:
-            with self._open(_SINGLE) as file:
-                self.shards = dict.fromkeys(file.keys(), _SINGLE)
-        except FileNotFoundError as no_single:
-            try:
-                index = files.path(_INDEX)
-            except FileNotFoundError as error:
-                raise FileNotFoundError(f"found no safetensors: {no_single}; {error}") from None
-            self.shards = read_json(index).get("weight_map", {})
-            values = self.shards.values() if isinstance(self.shards, dict) else ()
-            if not values or not all(isinstance(shard, str) for shard in values):
-                raise ValueError(f"{index} must have a weight_map from tensors to files") from None
+        if self._first.endswith(".json"):
+            self.shards = _read_index(files.path(self._first))
+        else:
+            with self._open(self._first) as file:
+                self.shards = dict.fromkeys(file.keys(), self._first)
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self.shards:
             raise ValueError(f"the checkpoint has no tensor {name}")
-        with self._open(self.shards[name]) as file:
+        index, shard = self._first, self.shards[name]
+        with self._open(shard) as file:
             stored = set(file.keys())
             if name not in stored:
-                raise ValueError(f"{_INDEX} puts {name} in {self.shards[name]}, which lacks it")
+                raise ValueError(f"{index} puts {name} in {shard}, which lacks it")
             if unlisted := sorted(stored - self.shards.keys()):
-                raise ValueError(f"{_INDEX} omits {', '.join(unlisted)} of {self.shards[name]}")
+                raise ValueError(f"{index} omits {', '.join(unlisted)} of {shard}")
             tensor = file.get_slice(name)
             if (dtype := tensor.get_dtype()) not in _FLOATS:
                 raise NotImplementedError(
@@ -75,6 +74,29 @@ class Tensors:
                 yield file
         except safetensors.SafetensorError as error:
             raise ValueError(f"{path} is truncated, or is not safetensors: {error}") from error
+
+
+def _first_file(files: Files, named: object) -> str:
+    """The file that holds all the tensors, or the index of their shards."""
+    if named is not None:
+        key = f"{CONFIG}'s transformers_weights"
+        if not (name := inner_name(key, named)).endswith((".safetensors", ".index.json")):
+            raise ValueError(f"{key} must name safetensors or their index, got {name!r}")
+        if not files.find(name):
+            raise FileNotFoundError(f"{files.source} has no {name}, which {key} names")
+        return name
+    for name in (_SINGLE, _INDEX):
+        if files.find(name):
+            return name
+    raise FileNotFoundError(f"{files.source} has no {_INDEX} and no {_SINGLE}")
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    shards = read_json(path).get("weight_map")
+    names = shards.values() if isinstance(shards, dict) else ()
+    if not shards or not names or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"{path} must have a weight_map from tensors to files")
+    return {key: inner_name(f"{path}'s entry for {key}", name) for key, name in shards.items()}
 
 
 def _convert(name: str, values: np.ndarray, out: np.ndarray) -> None:
