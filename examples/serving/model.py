@@ -91,8 +91,8 @@ def load(
     kind = config["model_type"].removesuffix("_text")
     if kind not in ("llama", "mistral", "qwen3_5", "mamba2"):
         raise NotImplementedError(f"this example has no MLP or embedding for model_type {kind}")
-    for key, only in (("hidden_act", "silu"), ("mlp_bias", False)):
-        if config.get(key, only) != only:
+    for key, (only, *same) in (("hidden_act", ["silu", "swish"]), ("mlp_bias", [False])):
+        if config.get(key, only) not in (only, *same):
             raise NotImplementedError(f"this example needs {key}={only}, got {config[key]}")
     mamba, hidden, count = kind == "mamba2", layers[0].hidden, len(layers)
     periods = (n for n in range(1, count + 1) if layers == layers[:n] * (count // n))

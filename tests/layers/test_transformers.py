@@ -9,6 +9,7 @@ import pytest
 
 import recurrent_jax as rj
 from tests.layers import stepping
+from tests.layers.test_loading import llama, save
 
 pytestmark = [pytest.mark.transformers, pytest.mark.slow]
 
@@ -102,27 +103,63 @@ def test_the_text_layers_of_a_multimodal_checkpoint_match(tiny, tmp_path, name):
     check_dense(tiny, model, tmp_path)
 
 
+ABSENT = object()
 KIMI = {"num_heads": 2, "head_dim": 8, "short_conv_kernel_size": 3}
-OLD_SPELLINGS = [
-    ("llama", {"rope_theta": 300, "rope_scaling": {"type": "linear", "factor": 2.0}}),
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+DOTS = {"num_hidden_layers": 3, "mlp_layer_types": ["dense"] * 3}
+OLD = {"layer_types": ABSENT, "rope_parameters": ABSENT}
+SPELLINGS = [
+    ("llama", OLD | {"rope_theta": 300, "rope_scaling": {"type": "linear", "factor": 2.0}}),
+    ("llama", {"rope_parameters": YARN | {"truncate": None, "factor": None}}),
+    ("llama", {"rope_parameters": YARN, "original_max_position_embeddings": 4}),
     ("mistral", {"sliding_window": None, "head_dim": None}),
-    ("mamba2", {"time_step_limit": [0.0, float("inf")]}),
-    ("qwen3_5", {"full_attention_interval": 2}),
-    ("kimi_linear", {"linear_attn_config": KIMI | {"kda_layers": [2], "full_attn_layers": [1]}}),
-    ("inkling", {"local_layer_ids": [1]}),
-    ("dots3_note", {"num_hidden_layers": 3, "mlp_layer_types": ["dense"] * 3, "use_dsa": False}),
+    ("mistral", {"num_attention_heads": 16, "num_key_value_heads": ABSENT}),
+    ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
+    ("mamba2", {"time_step_limit": [0.0, float("inf")], "norm_before_gate": True}),
+    ("qwen3_5", OLD | {"full_attention_interval": 2}),
+    ("qwen3_5", {"rope_parameters": ABSENT, "partial_rotary_factor": None, "head_dim": ABSENT}),
+    ("deepseek_v32", {"q_lora_rank": ABSENT, "layer_types": ["deepseek_sparse_attention"] * 2}),
+    (
+        "kimi_linear",
+        OLD | {"linear_attn_config": KIMI | {"kda_layers": [2], "full_attn_layers": [1]}},
+    ),
+    ("inkling", OLD | {"local_layer_ids": [1], "sliding_window": 5}),
+    ("dots3_note", OLD | DOTS | {"use_dsa": False}),
+    ("dots3_note", {"per_layer_config": {"0": {"kv_lora_rank": 12}}, "rope_parameters": {}}),
 ]
 
 
-@pytest.mark.parametrize(("name", "changes"), OLD_SPELLINGS, ids=[n for n, _ in OLD_SPELLINGS])
+@pytest.mark.parametrize(("name", "changes"), SPELLINGS, ids=[n for n, _ in SPELLINGS])
 def test_a_config_that_transformers_has_not_rewritten_means_the_same(tiny, tmp_path, name, changes):
-    changes = dict.fromkeys({"layer_types", "rope_parameters"} & {*tiny.MODELS[name][1]}) | changes
-    model = tiny.build(name, **changes)
+    kind, options = tiny.MODELS[name]
+    entries = tiny.COMMON | options | changes
+    entries["model_type"] = getattr(tiny.tf, kind).config_class.model_type
+    written = json.dumps({key: value for key, value in entries.items() if value is not ABSENT})
+    (tmp_path / "config.json").write_text(written)
+    config = tiny.tf.AutoConfig.from_pretrained(tmp_path, attn_implementation="eager")
+    model = tiny.randomised(tiny.tf.AutoModelForCausalLM.from_config(config))
     model.save_pretrained(tmp_path)
-    written = tiny.COMMON | tiny.MODELS[name][1] | changes | {"model_type": model.config.model_type}
-    (tmp_path / "config.json").write_text(json.dumps(written))
-    assert rj.layers.Pretrained(tmp_path).config.get("transformers_version") is None
+    (tmp_path / "config.json").write_text(written)
     check_dense(tiny, model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        *("llama", "mistral", "mamba2", "qwen3_5_text", "qwen3_5_moe_text", "kimi_linear"),
+        *("deepseek_v32", "dots3_note_text", "inkling_text"),
+    ],
+)
+def test_absent_entries_take_the_defaults_of_transformers(tiny, tmp_path, model_type):
+    """The YaRN options leave out the original context, so that the longest one shows too."""
+    bare = {"model_type": model_type}
+    if model_type not in ("mamba2", "kimi_linear", "inkling_text"):
+        bare["rope_parameters"] = {"rope_type": "yarn", "factor": 4.0}
+    for entries in ({"model_type": model_type}, bare):
+        expected = rj.layers.Pretrained(save(tmp_path, entries, llama()[1])).layers
+        config = tiny.tf.AutoConfig.from_pretrained(tmp_path)
+        config.to_json_file(tmp_path / "config.json", use_diff=False)
+        assert rj.layers.Pretrained(tmp_path).layers == expected
 
 
 def test_bfloat16_tensors_load_exactly(tiny, tmp_path):

@@ -8,47 +8,58 @@ from recurrent_jax.layers.attention import Attention
 from recurrent_jax.layers.inkling import Inkling
 from recurrent_jax.layers.loading.options import Options
 from recurrent_jax.layers.loading.recipes import Recipe, Source, fused, modules
-from recurrent_jax.layers.loading.rotary import read_rope, rope_options
+from recurrent_jax.layers.loading.rotary import read_rope, rope_options, turned_dim, whole_rope
 
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 _PROJECTIONS = modules(q_proj="q_proj", k_proj="k_proj", v_proj="v_proj", out_proj="o_proj")
 
 
-def llama(config: Options, _: int) -> Recipe:
+def llama(config: Options, index: int) -> Recipe:
+    config.layer_type(index, [_FULL], _FULL)
+    whole_rope(config)
     return Recipe(_attention(config), "self_attn", _PROJECTIONS)
 
 
-def mistral(config: Options, _: int) -> Recipe:
-    layer = _attention(config, window=config.nullable("sliding_window", 4096))
-    return Recipe(layer, "self_attn", _PROJECTIONS)
+def mistral(config: Options, index: int) -> Recipe:
+    config.fixed(attention_bias=False)
+    whole_rope(config)
+    slides = config.layer_type(index, [_FULL, _SLIDING], _SLIDING) == _SLIDING
+    window = config.size("sliding_window", None)
+    config.skip("use_sliding_window")
+    if window:  # transformers slides whatever this says, and other libraries do not.
+        config.fixed(use_sliding_window=True)
+    return Recipe(_attention(config, window=window if slides else None), "self_attn", _PROJECTIONS)
 
 
 def qwen_attention(config: Options) -> Recipe:
     config.fixed(attn_output_gate=True)
     rope_options(config).skip("mrope_section", "mrope_interleaved")  # For text, its axes agree.
     eps = config.number("rms_norm_eps", 1e-6)
-    layer = _attention(config, turned=0.25, qk_norm=True, gated=True, eps=eps)
+    layer = _attention(config, qk_norm=True, gated=True, eps=eps)
     queries = fused("q_proj", {"q_proj": layer.dim, "z_proj": layer.dim}, repeats=layer.heads)
     norms = {name: [Source(f"{name}.weight", plus=1)] for name in ("q_norm", "k_norm")}
     return Recipe(layer, "self_attn", _PROJECTIONS | queries | norms)
 
 
-def _attention(config: Options, turned: float = 1, **options: Any) -> Attention:
+def _attention(config: Options, **options: Any) -> Attention:
     config.fixed(rope_interleaved=False)
+    config.skip("max_window_layers")  # It qualifies `use_sliding_window`.
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
     dim, own = config.size("head_dim", hidden // heads), rope_options(config)
-    turned = own.number("partial_rotary_factor", config.number("partial_rotary_factor", turned))
+    turned = turned_dim(config, own, dim)
     return Attention(
         hidden=hidden,
         heads=heads,
         kv_heads=config.size("num_key_value_heads", heads),
         dim=dim,
-        rope=read_rope(config, own, int(dim * turned), theta=config.number("rope_theta", 1e4)),
+        rope=read_rope(config, own, turned, theta=config.number("rope_theta", 1e4)),
         bias=config.flag("attention_bias", False),
         **options,
     )
 
 
 def inkling(config: Options, index: int) -> Recipe:
+    config.fixed(use_sconv=True)
     config.skip("number_of_conv_states")
     local_ids = config.items("local_layer_ids", None)
     usual = (index + 1) % 6 if local_ids is None else index in local_ids
@@ -56,8 +67,12 @@ def inkling(config: Options, index: int) -> Recipe:
     local = config.layer_type(index, kinds, kinds[bool(usual)]) == "hybrid_sliding"
     sizes = {"heads": "num_attention_heads", "kv_heads": "num_key_value_heads", "dim": "head_dim"}
     config.skip(*sizes.values(), *(f"swa_{key}" for key in sizes.values()))
-    window, extent = config.size("sliding_window_size", 512), config.size("rel_extent", 1024)
-    floor = config.number("log_scaling_n_floor", None)
+    window = config.size("sliding_window", config.size("sliding_window_size", 512))
+    extent, floor = config.size("rel_extent", 1024), config.number("log_scaling_n_floor", None)
+    if config.get("log_scaling_alpha", None) == 0:
+        floor, alpha = None, Inkling.log_alpha
+    else:
+        alpha = config.number("log_scaling_alpha", 0.1)
     layer = Inkling(
         hidden=config.size("hidden_size"),
         **{field: config.size("swa_" * local + key) for field, key in sizes.items()},
@@ -66,7 +81,7 @@ def inkling(config: Options, index: int) -> Recipe:
         features=config.size("d_rel", 16),
         taps=config.size("sconv_kernel_size", config.size("conv_kernel_size", 4)),
         log_floor=None if local else floor,
-        log_alpha=config.number("log_scaling_alpha", 0.1),
+        log_alpha=alpha,
         eps=config.number("rms_norm_eps", 1e-6),
     )
     # The multimodal model keeps the names of its first release.

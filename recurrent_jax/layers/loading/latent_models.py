@@ -6,7 +6,7 @@ from typing import Any
 from recurrent_jax.layers.indexer import Indexer
 from recurrent_jax.layers.loading.options import Options
 from recurrent_jax.layers.loading.recipes import Recipe, modules
-from recurrent_jax.layers.loading.rotary import read_rope, rope_options, score_gain
+from recurrent_jax.layers.loading.rotary import read_rope, rope_options, score_gain, whole_rope
 from recurrent_jax.layers.mla import MLA
 from recurrent_jax.layers.rope import Rope
 
@@ -26,12 +26,16 @@ _DOTS_SLIDING = {"heads": 64, "rank": 1024, "nope_dim": 192, "v_dim": 128, "q_ra
 
 def kimi_attention(config: Options) -> Recipe:
     config.fixed(mla_use_nope=True)
-    config.skip("rope_theta", "rope_scaling", "rope_parameters")  # It turns nothing.
+    # It turns nothing.
+    config.skip("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor")
+    config.skip("rope_interleave")
     return _recipe(config, _sizes(config))
 
 
 def deepseek_v32(config: Options, index: int) -> Recipe:
     config.layer_type(index, ["indexed_attention"], "indexed_attention")
+    config.fixed(rope_interleave=True, indexer_rope_interleave=False)
+    whole_rope(config)
     sizes, own = _sizes(config), rope_options(config)
     rope = read_rope(config, own, sizes["rope_dim"], theta=config.number("rope_theta", 1e4))
     return _recipe(
@@ -47,16 +51,9 @@ def dots3_note(config: Options, index: int) -> Recipe:
     kind = _dots_kind(config, index)
     sliding = kind == "sliding_attention"
     window = config.size("sliding_window", config.size("sliding_window_size", 512))
-    thetas = config.number("rope_theta", 8e7), config.number("swa_rope_theta", 5e4)
-    own = rope_options(config)
-    if any(name in own for name in _DOTS_KINDS):
-        own.skip(*_DOTS_KINDS)
-        own = own.child(kind)
-    elif "rope_scaling" in config or "rope_parameters" in config:
-        thetas = thetas[0], thetas[0]
-    own.skip("partial_rotary_factor")  # The sizes say the same.
-    sizes = _dots_sizes(config, index, sliding)
-    rope = read_rope(config, own, sizes["rope_dim"], theta=thetas[sliding], interleaved=True)
+    own = _dots_layer(config, index)
+    sizes = _dots_sizes(config, own, sliding)
+    rope = _dots_rope(config, kind, sizes["rope_dim"])
     config.skip(*_INDEXER.values())
     return _recipe(
         config,
@@ -64,27 +61,55 @@ def dots3_note(config: Options, index: int) -> Recipe:
         rope=rope,
         window=window if sliding else None,
         indexer=_indexer(config, rope) if kind == "indexed_attention" else None,
-        eps=config.number("rms_norm_eps", 1e-5),
+        eps=own.number("rms_norm_eps", config.number("rms_norm_eps", 1e-5)),
         **dict.fromkeys(("rescale", "rope_key_norm", "gated"), True),
     )
 
 
 def _dots_kind(config: Options, index: int) -> str:
-    slides = config.flag("use_sliding_window", True) and index >= 2 and index % 4 != 1
+    slides = config.flag("use_sliding_window", False) and index >= 2 and index % 4 != 1
     kind = config.layer_type(index, _DOTS_KINDS, _DOTS_KINDS[0 if slides else 2])
-    sparse = config.flag("use_dsa", kind == "indexed_attention" or "per_layer_config" not in config)
+    as_listed = config.is_null("use_dsa") or _lists_layers(config)
+    sparse = config.flag("use_dsa", kind == "indexed_attention" or not as_listed)
     return kind if kind == "sliding_attention" else _DOTS_KINDS[2 if sparse else 1]
 
 
-def _dots_sizes(config: Options, index: int, sliding: bool) -> dict[str, Any]:
+def _lists_layers(config: Options) -> bool:
+    """Whether it is in the newer form, with `per_layer_config`. Even a null one counts."""
+    return "per_layer_config" in config or config.is_null("per_layer_config")
+
+
+def _dots_layer(config: Options, index: int) -> Options:
+    """One layer's entry of `per_layer_config`, whose number may have leading zeros."""
+    layers = config.child("per_layer_config")
+    digits = len(str(config.size("num_hidden_layers")))
+    keys = (str(index).zfill(width) for width in range(digits + 1))
+    return layers.child(next((key for key in keys if key in layers), str(index)))
+
+
+def _dots_rope(config: Options, kind: str, dim: int) -> Rope:
+    """The options are for all layers, or nested by the kind of layer."""
+    config.fixed(rope_interleave=True, original_max_position_embeddings=None)
+    theta, sliding_theta = config.number("rope_theta", 8e7), config.number("swa_rope_theta", 5e4)
+    own = rope_options(config)
+    if any(name in own for name in _DOTS_KINDS):
+        own.skip(*_DOTS_KINDS)
+        own.get(kind)  # It is required.
+        own = own.child(kind)
+    elif not ("rope_parameters" in config or config.get("rope_scaling", None)):
+        theta = sliding_theta if kind == "sliding_attention" else theta
+    if own.is_null("truncate") or not own.flag("truncate", True):
+        raise NotImplementedError(f"{own.name('truncate')} must be true or absent for this model")
+    for options in (config, own):
+        options.skip("partial_rotary_factor")  # The sizes say how many channels turn.
+    return read_rope(config, own, dim, theta=theta, interleaved=True)
+
+
+def _dots_sizes(config: Options, own: Options, sliding: bool) -> dict[str, Any]:
     """A layer's own sizes are in `per_layer_config`, or else in the `swa_` entries."""
     sizes = _sizes(config)
     config.skip(*(f"swa_{key}" for key in (*_SIZES.values(), *_DERIVED)))
-    if "per_layer_config" in config:
-        layers = config.child("per_layer_config")
-        digits = len(str(config.size("num_hidden_layers")))
-        keys = (str(index).zfill(width) for width in range(digits + 1))
-        own = layers.child(next((key for key in keys if key in layers), str(index)))
+    if _lists_layers(config):
         own.skip(*_DERIVED)
         return {field: own.size(key, sizes[field]) for field, key in _SIZES.items()}
     if sliding:

@@ -1,34 +1,24 @@
 """Reads `config.json`, and keeps track of its entries so that none is silently ignored."""
 
-import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from recurrent_jax.layers.loading.harmless import is_harmless
 from recurrent_jax.ops.checks import flag, one_of, positive
 from recurrent_jax.plans.metadata import integer
 
 _REQUIRED: Any = object()
-_HINT = "If that does not change what the layers compute, name it in `ignore`"
-
-# Entries about anything but a token mixer's arithmetic.
-_ELSEWHERE = re.compile(
-    "|".join(
-        (
-            r"_.*|architectures|auto_map|transformers.*|is_llama_config|(torch_)?dtype",
-            r".*_token_ids?|.*vocab_size|tie_word_embeddings|logits_.*|(vision|audio)_config",
-            r"use_cache|chunk_size|mamba_ssm_dtype|max_position_embeddings|model_max_length",
-            r"initializer_range|.*dropout|pretraining_tp|rescale_prenorm_residual|time_step_.*",
-            r"hidden_act|.*intermediate_size|.*mlp_.*|rms_norm_eps|residual_in_fp32",
-            r".*(moe|expert|router).*|route_scale|routed_scaling_factor|scoring_func|ep_size",
-            r"n_group|topk_(group|method)|norm_topk_prob|use_grouped_topk|first_k_dense_replace",
-            r".*mtp_.*|num_nextn_predict_layers|chain_hidden_post_norm",
-        )
-    )
-)
+# Other spellings that mean the same.
+_SYNONYMS = {
+    "swish": "silu",
+    "mamba": "linear_attention",
+    "attention": "full_attention",
+    "deepseek_sparse_attention": "indexed_attention",
+}
 
 
 class Options:
-    """One JSON object. A null entry counts as absent, except to `nullable`."""
+    """One JSON object. A null entry counts as absent; `is_null` tells where the two differ."""
 
     def __init__(self, entries: Any, where: str = "config.json's ") -> None:
         if not isinstance(entries, Mapping):
@@ -39,6 +29,13 @@ class Options:
 
     def __contains__(self, key: str) -> bool:
         return self._entries.get(key) is not None
+
+    def is_null(self, key: str) -> bool:
+        return key in self._entries and key not in self
+
+    def not_null(self, key: str) -> None:
+        if self.is_null(key):
+            raise ValueError(f"{self.name(key)} must not be null: give it a value, or leave it out")
 
     def name(self, key: str) -> str:
         return f"{self._where}{key}"
@@ -62,10 +59,6 @@ class Options:
     def flag(self, key: str, default: bool) -> Any:
         return self.get(key, default, flag)
 
-    def nullable(self, key: str, default: int) -> Any:
-        """A size for which null means none."""
-        return self.size(key, None if key in self._entries else default)
-
     def items(self, key: str, default: Any = _REQUIRED) -> Any:
         if not isinstance(value := self.get(key, default), list) and key in self:
             raise TypeError(f"{self.name(key)} must be a list, got {value!r}")
@@ -78,7 +71,7 @@ class Options:
         given, count = self.items("layer_types"), self.size("num_hidden_layers")
         if len(given) != count:
             raise ValueError(f"{self.name('layer_types')} has {len(given)} entries, not {count}")
-        return str(one_of(self.name(f"layer_types[{index}]"), given[index], kinds))
+        return str(one_of(self.name(f"layer_types[{index}]"), _usual(given[index]), kinds))
 
     def child(self, key: str) -> "Options":
         """A nested object, which is empty if it is absent."""
@@ -89,9 +82,9 @@ class Options:
     def fixed(self, **implemented: Any) -> None:
         """Options that must be absent, or have these values."""
         for key, only in implemented.items():
-            if (value := self.get(key, only)) != only:
+            if _usual(value := self.get(key, only)) != only:
                 raise NotImplementedError(
-                    f"{self.name(key)} is {value!r}, and only {only!r} is implemented. {_HINT}"
+                    f"{self.name(key)} is {value!r}, and only {only!r} is implemented"
                 )
 
     def skip(self, *keys: str) -> None:
@@ -99,9 +92,15 @@ class Options:
 
     def check_all_read(self) -> None:
         if unread := self._unread():
-            raise NotImplementedError(f"not implemented: {', '.join(unread)}. {_HINT}")
+            raise NotImplementedError(
+                f"not implemented, and could change what a layer computes: {', '.join(unread)}"
+            )
 
     def _unread(self) -> list[str]:
         own = [key for key in self._entries if key in self and key not in self._read]
         nested = [name for child in self._children.values() for name in child._unread()]
-        return [self.name(key) for key in own if not _ELSEWHERE.fullmatch(key)] + nested
+        return [self.name(key) for key in own if not is_harmless(key, self._entries[key])] + nested
+
+
+def _usual(value: Any) -> Any:
+    return _SYNONYMS.get(value, value) if isinstance(value, str) else value

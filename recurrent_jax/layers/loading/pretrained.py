@@ -16,7 +16,6 @@ from jax.typing import DTypeLike
 from recurrent_jax.layers.base import Layer
 from recurrent_jax.layers.loading.files import CONFIG, Files, read_json
 from recurrent_jax.layers.loading.models import read_recipes, text_model
-from recurrent_jax.layers.loading.options import Options
 from recurrent_jax.layers.loading.tensors import Tensors
 from recurrent_jax.layers.weights import Parameter
 from recurrent_jax.ops.checks import float_dtype
@@ -63,7 +62,7 @@ class Pretrained:
         self._files = Files(source, revision)
         whole = _without(read_json(self.file(CONFIG)), ignore)
         self.config: dict[str, Any] = _without(text_model(whole), ignore)
-        self._recipes = read_recipes(Options(self.config))
+        self._recipes = read_recipes(self.config)
         self.layers: tuple[Layer, ...] = tuple(recipe.layer for recipe in self._recipes)
         self._tensors = Tensors(self._files, self.config.get("transformers_weights"))
         self.names: tuple[str, ...] = tuple(self._tensors.shards)

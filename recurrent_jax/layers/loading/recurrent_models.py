@@ -8,8 +8,11 @@ from recurrent_jax.layers.loading.recipes import Recipe, Source, bare, fused, mo
 from recurrent_jax.layers.mamba2 import Mamba2
 
 
-def mamba2(config: Options, _: int) -> Recipe:
-    config.fixed(hidden_act="silu", rms_norm=True, norm_before_gate=False)
+def mamba2(config: Options, index: int) -> Recipe:
+    config.fixed(hidden_act="silu")
+    config.layer_type(index, ["linear_attention"], "linear_attention")
+    # transformers always gates and then norms, whatever these say.
+    config.skip("rms_norm", "norm_before_gate")
     config.skip("expand")  # The heads say the same.
     layer = Mamba2(
         hidden=config.size("hidden_size"),
@@ -31,7 +34,7 @@ def mamba2(config: Options, _: int) -> Recipe:
 
 
 def qwen_delta(config: Options) -> Recipe:
-    config.fixed(hidden_act="silu")
+    config.fixed(hidden_act="silu", output_gate_type="silu")
     layer = GatedDeltaNet(
         hidden=config.size("hidden_size"),
         heads=config.size("linear_num_value_heads"),
