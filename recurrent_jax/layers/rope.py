@@ -61,11 +61,21 @@ def rotate(rope: Rope | None, x: Array, positions: Array, start: int = 0) -> Arr
     u = x[..., start : start + rope.dim].astype(jnp.float32)
     a, b = (u[..., 0::2], u[..., 1::2]) if rope.interleaved else jnp.split(u, 2, axis=-1)
     halves = [part.astype(x.dtype) for part in (a * cos - b * sin, b * cos + a * sin)]
+
+    def joined(x: Array, *halves: Array) -> Array:
+        return jnp.concatenate([x[..., :start], *halves, x[..., start + rope.dim :]], axis=-1)
+
+    def in_place(x: Array, *halves: Array) -> Array:
+        x, turned = lax.optimization_barrier((x, jnp.concatenate(halves, axis=-1)))
+        return lax.dynamic_update_slice_in_dim(x, turned, start, axis=-1)
+
     if not start:
-        return jnp.concatenate([*halves, x[..., rope.dim :]], axis=-1)
+        return joined(x, *halves)
     # Most of an MLA query does not turn. Once the reads have ended, XLA writes the rest in place.
-    x, turned = lax.optimization_barrier((x, jnp.concatenate(halves, axis=-1)))
-    return lax.dynamic_update_slice_in_dim(x, turned, start, axis=-1)
+    # On a CPU it drops the barrier, and JAX 0.10.2 may then write one half of each pair before it
+    # has read that half for the other.
+    result: Array = lax.platform_dependent(x, *halves, cpu=joined, default=in_place)
+    return result
 
 
 def dense_positions(x: Array) -> Array:

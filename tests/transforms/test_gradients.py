@@ -43,6 +43,19 @@ def directions(arrays):
     return {name: normal(rng, *x.shape) for name, x in arrays.items()}
 
 
+def assert_matches_finite_differences(got, case):
+    """Each array's gradient along a random direction, against the float64 formula."""
+    exact, step = {n: x.astype(np.float64) for n, x in case.arrays.items()}, 1e-6
+    for key, direction in directions(exact).items():
+        above, below = (
+            loss_of(case.oracle)(exact | {key: exact[key] + h * direction.astype(np.float64)})
+            for h in (step, -step)
+        )
+        terms = np.asarray(got[key], np.float64) * direction
+        assert np.linalg.norm(terms) > 0, key
+        assert abs(terms.sum() - (above - below) / (2 * step)) <= 5e-5 * np.linalg.norm(terms), key
+
+
 @pytest.mark.parametrize("name", cases(PACKED, fast=["packed conv", "packed ssd", "packed gdn"]))
 def test_packed_documents_match_the_formula(name, backend):
     case = CASES[name]()
@@ -57,16 +70,7 @@ def test_gradients_match_the_reference_and_it_matches_finite_differences(name):
     expected = gradients(case, "reference")
     for backend in ("xla", "pallas"):
         assert_trees_close(gradients(case, backend), expected)
-
-    exact, step = {n: x.astype(np.float64) for n, x in case.arrays.items()}, 1e-6
-    for key, direction in directions(exact).items():
-        above, below = (
-            loss_of(case.oracle)(exact | {key: exact[key] + h * direction.astype(np.float64)})
-            for h in (step, -step)
-        )
-        terms = np.asarray(expected[key], np.float64) * direction
-        assert np.linalg.norm(terms) > 0, key
-        assert abs(terms.sum() - (above - below) / (2 * step)) <= 5e-5 * np.linalg.norm(terms), key
+    assert_matches_finite_differences(expected, case)
 
 
 @pytest.mark.parametrize("name", cases(["conv", "ssd", "kda", "attention", *PACKED]))
