@@ -61,7 +61,13 @@ def with_derivatives(run: Implementation, formula: Implementation) -> Implementa
     place. They do, since the rule's values are those of `run`, which always puts it first.
     """
     wrapped = jax.custom_jvp(lambda *arrays: run(*arrays))
-    wrapped.defjvp(lambda x, tangents: (wrapped(*x), jax.jvp(formula, x, tangents)[1]))
+
+    @wrapped.defjvp
+    def rule(arrays: Any, tangents: Any) -> tuple[Any, Any]:
+        # This is traced after the call has returned, and so under the caller's promotion rules.
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return wrapped(*arrays), jax.jvp(formula, arrays, tangents)[1]
+
     return wrapped
 
 

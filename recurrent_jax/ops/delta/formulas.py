@@ -9,6 +9,7 @@ from pallas_kernels.delta.inputs import Inputs, Rule
 from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E
 from pallas_kernels.stepwise import Step
 from recurrent_jax.ops.packed import einsum, float32, keep
+from recurrent_jax.ops.recurrence.segments import segment_sums
 from recurrent_jax.ops.recurrence.tokenwise import repeat_heads
 from recurrent_jax.ops.sequence import Axis
 from recurrent_jax.ops.transforms import Implementation
@@ -32,8 +33,7 @@ def chunk(inputs: Inputs, valid: Array, state: Array, rule: Rule) -> tuple[Array
     q, k, g, beta = _activate(float32(inputs), rule)
     g = jnp.maximum(keep(valid, g), LOG2_DECAY_FLOOR / LOG2_E)
     q, k, v, g, beta = (x.swapaxes(0, 1) for x in (q, k, float32(like), g, keep(valid, beta)))
-    sums, causal = jnp.cumsum(g, axis=1), jnp.tri(len(valid), dtype=jnp.bool_)
-    decay = jnp.exp(jnp.where(causal[..., None], sums[:, :, None] - sums[:, None], -jnp.inf))
+    sums, decay = jnp.cumsum(g, axis=1), jnp.exp(segment_sums(g))
 
     def with_keys(x: Array) -> Array:
         if inputs.per_channel:

@@ -8,6 +8,7 @@ from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E
 from pallas_kernels.ssd.inputs import Inputs, StepSize
 from pallas_kernels.stepwise import Step
 from recurrent_jax.ops.packed import einsum, float32, keep
+from recurrent_jax.ops.recurrence.segments import segment_sums
 from recurrent_jax.ops.recurrence.tokenwise import repeat_heads
 from recurrent_jax.ops.sequence import Axis
 from recurrent_jax.ops.transforms import Implementation
@@ -38,7 +39,7 @@ def chunk(inputs: Inputs, valid: Array, state: Array, rule: StepSize) -> tuple[A
     terms = jnp.maximum(float32(inputs.A) * delta, LOG2_DECAY_FLOOR / LOG2_E)
     a, delta = by_head(jnp.cumsum(terms, axis=0)), by_head(delta)
     causal = jnp.tri(size, dtype=jnp.bool_)
-    decay = jnp.exp(jnp.where(causal, a[..., :, None] - a[..., None, :], -jnp.inf))
+    decay = jnp.exp(segment_sums(terms.T[..., None])).reshape(groups, -1, size, size)
     weights = decay * delta[..., None, :]
     scores = einsum("tgn,sgn->gts", inputs.C, inputs.B, like=x)[:, None] * weights
     y = einsum("ghts,sghp->ghtp", jnp.where(causal, scores, 0), x, like=x)
