@@ -84,4 +84,4 @@ class Paged:
 MIXED = Paged((1, 70, 0, 2, 1, 33, 1), (150, 0, 5, 90, 0, 131, 64))
 DECODES = Paged((1, 1, 0, 1, 1), (150, 0, 5, 63, 700), longest=1)
 DRAFTS = Paged((3, 1, 0, 3, 2), (150, 0, 5, 62, 127), page_size=64, longest=3)
-HOLES = dataclasses.replace(MIXED, holes=((0, 8), (3, 5), (5, 7), (5, 9), (4, 0)))
+HOLES = dataclasses.replace(MIXED, holes=((0, 8), (3, 4), (5, 7), (5, 9), (4, 0)))

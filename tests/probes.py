@@ -5,7 +5,10 @@
 - Mean: attention with q = 0 and value row j filled with j. It gives the mean visible position.
 """
 
+import functools
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import recurrent_jax as rj
@@ -72,6 +75,16 @@ def mean(backend, form, queries, keys, *, window=None, nan_before=0, heads=(1, 1
         cache = v.reshape(-1, 16, *v.shape[1:])
         out = _PAGED[form](q, cache, paged_plan(queries, keys, cache), **options)
     return np.asarray(out, F32).reshape(queries, -1)
+
+
+@functools.partial(jax.jit, static_argnames=("window", "backend"))
+def mean_step(cache, plan, *, window=None, backend):
+    """Writes each new token's position to the cache, and attends. Gives a number for each row."""
+    v = jnp.broadcast_to(plan.positions[:, None, None], (len(plan.positions), *cache.shape[2:]))
+    v = v.astype(cache.dtype)
+    _, cache = rj.write_kv_cache(v, v, cache, cache, plan, backend=backend)
+    out = rj.paged_attention(0 * v, cache, cache, plan, window=window, backend=backend)
+    return out[:, 0, 0], cache
 
 
 def _relative(q, cache, plan, **options):

@@ -38,7 +38,7 @@ def _pool_plan(inputs, rows="x"):
         tokens_per_request=1 if decode else None,
         checkpoints=bool(checkpoints),
     )
-    metadata = _given(inputs, "computed", "slots") | checkpoints
+    metadata = {"computed": 0 * lengths} | _given(inputs, "computed", "slots") | checkpoints
     return rj.plan_batch(lengths, **metadata, null_slot=0, capacity=capacity), decode
 
 

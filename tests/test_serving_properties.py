@@ -99,7 +99,9 @@ def test_a_speculative_loop_over_stacked_layers_stays_on_the_device(backend, fam
     rng = np.random.default_rng(0)
     blocks = {"block_size": 4, "blocks_per_request": 5}
     capacity = rj.Capacity(tokens=3, requests=1, slots=5, speculative_tokens=3, **blocks)
-    plan = rj.plan_batch([3], slot_table=[[3, 0, 4, 1, 2]], speculative=True, capacity=capacity)
+    plan = rj.plan_batch(
+        [3], computed=[0], slot_table=[[3, 0, 4, 1, 2]], speculative=True, capacity=capacity
+    )
     layers, params = zip(*(draw(rng, family, 13) for _ in range(2)), strict=True)
     stacked = jax.tree.map(lambda *x: jnp.stack(x), *layers)
 

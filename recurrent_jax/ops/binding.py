@@ -10,7 +10,7 @@ from jax import Array
 
 from recurrent_jax.ops.checks import FLOATS, INTEGERS, Shapes
 from recurrent_jax.plans.commit import require_speculation
-from recurrent_jax.plans.metadata import as_int32, integer, is_traced
+from recurrent_jax.plans.metadata import as_int32, integer, is_traced, window_size
 from recurrent_jax.plans.plan import Plan, batch_of
 
 Layer: TypeAlias = int | Array | None
@@ -103,6 +103,15 @@ class Binding:
         rows = integer(f"the number of tokens in {name}", math.prod(array.shape[:2]), 1, 2**31 - 1)
         self.batch = dataclasses.replace(self.batch, page_size=page_size, page_stride=stride or 0)
         return array.reshape(rows, *array.shape[2:])
+
+    def check_window(self, window: int | None) -> None:
+        """Refuses attention that reaches further back than the plan has kept the pages."""
+        kept, size = window_size(self.capacity.window), window_size(window)
+        if kept is not None and (size is None or size > kept):
+            raise ValueError(
+                f"window must be at most plan.capacity.window={kept}, since the pages behind that "
+                f"may have been written again; got {window}"
+            )
 
     def _place(self, name: str, unit: str, needed: int) -> None:
         size, stacks = self.shapes[unit], self._stacks

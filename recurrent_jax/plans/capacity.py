@@ -21,6 +21,7 @@ _RANGES = {
     "pages": (1, _MAX_INDEX),
     "page_size": (1, MAX_POSITION),
     "pages_per_request": (1, MAX_POSITION),
+    "window": (1, MAX_POSITION),
     "conv_pages": (1, _MAX_INDEX),
     "conv_page_size": (1, MAX_POSITION),
     "conv_pages_per_request": (1, MAX_POSITION),
@@ -35,6 +36,7 @@ _NEEDS = {
     "pages": ("page_size", "pages_per_request"),
     "page_size": ("pages", "pages_per_request"),
     "pages_per_request": ("pages", "page_size"),
+    "window": ("pages",),
     "block_size": ("blocks_per_request", "slots"),
     "blocks_per_request": ("block_size", "slots"),
     "speculative_tokens": ("slots",),
@@ -65,8 +67,10 @@ class Capacity:
         pages: Pages in each cache. Needed, with the next two, to plan a page table.
         page_size: Tokens in a page.
         pages_per_request: The page table's width. It may span at most 2³⁰ tokens.
-        conv_pages, conv_page_size, conv_pages_per_request: The same for the conv cache of
-            `qkvr_prep`. Needed, with the next, to plan its table.
+        window: The widest window of any attention over the pages. With it, a page that lies wholly
+            behind the window may be written again, so a page table can be a ring.
+        conv_pages, conv_page_size, conv_pages_per_request: The pages, their size and the table's
+            width for the conv cache of `qkvr_prep`. Needed, with the next, to plan its table.
         conv_width: The most taps of its convolutions, which says how far back they read.
         block_size: Tokens for each slot of a slot table. Needed, with the next, to plan one.
         blocks_per_request: The slot table's width.
@@ -83,6 +87,7 @@ class Capacity:
     pages: int | None = None
     page_size: int | None = None
     pages_per_request: int | None = None
+    window: int | None = None
     conv_pages: int | None = None
     conv_page_size: int | None = None
     conv_pages_per_request: int | None = None

@@ -6,7 +6,8 @@ import numpy as np
 
 from pallas_kernels.batch import CHECKPOINT_ALIGNMENT
 from recurrent_jax.plans.metadata import MAX_POSITION, IntArray, Ints, counts, first_where, integer
-from recurrent_jax.plans.slots import Numbering, slots_at
+from recurrent_jax.plans.slots import Numbering
+from recurrent_jax.plans.tables import entries_at
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,7 +45,7 @@ class CheckpointPolicy:
 
 def chosen_checkpoints(
     policy: CheckpointPolicy,
-    table: IntArray | None,
+    table: np.ndarray | None,
     lengths: IntArray,
     computed: IntArray,
     size: int,
@@ -55,7 +56,7 @@ def chosen_checkpoints(
     if table is None:
         raise ValueError("checkpoint_policy takes its slots from slot_table, which must be given")
     offsets, columns = policy.choose(lengths, computed, size)
-    return offsets, slots_at(table, columns)
+    return offsets, entries_at(table, columns)
 
 
 def given_checkpoints(

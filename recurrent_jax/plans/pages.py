@@ -1,83 +1,93 @@
 """Checks a page table against a batch, and pads it to the capacity."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.typing import NDArray
 
-from recurrent_jax.plans.capacity import Capacity, check_bound
-from recurrent_jax.plans.metadata import IntArray, Table, first_repeat, first_where, integer_array
+from recurrent_jax.plans.capacity import Capacity
+from recurrent_jax.plans.metadata import IntArray, first_repeat, first_where
+from recurrent_jax.plans.tables import Rows, check_covers
 
-
-def read_page_table(name: str, table: Table, size: int) -> tuple[NDArray[np.integer], IntArray]:
-    """The table as a rectangle, with short rows padded by holes, and each row's own length."""
-    pages: NDArray[np.integer]
-    if isinstance(table, Sequence):
-        rows = [integer_array(f"{name}[{i}]", row, 1) for i, row in enumerate(table)]
-        widths = np.array([len(row) for row in rows], np.int64)
-        pages = np.full((len(rows), widths.max(initial=0)), -1, np.int64)
-        for padded, row in zip(pages, rows, strict=True):
-            padded[: len(row)] = row
-    else:
-        pages = integer_array(name, table, 2)
-        widths = np.full(len(pages), pages.shape[1], np.int64)
-    if len(pages) != size:
-        raise ValueError(f"{name} must have one row per request ({size}), got {len(pages)}")
-    return pages, widths
-
-
-def read_covering_table(
-    name: str, table: Table, ends: IntArray, size: int, field: str, limit: int
-) -> NDArray[np.integer]:
-    """A table whose entries stand for `size` tokens each, and cover each request up to its end."""
-    entries, widths = read_page_table(name, table, len(ends))
-    check_bound(f"{name}'s width", entries.shape[1], field, limit)
-    if (i := first_where(ends > widths * size)) is not None:
-        needed = -(-ends // size)
-        raise ValueError(
-            f"{name}[{i}] is short: {ends[i]} tokens need {needed[i]} {field.split('_')[-3]} "
-            f"of {size}, got {widths[i]}"
-        )
-    return entries
+_BUCKETS_PER_PAGE = 256  # Of the filter in `_candidates`, for each page that is written.
+_MOST_BUCKETS = 2**24
 
 
 def fill_page_table(
-    out: NDArray[np.int32],
-    name: str,
-    table: Table,
-    ends: IntArray,
-    capacity: Capacity,
-    prefix: str = "",
+    out: NDArray[np.int32], name: str, rows: Rows, ends: IntArray, capacity: Capacity
 ) -> None:
-    """Fills `out`, which starts as holes. `prefix` begins the names of the capacity's fields."""
+    """Copies the `page_table` or the `conv_table` into `out`, in which every hole is −1."""
+    prefix = "conv_" if name == "conv_table" else ""
     count, size = getattr(capacity, f"{prefix}pages"), getattr(capacity, f"{prefix}page_size")
-    pages = read_covering_table(name, table, ends, size, f"{prefix}pages_per_request", out.shape[1])
+    pages = rows.entries
     if pages.max(initial=0) >= count:
         i, j = np.argwhere(pages >= count)[0]
         raise ValueError(
             f"{name}[{i}][{j}] is {pages[i, j]}, past the cache's {count} pages "
             f"(capacity.{prefix}pages)"
         )
-    if pages.dtype == np.int64 and pages.min(initial=0) < -1:
+    if pages.min(initial=0) < -1:
         pages = np.maximum(pages, -1)  # A hole must not wrap to a real page in 32 bits.
     out[: len(pages), : pages.shape[1]] = pages
+    check_covers(name, Rows(out[: len(pages)], rows.widths), ends, size)
 
 
 def plan_pages(
-    out: NDArray[np.int32], table: Table, lengths: IntArray, computed: IntArray, capacity: Capacity
+    out: NDArray[np.int32], rows: Rows, lengths: IntArray, computed: IntArray, capacity: Capacity
 ) -> None:
+    """Fills `out`, and refuses a step whose new tokens would overwrite any that are still seen."""
     assert capacity.page_size
-    ends, size = (computed + lengths) * (lengths > 0), capacity.page_size
-    fill_page_table(out, "page_table", table, ends, capacity)
-    _check_writes(out, computed // size, (ends + (size - 1)) // size)
+    size, totals = capacity.page_size, computed + lengths
+    ends = totals * (lengths > 0)
+    fill_page_table(out, "page_table", rows, ends, capacity)
+    pages = out[: len(lengths), : rows.entries.shape[1]]
 
-
-def _check_writes(pages: NDArray[np.int32], first: IntArray, end: IntArray) -> None:
-    """Request i's new tokens go to its columns from first[i] up to end[i]."""
+    # Request i writes its columns from first[i] up to end[i]. Only a null row can be too short.
+    first, end = computed // size, np.minimum((ends + (size - 1)) // size, pages.shape[1])
     spans = np.maximum(end - first, 0)
-    request = np.arange(len(spans)).repeat(spans)
-    written = pages[request, np.arange(len(request)) + (end - spans.cumsum())[request]]
-    if (page := first_repeat(written[written >= 0])) is not None:
-        a, b = request[written == page][:2]
+    writer = np.arange(len(spans)).repeat(spans)
+    column = np.arange(len(writer)) + (end - spans.cumsum())[writer]
+    written = pages[writer, column]
+    if written.min(initial=0) < 0:
+        writer, column, written = (x[written >= 0] for x in (writer, column, written))
+    if (page := first_repeat(written)) is not None:
+        a, b = writer[written == page][:2]
         who = f"request {a} writes" if a == b else f"requests {a} and {b} write"
         raise ValueError(f"page_table: {who} page {page} twice")
+
+    suspects = _candidates(pages, written, capacity)
+    if np.count_nonzero(suspects) == len(written):  # No written page stands anywhere else.
+        return
+    # Entries past a request's tokens may be padding, and those behind the window are free again.
+    places = np.arange(pages.shape[1], dtype=np.int32)
+    suspects &= places < ((totals + (size - 1)) // size).astype(np.int32)[:, None]
+    if capacity.window:
+        suspects &= places >= ((computed - capacity.window + 1) // size).astype(np.int32)[:, None]
+    suspects[writer, column] = False
+    holder, place = np.divmod(np.flatnonzero(suspects), pages.shape[1])
+    held, order = pages[holder, place], written.argsort()
+    match = order[written[order].searchsorted(held).clip(max=len(written) - 1)]
+    # At the same position, one request may fill a page of a prefix that another one reads.
+    if (i := first_where((held == written[match]) & (place != column[match]))) is not None:
+        j = match[i]
+        raise ValueError(
+            f"page_table: request {writer[j]} writes page {held[i]} at its column {column[j]}, "
+            f"but request {holder[i]} still has tokens there, at its column {place[i]}. To recycle "
+            "the pages behind a sliding window, make them holes or set capacity.window"
+        )
+
+
+def _candidates(
+    pages: NDArray[np.int32], written: NDArray[np.int32], capacity: Capacity
+) -> NDArray[np.bool_]:
+    """Marks each entry of the table that is a written page, and in a large cache a few others.
+
+    It looks up a page's low bits. So it takes one pass over the table and no sort, and its memory
+    does not grow with the cache.
+    """
+    assert capacity.pages
+    buckets = min(capacity.pages, _BUCKETS_PER_PAGE * len(written), _MOST_BUCKETS)
+    mask = (1 << buckets.bit_length()) - 1
+    marked = np.zeros(mask + 1, np.bool_)
+    if capacity.pages > mask:  # Otherwise each page has a bucket, and holes take the last.
+        pages, written = pages & mask, written & mask
+    marked[written] = True
+    return marked.take(pages, mode="wrap")

@@ -10,17 +10,18 @@ from recurrent_jax.plans.checkpoints import (
     chosen_checkpoints,
     given_checkpoints,
 )
-from recurrent_jax.plans.metadata import IntArray, Ints, Table, counts
+from recurrent_jax.plans.metadata import IntArray, Ints, Table, counts, first_where
 from recurrent_jax.plans.pages import plan_pages
 from recurrent_jax.plans.plan import Plan
 from recurrent_jax.plans.slots import (
     Numbering,
+    boundary_slots,
     check_against_table,
     check_conflicts,
     plan_slot_table,
-    slots_at,
 )
 from recurrent_jax.plans.speculation import Flags, plan_speculative
+from recurrent_jax.plans.tables import check_covers, entries_at, read_table
 from recurrent_jax.plans.tokens import count_entries, plan_tokens
 
 
@@ -46,12 +47,14 @@ def plan_batch(
     Args:
         lengths: Each request's new tokens, in the order of the packed rows. 0 is allowed.
         capacity: The static sizes of the plan.
-        computed: Each request's tokens before this step; 0, the default, starts from a zero state.
+        computed: Each request's tokens before this step; 0 starts from a zero state. That is the
+            default, but a decode step or a speculative one must state it.
         slots: The pool slot that each request writes. A negative slot is null: the request's
             output from a recurrent op is zero, and nothing is written.
         source_slots: The slots to read, if not `slots`. Many may read a slot that none writes.
         page_table: Each request's cache pages, in order; rows may differ in length. A negative
-            page is a hole, which is neither written nor attended.
+            page is a hole, which is neither written nor attended. The last new token needs a page,
+            unless the row is null throughout. A written page may stand in no other column in use.
         conv_table: Likewise for the conv cache of `qkvr_prep`. Pages may be recycled, as long as
             no slot is written twice in the step, or both read and written.
         key_lengths: Each request's rows of `k` and `v` in `packed_attention`, if not `lengths`.
@@ -89,6 +92,19 @@ def plan_batch(
         checkpoint_offsets=checkpoint_offsets,
         checkpoint_slots=checkpoint_slots,
     )
+    verified = np.zeros(size, np.bool_)
+    if speculative is not None:
+        verified = plan_speculative(speculative, new, capacity.speculative_tokens or 0)
+    if computed is None:
+        _check_may_start_afresh(new, verified, capacity)
+    given_pages, given_conv_pages, given_blocks = (
+        None if rows is None else read_table(name, rows, size, capacity)
+        for name, rows in (
+            ("page_table", page_table),
+            ("conv_table", conv_table),
+            ("slot_table", slot_table),
+        )
+    )
 
     pages, blocks = capacity.pages_per_request or 0, capacity.blocks_per_request or 0
     table, fields = batch.blank_table(
@@ -109,41 +125,44 @@ def plan_batch(
     fields[batch.COUNT] = busy[-1] + 1 if len(busy) else 0
     used = fields[:, :size]
     used[batch.COMPUTED] = before
-    if page_table is not None:
+    if given_pages is not None:
         page_rows = page_rows.reshape(requests, pages)
-        plan_pages(page_rows, page_table, new, before, capacity)
-        if conv_table is not None:
-            plan_tokens(table, conv_table, page_rows, new, before, capacity)
+        plan_pages(page_rows, given_pages, new, before, capacity)
+        if given_conv_pages is not None:
+            plan_tokens(table, given_conv_pages, page_rows, new, before, capacity)
     if capacity.slots is None:
         return Plan(table, capacity)
 
     numbering, block_size = Numbering(capacity.slots, null_slot), capacity.block_size or 1
+    own = None if slots is None else numbering.vector("slots", slots, size)
     by_block = None
-    if slot_table is not None:
-        by_block = plan_slot_table(slot_table, numbering, new, before, capacity)
+    if given_blocks is not None:
+        given_blocks = plan_slot_table(given_blocks, numbering, capacity)
+        by_block = given_blocks.entries
+        writing = new > 0 if own is None else (new > 0) & (own >= 0)
+        check_covers("slot_table", given_blocks, (before + new) * writing, block_size)
         slot_rows[: by_block.size] = by_block.ravel()
-        source, target = (slots_at(by_block, (n - 1) // block_size) for n in (before, before + new))
-    if slots is not None:
-        given = numbering.vector("slots", slots, size)
+        source, target = (
+            entries_at(by_block, (n - 1) // block_size) for n in (before, before + new)
+        )
+    if own is not None:
         if by_block is not None:
-            check_against_table(given, target, new)
-        source = target = given
+            check_against_table(own, target, new)
+        source = target = own
     if source_slots is not None:
         source = numbering.vector("source_slots", source_slots, size)
-    live, verified = (target >= 0) & (new > 0), np.zeros(size, np.bool_)
+    live = (target >= 0) & (new > 0)
     used[batch.SOURCE], used[batch.TARGET] = source, target
     if speculative is not None:
-        verified = plan_speculative(speculative, new, capacity.speculative_tokens or 0)
         used[batch.SPECULATIVE] = verified
         used[batch.TARGET] = np.where(verified, -1, target)
         used[batch.SPECULATIVE_TARGET] = np.where(verified, target, -1)
 
     writes = {"slot_table" if slots is None else "slots": np.where(live, target, -1)}
     if by_block is not None and speculative is not None:
-        # A commit may also write the block of the first new token.
-        first = slots_at(by_block, before // block_size)
-        crosses = before // block_size < (before + new - 1) // block_size
-        writes["slot_table's boundary slots"] = np.where(verified & live & crosses, first, -1)
+        writes["slot_table's boundary slots"] = boundary_slots(
+            by_block, new, before, verified & live, block_size
+        )
     if capacity.checkpoints:
         if checkpoint_policy is None:
             offsets, saved = given_checkpoints(
@@ -163,6 +182,20 @@ def plan_batch(
     origin = next(iter(writes)) if source_slots is None else "source_slots"
     check_conflicts(writes, source, origin, reads=live & (before > 0))
     return Plan(table, capacity)
+
+
+def _check_may_start_afresh(lengths: IntArray, verified: np.ndarray, capacity: Capacity) -> None:
+    """Decodes and drafts nearly always follow earlier tokens, which a default of 0 would wipe."""
+    decodes = 1 in (capacity.tokens, capacity.tokens_per_request)
+    if decodes and (capacity.slots or capacity.pages):
+        resumes, kind = lengths > 0, "a decode"
+    else:
+        resumes, kind = verified & (lengths > 0), "speculative"
+    if (i := first_where(resumes)) is not None:
+        raise ValueError(
+            f"computed must be given, since request {i} is {kind}: without it the request would "
+            "start again and overwrite its history. Give 0 for a request that is new"
+        )
 
 
 def _check_optional(capacity: Capacity, field: str, **arguments: object) -> None:

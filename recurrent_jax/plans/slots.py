@@ -8,13 +8,12 @@ from recurrent_jax.plans.capacity import Capacity
 from recurrent_jax.plans.metadata import (
     IntArray,
     Ints,
-    Table,
     first_repeat,
     first_where,
     integer,
     vector,
 )
-from recurrent_jax.plans.pages import read_covering_table
+from recurrent_jax.plans.tables import Rows, entries_at
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,25 +40,32 @@ class Numbering:
         return slots
 
 
-def plan_slot_table(
-    table: Table, numbering: Numbering, lengths: IntArray, computed: IntArray, capacity: Capacity
-) -> IntArray:
+def plan_slot_table(rows: Rows, numbering: Numbering, capacity: Capacity) -> Rows:
     """The table at the capacity's width, with a row for each of the batch's requests."""
-    assert capacity.block_size
     assert capacity.blocks_per_request
-    ends, limit = np.where(lengths > 0, computed + lengths, 0), capacity.blocks_per_request
-    given = read_covering_table(
-        "slot_table", table, ends, capacity.block_size, "blocks_per_request", limit
-    )
-    padded = np.full((len(lengths), capacity.blocks_per_request), -1, np.int64)
-    padded[:, : given.shape[1]] = numbering.clean("slot_table", given)
-    return padded
+    requests, width = rows.entries.shape
+    padded = np.full((requests, capacity.blocks_per_request), -1, np.int32)
+    padded[:, :width] = numbering.clean("slot_table", rows.entries)
+    return Rows(padded, rows.widths)
 
 
-def slots_at(table: IntArray, columns: IntArray) -> IntArray:
-    """One entry of each row; −1 for a column outside the table."""
-    inside = (columns >= 0) & (columns < table.shape[1])
-    return np.where(inside, table[np.arange(len(table)), np.where(inside, columns, 0)], -1)
+def boundary_slots(
+    table: np.ndarray, lengths: IntArray, computed: IntArray, verified: np.ndarray, size: int
+) -> IntArray:
+    """The slot of the first new token, for each verified request that ends in the next block.
+
+    A commit writes it too. It is the only home of the state if the accepted tokens end there.
+    """
+    column = computed // size
+    crosses = verified & (column < (computed + lengths - 1) // size)
+    slots = entries_at(table, column)
+    if (i := first_where(crosses & (slots < 0))) is not None:
+        raise ValueError(
+            f"slot_table[{i}][{column[i]}] is null, but request {i} is speculative and starts in "
+            f"that block, so its state has no slot if it accepts {size - computed[i] % size} "
+            "tokens or fewer"
+        )
+    return np.where(crosses, slots, -1)
 
 
 def check_against_table(slots: IntArray, last: IntArray, lengths: IntArray) -> None:

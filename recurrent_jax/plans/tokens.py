@@ -13,6 +13,7 @@ from pallas_kernels.tiles import divide, iota
 from recurrent_jax.plans.capacity import Capacity
 from recurrent_jax.plans.metadata import IntArray, Ints, Table, first_repeat, first_where
 from recurrent_jax.plans.pages import fill_page_table
+from recurrent_jax.plans.tables import Rows
 
 
 class TokenMetadata(NamedTuple):
@@ -50,7 +51,7 @@ def count_entries(capacity: Capacity) -> int:
 
 def plan_tokens(
     table: NDArray[np.int32],
-    conv_table: Table,
+    conv_table: Rows,
     pages: NDArray[np.int32],
     lengths: IntArray,
     computed: IntArray,
@@ -63,7 +64,7 @@ def plan_tokens(
     fields = table[first:last].reshape(CONV_TABLE, -1)
     conv_pages = table[last:].reshape(capacity.requests, -1)
     ends = (computed + lengths) * (lengths > 0)
-    fill_page_table(conv_pages, "conv_table", conv_table, ends, capacity, "conv_")
+    fill_page_table(conv_pages, "conv_table", conv_table, ends, capacity)
 
     request = np.arange(len(lengths)).repeat(lengths)
     first_row = (lengths.cumsum() - lengths)[request]
@@ -98,7 +99,8 @@ def recomputed(batch: Batch, capacity: Capacity) -> Array:
 
 
 def _slots(pages: NDArray[np.int32], request: Any, position: Any, size: int) -> IntArray:
-    page = pages[request, position // size].astype(np.int64)
+    """Each position's row of a cache, or −1. Only a null request reaches past the table."""
+    page = pages[request, np.minimum(position // size, pages.shape[1] - 1)].astype(np.int64)
     return np.where(page >= 0, page * size + position % size, -1)
 
 

@@ -1,10 +1,11 @@
 """Builds a plan from vLLM's metadata."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
-from recurrent_jax.plans.capacity import Capacity
+from recurrent_jax.plans.capacity import Capacity, check_bound, check_fits
 from recurrent_jax.plans.checkpoints import CheckpointPolicy
 from recurrent_jax.plans.metadata import (
     MAX_POSITION,
@@ -14,12 +15,13 @@ from recurrent_jax.plans.metadata import (
     counts,
     first_where,
     integer,
+    integer_array,
     vector,
 )
-from recurrent_jax.plans.pages import read_page_table
 from recurrent_jax.plans.plan import Plan
 from recurrent_jax.plans.planner import plan_batch
 from recurrent_jax.plans.speculation import Flags
+from recurrent_jax.plans.tables import SIZE_FIELDS, check_row_count, read_table
 
 _OUR_NAMES = {"page_table": "block_table", "lengths": "diff(cu_seqlens)", "key_lengths": "seq_lens"}
 
@@ -40,7 +42,10 @@ def plan_from_vllm(
     speculative: Flags | bool | None = None,
     lookahead: int = 0,
 ) -> Plan:
-    """Plans a batch from vLLM's metadata, in which slots of 0 and below are null.
+    """Plans a batch from vLLM's metadata, in which pages and slots of 0 and below are null.
+
+    So an evicted page is a hole, and a dummy batch, whose tables are zeros, holds null requests.
+    A table may be wider than the capacity's, as long as the columns in use fit.
 
     Arguments that are not described here are those of `plan_batch`.
 
@@ -67,39 +72,62 @@ def plan_from_vllm(
         raise ValueError(
             f"seq_lens[{i}] must include the request's {lengths[i]} new tokens, got {totals[i]}"
         )
-    if not isinstance(capacity, Capacity):
-        raise TypeError(f"capacity must be a Capacity, got {type(capacity).__name__}")
     reach = np.where(real, totals + integer("lookahead", lookahead, 0, MAX_POSITION), 0)
+
+    def in_use(name: str, table: Table | None) -> Table | None:
+        if table is None or getattr(capacity, SIZE_FIELDS[name][0]) is None:
+            return table  # The planner says what is missing.
+        return _in_use(name, table, totals, reach, capacity)
+
     try:
+        check_fits(lengths, capacity)
         return plan_batch(
             lengths,
             capacity=capacity,
             computed=np.where(real, totals - lengths, 0),
             slots=None if slots is None else np.where(real, vector("slots", slots, len(real)), -1),
             source_slots=source_slots,
-            page_table=_up_to("block_table", block_table, reach, capacity.page_size),
-            conv_table=_up_to("conv_table", conv_table, reach, capacity.conv_page_size),
+            page_table=in_use("page_table", block_table),
+            conv_table=in_use("conv_table", conv_table),
             key_lengths=totals if capacity.key_tokens else np.where(real, lengths, 0),
-            slot_table=_up_to("slot_table", slot_table, reach, capacity.block_size),
+            slot_table=in_use("slot_table", slot_table),
             checkpoint_policy=checkpoint_policy,
             checkpoint_offsets=checkpoint_offsets,
             checkpoint_slots=checkpoint_slots,
             speculative=speculative,
             null_slot=0,
         )
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         message = re.sub(r"\b\w+", lambda word: _OUR_NAMES.get(word[0], word[0]), str(error))
-        raise ValueError(message) from None
+        raise type(error)(message) from None
 
 
-def _up_to(name: str, table: Table | None, reach: IntArray, size: int | None) -> Table | None:
-    """The table with null entries past each request's `reach` in tokens."""
-    if table is None or size is None:
-        return table
-    entries, widths = read_page_table(name, table, len(reach))
-    used = np.arange(entries.shape[1]) < -(-reach // size)[:, None]
-    entries = np.where(used, entries if entries.dtype.kind == "i" else entries.astype(np.int64), -1)
-    widths = np.where(reach > 0, widths, entries.shape[1])
-    if (widths == entries.shape[1]).all():
-        return entries
-    return [row[:width] for row, width in zip(entries, widths, strict=True)]
+def _in_use(
+    name: str, table: Table, totals: IntArray, reach: IntArray, capacity: Capacity
+) -> Table:
+    """The table within the capacity's width, with −1 for the null block and past each `reach`."""
+    size_field, width_field = SIZE_FIELDS[name]
+    size, width = getattr(capacity, size_field), getattr(capacity, width_field)
+    rows: Sequence[np.ndarray] | np.ndarray
+    if isinstance(table, Sequence):
+        rows = [integer_array(f"{name}[{i}]", row, 1) for i, row in enumerate(table)]
+    else:
+        rows = integer_array(name, table, 2)
+    check_row_count(name, rows, len(totals))
+    for i in np.flatnonzero(totals > width * size):
+        needed = -(-totals[i] // size)
+        if rows[i][:needed].max(initial=0) > 0:  # A dummy request may have any length.
+            check_bound(f"the width that {name}[{i}] uses", needed, width_field, width)
+
+    cut = rows[:, :width] if isinstance(rows, np.ndarray) else [row[:width] for row in rows]
+    entries, widths = read_table(name, cut, len(totals), capacity)
+    if (empty := first_where((widths == 0) & (totals > 0))) is not None:
+        raise ValueError(f"{name}[{empty}] is empty, but seq_lens[{empty}] is {totals[empty]}")
+    if not entries.shape[1]:
+        return np.full((len(totals), 1), -1)
+    if entries.dtype.kind == "u":
+        entries = entries.astype(np.int64)
+    columns = ((reach + (size - 1)) // size).astype(np.int32)
+    used = np.arange(entries.shape[1], dtype=np.int32) < columns[:, None]
+    used &= entries > 0
+    return entries * used - ~used

@@ -37,7 +37,9 @@ def test_writes_new_tokens_and_nothing_else(backend, lengths, page_size, dtype):
     rng = np.random.default_rng(0)
     computed = [0, 7, 33, 15]
     table = page_table(rng, np.add(lengths, computed), page_size, 30)
-    table[3][-1] = -1
+    table[3][computed[3] // page_size] = -1
+    if lengths[3] == 1:  # Only a null request has no page for its last token.
+        table[3] = [-1] * len(table[3])
     capacity = rj.Capacity(
         tokens=70,
         requests=5,

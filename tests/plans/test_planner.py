@@ -42,11 +42,11 @@ def test_from_vllm():
     plan = rj.plan_from_vllm(
         np.array([0, 5, 6, 7, 8]),
         np.array([5, 7, 2, 0]),
-        block_table=np.array([[8, 0], [3, 5], [1, 0], [0, 0]]),
+        block_table=np.array([[8, 6], [3, 5], [1, 0], [0, 0]]),
         slots=[4, 2, 0, 3],
         capacity=CAPACITY,
     )
-    table = [[8, 0], [3, 5], [1, -1], [-1, -1]]
+    table = [[8, 6], [3, 5], [1, -1], [-1, -1]]
     expected = rj.plan_batch(
         [5, 1, 1, 1],
         key_lengths=[5, 1, 1, 0],

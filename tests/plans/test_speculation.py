@@ -30,7 +30,9 @@ def test_row_selection():
     assert (rows.tolist(), rows.dtype) == ([0, 2, 4], np.int64)
     assert drafts[0] == 3
 
-    plan = rj.plan_batch([4, 7, 1, 0, 3, 1], slots=range(6), speculative=flags > 0, capacity=PLAIN)
+    plan = rj.plan_batch(
+        [4, 7, 1, 0, 3, 1], computed=[9] * 6, slots=range(6), speculative=flags > 0, capacity=PLAIN
+    )
     assert plan.speculative_rows.tolist() == [0, 2, 4, -1, -1, -1]
 
 
@@ -46,7 +48,11 @@ def test_request_indices():
 def test_the_plain_commit_plan_clamps_the_counts():
     speculative = [True] * 5 + [False]
     plan = rj.plan_batch(
-        [4, 2, 4, 4, 4, 4], slots=[7, 0, 3, 4, -1, 5], speculative=speculative, capacity=PLAIN
+        [4, 2, 4, 4, 4, 4],
+        computed=[9] * 6,
+        slots=[7, 0, 3, 4, -1, 5],
+        speculative=speculative,
+        capacity=PLAIN,
     )
     commit = jax.jit(rj.plan_commit)(plan, np.array([3, 9, 0, -5, 2, 2]))
     assert fields(commit) == [[3, 2, 0, 0, 0, 0], [7, 0, -1, -1, -1, -1], [0] * 6, [-1] * 6]

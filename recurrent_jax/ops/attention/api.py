@@ -118,6 +118,7 @@ def paged_attention(
         layer: Which caches to use, if they are stacks.
     """
     binding = Binding(plan, layer)
+    binding.check_window(window)
     q = binding.shapes.array("q", q, "tokens heads qk_dim")
     caches, scales = bind_caches(binding, k_cache, v_cache, k_scale, v_scale)
     options = _options(binding.shapes, causal, window, scale, return_lse)
@@ -146,6 +147,7 @@ def relative_attention(
         scale: **1 / qk_dim** by default, not its square root. It does not apply to the bias.
     """
     binding = Binding(plan, layer)
+    binding.check_window(window)
     shapes = binding.shapes
     q = shapes.array("q", q, "tokens heads qk_dim")
     if isinstance(rel, RelativeFeatures):

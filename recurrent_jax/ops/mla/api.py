@@ -84,6 +84,7 @@ def latent_attention(
         cache_scale, page_stride: Those that the cache was written with.
     """
     binding = Binding(plan, layer)
+    binding.check_window(window)
     rows = binding.cache("cache", cache, "row", CACHE_DTYPES, page_stride)
     inputs = latent_form(binding.shapes, q, rows, rank, cache_scale)
     options = {"mask": _mask(window), "scale": positive("scale", scale), "with_lse": False}
@@ -116,6 +117,7 @@ def mla_decode(
     binding, operands, scale = _bind(
         q, up_projection, cache, plan, rope_dim, scale, cache_scale, page_stride, layer
     )
+    binding.check_window(window)
     return jnp.asarray(_DECODE(backend, operands, binding.batch, mask=_mask(window), scale=scale))
 
 
@@ -146,6 +148,7 @@ def mla_prefill(
     binding, operands, scale = _bind(
         q, up_projection, cache, plan, rope_dim, scale, cache_scale, page_stride, layer
     )
+    binding.check_window(window)
     if not isinstance(chunks, MLAChunkPlan):
         raise TypeError(f"chunks must come from plan_mla_chunks, got {type(chunks).__name__}")
     for name, ours in (("capacity", plan.capacity), ("window", window_size(window))):
