@@ -35,9 +35,15 @@ class Layout:
         """A request's pool row, its first raw row, and whether its state and history are copied."""
         slot, offset, start = inputs.slots[request], inputs.offsets[request], inputs.starts[request]
         row, valid = in_stack(slot, self.per_layer, inputs.layer, self.layers)
-        saves = valid & (slot != self.null_slot) & (offset > 0)
-        inside = (start >= 0) & (offset >= self.history) & (offset <= inputs.raw.shape[0] - start)
-        return row, start + offset - self.history, saves, saves & inside
+        inside = within_request(offset, start, inputs.starts[request + 1], inputs.raw.shape[0])
+        saves = valid & (slot != self.null_slot) & inside
+        return row, start + offset - self.history, saves, saves & (offset >= self.history)
+
+
+def within_request(offset: Array, start: Array, end: Array, tokens: int) -> Array:
+    """Whether a checkpoint lies within its request, whose rows are `start` up to `end`."""
+    rows = jnp.minimum(jnp.maximum(end, 0), tokens) - start
+    return (start >= 0) & (offset > 0) & (offset <= rows)
 
 
 def export(

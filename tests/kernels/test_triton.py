@@ -113,9 +113,8 @@ def interpret_export():
     raw, saved = normal(rng, 30, 2100), normal(rng, 4, 1, 1, 2100)
     stacks = normal(rng, 2, 5, 4, 2100), normal(rng, 2, 5, 1, 1, 2100)
     indices = [np.array(x, np.int32) for x in ([0, 9, 20, 25, 30], [7, 2, 3, 0], [4, 2, 0, 1])]
-    expected = rj.export_checkpoints(
-        saved, raw, *stacks[::-1], *indices, state_len=3, null_slot=0, layer=1
-    )
+    export = jax.jit(lambda *x: rj.export_checkpoints(*x, state_len=3, null_slot=0, layer=1))
+    expected = export(saved, raw, *stacks[::-1], *indices)
     expected = [np.array(x) for x in expected[::-1]]
     pools = stacks[0].reshape(10, 4, 2100), stacks[1].reshape(10, 2100)
     inputs = Inputs(raw, saved.reshape(4, -1), *indices, np.ones(1, np.int32))

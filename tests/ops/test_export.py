@@ -46,14 +46,26 @@ def test_traced_indices_never_leave_their_pool(backend):
     for layer in (-1, 3, 1):
         got = call(saved, raw, pool, conv_pool, STARTS, offsets, slots, layer=jnp.int32(layer))
         if layer == 1:
-            pool[1, 1], pool[1, 3], conv_pool[1, 1] = saved[0], saved[2], raw[2:7]
+            pool[1, 1], conv_pool[1, 1] = saved[0], raw[2:7]
         assert same_bits(got[1], conv_pool)
         assert same_bits(got[0], pool)
 
 
 @pytest.mark.parametrize(
+    "starts", [STARTS, [-5, 5, 20, 15, 45, 60], [0, -(2**31), 2**31 - 1, 45, 45, 45]]
+)
+def test_a_traced_offset_that_leaves_its_request_copies_nothing(backend, starts):
+    raw, saved, conv_pool, pool = arrays()
+    offsets, call = np.array([11, 16, 11, 0, 11]), jitted(rj.export_checkpoints, backend=backend)
+    got = call(saved, raw, pool, conv_pool, np.array(starts), offsets, np.arange(5))
+    assert all(map(same_bits, got, (pool, conv_pool)))
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
+        ({"checkpoint_offsets": [8, 11, 8, 8, 8]}, r"\[1\] is 11, past request 1's 10 tokens"),
+        ({"checkpoint_offsets": [8, 8, 4, 8, 8]}, r"\[2\] is 4, but must be at least state_len=5"),
         ({"checkpoint_slots": [1, 2, 3, 4, 6]}, r"checkpoint_slots\[4\] is 6, past"),
         ({"checkpoint_slots": [1, 2, 3, 4, 4]}, "slot 4 is written twice"),
         ({"checkpoint_offsets": [8] * 4}, "checkpoint_offsets must have shape"),

@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from pallas_kernels.export import Inputs, Layout, export
+from pallas_kernels.export import Inputs, Layout, export, within_request
 from pallas_kernels.tiles import iota
 from recurrent_jax.ops.binding import Layer, Stacks
 from recurrent_jax.ops.checks import Shapes
@@ -18,6 +19,7 @@ from recurrent_jax.plans.metadata import (
     counts,
     device_vector,
     first_repeat,
+    first_where,
     integer,
     is_traced,
     vector,
@@ -44,8 +46,9 @@ def export_checkpoints(
     """Copies each request's saved state, and the conv inputs before it, into its checkpoint slot.
 
     This is vLLM's exporter, for other kernels; our prefill ops save checkpoints themselves. A null
-    slot or an offset of 0 or less copies nothing. An offset below `state_len`, or past the last
-    row of `raw_qkv`, copies the state alone, which leaves the slot inconsistent.
+    slot or an offset of 0 or less copies nothing. Other offsets are from `state_len` to the
+    request's length, and the rest are refused. Traced ones cannot be: one past its request copies
+    nothing, and one below `state_len` copies the state alone, as in vLLM.
 
     Args:
         checkpoint: Each request's state after `checkpoint_offsets` of its tokens.
@@ -81,22 +84,43 @@ def export_checkpoints(
         layers=stacks.layers,
         per_layer=shapes["slots"],
     )
-    if not is_traced(cu_seqlens):
-        starts = counts("cu_seqlens", cu_seqlens)
-        if (starts[1:] < starts[:-1]).any() or starts[-1] > len(raw):
-            raise ValueError(
-                f"cu_seqlens must ascend within the {len(raw)} rows of raw_qkv, got {starts}"
-            )
-    if not is_traced((checkpoint_offsets, checkpoint_slots)):
-        slots = Numbering(layout.per_layer, null_slot, "pool").vector(
-            "checkpoint_slots", checkpoint_slots, size
-        )
-        written = slots[(slots >= 0) & (vector("checkpoint_offsets", checkpoint_offsets) > 0)]
-        if (slot := first_repeat(written)) is not None:
-            raise ValueError(f"checkpoint_slots: slot {slot} is written twice")
+    _check_values(cu_seqlens, checkpoint_offsets, checkpoint_slots, len(raw), layout)
     flat = states.reshape(-1, math.prod(states.shape[1:]))
     histories, flat = _EXPORT(backend, inputs, histories, flat, layout=layout)
     return flat.reshape(pool.shape), histories.reshape(conv_pool.shape)
+
+
+def _check_values(
+    cu_seqlens: Ints, offsets: Ints, slots: Ints, tokens: int, layout: Layout
+) -> None:
+    """Checks as much as is not traced."""
+    lengths = None
+    if not is_traced(cu_seqlens):
+        starts = counts("cu_seqlens", cu_seqlens)
+        lengths = np.diff(starts)
+        if (lengths < 0).any() or starts[-1] > tokens:
+            raise ValueError(
+                f"cu_seqlens must ascend within the {tokens} rows of raw_qkv, got {starts}"
+            )
+    if is_traced(offsets):
+        return
+    given = vector("checkpoint_offsets", offsets)
+    saves = given > 0
+    if not is_traced(slots):
+        numbering = Numbering(layout.per_layer, layout.null_slot, "pool")
+        targets = numbering.vector("checkpoint_slots", slots, len(given))
+        saves &= targets >= 0
+        if (slot := first_repeat(targets[saves])) is not None:
+            raise ValueError(f"checkpoint_slots: slot {slot} is written twice")
+    if lengths is not None and (i := first_where(saves & (given > lengths))) is not None:
+        raise ValueError(
+            f"checkpoint_offsets[{i}] is {given[i]}, past request {i}'s {lengths[i]} tokens"
+        )
+    if (i := first_where(saves & (given < layout.history))) is not None:
+        raise ValueError(
+            f"checkpoint_offsets[{i}] is {given[i]}, but must be at least state_len="
+            f"{layout.history}, so that the request's tokens cover the conv history"
+        )
 
 
 def _formula(
@@ -108,10 +132,13 @@ def _formula(
     return conv_pool, put(pool, slot, saves_state, inputs.checkpoint)
 
 
-def _triton(*arrays: Any, layout: Layout) -> tuple[Array, Array]:
+def _triton(inputs: Inputs, *pools: Any, layout: Layout) -> tuple[Array, Array]:
     from pallas_kernels import export_triton  # Imports Triton.
 
-    return export_triton.export(*arrays, layout=layout)
+    # This kernel reads only where a request starts.
+    inside = within_request(inputs.offsets, inputs.starts[:-1], inputs.starts[1:], len(inputs.raw))
+    inputs = inputs._replace(offsets=jnp.where(inside, inputs.offsets, 0))
+    return export_triton.export(inputs, *pools, layout=layout)
 
 
 _EXPORT = Op(
