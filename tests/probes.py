@@ -109,11 +109,7 @@ def _expanded(q, cache, plan, **options):
 def _sparse(q, cache, plan, *, window, backend):
     indices = np.asarray(plan.positions)[:, None] - np.arange(window or 200)
     rows = rj.sparse_mla_rows(
-        indices,
-        plan.owners,
-        plan.page_table,
-        page_size=16,
-        backend=backend.replace("mosaic", "auto"),
+        indices, plan, cache[:, :, 0], backend=backend.replace("mosaic", "auto")
     )
     options = {"rank": min(q.shape[-1] - 2, 128), "scale": 1, "backend": backend}
     return rj.sparse_latent_attention(q, cache[:, :, 0], *rows, **options)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 
 import recurrent_jax as rj
-from recurrent_jax.demo.arrays import DRAFTS, PAGE_SIZE, Arrays, Sizes
+from recurrent_jax.demo.arrays import DRAFTS, Arrays, Sizes
 
 _Ops: TypeAlias = tuple[Callable[..., Any], ...]
 _PREFILL: _Ops = (rj.conv_prefill, rj.ssd_prefill, rj.delta_rule_prefill)
@@ -103,9 +103,7 @@ class Step:
             return
         self._output(rj.mla_decode, *operands, plan, rope_dim=rope_dim, window=sizes.window)
         picks = plan.positions[:, None] - 2 * jnp.arange(sizes.top_k)  # An indexer's choice.
-        rows = self._output(
-            rj.sparse_mla_rows, picks, plan.owners, plan.page_table, page_size=PAGE_SIZE
-        )
+        rows = self._output(rj.sparse_mla_rows, picks, plan, cache)
         self._output(rj.sparse_mla, *operands, *rows, rope_dim=rope_dim)
 
     def _inkling(self) -> None:

@@ -179,9 +179,7 @@ class MLA(Layer):
             queries, keys = index
             keys = written["index"] = write(keys, None, cache["index"])
             chosen = indexing.choose_paged(self.indexer.top_k, queries, keys, plan, layer)
-            rows = sparse_mla_rows(
-                chosen, plan.owners, plan.page_table, page_size=keys.shape[-2], backend=backend
-            )
+            rows = sparse_mla_rows(chosen, plan, written["latent"], backend=backend)
             y = sparse_mla(*arrays, *rows, **options)
         elif chunks is None:
             y = mla_decode(*arrays, plan, window=self.window, **options)

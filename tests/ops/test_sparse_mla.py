@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -90,9 +91,8 @@ def test_all_earlier_positions_give_dense_causal_attention(backend, compact):
     stack = np.full((2, len(cache), 19, cache.shape[-1]), np.nan, BF16)
     stack[1, :, :16] = cache
     plan, order = MIXED.plan(), np.random.default_rng(0).permutation(170)
-    indices = np.where(order <= np.asarray(plan.positions)[:, None], order, -1)
-    layout = {"page_size": 16, "page_stride": 19, "compact": compact, "backend": backend}
-    selection = rj.sparse_mla_rows(indices, plan.owners, plan.page_table, **layout)
+    indices = np.tile(order, (MIXED.capacity.tokens, 1))
+    selection = rj.sparse_mla_rows(indices, plan, stack, compact=compact, backend=backend)
 
     op = jitted(rj.sparse_mla, rope_dim=8, layer=np.int32(1), backend=backend)
     out = op(MIXED.padded(q), up, stack, *selection)
@@ -110,3 +110,32 @@ def test_a_fully_masked_first_block_does_not_poison_the_softmax(backend, dtype):
     rows[0, -2:] = 3, 5
     op = jitted(rj.sparse_latent_attention, rank=16, scale=1.0, backend=backend)
     assert op(np.zeros((2, 1, 16), dtype), cache, rows).tolist() == [[[4] * 16], [[0] * 16]]
+
+
+CAPACITY = rj.Capacity(tokens=3, requests=1, pages=3, page_size=4, pages_per_request=1)
+PLAN = rj.plan_batch([2], page_table=[[2]], capacity=CAPACITY)
+
+
+@pytest.mark.parametrize("stride", [4, 6])
+def test_a_plain_top_k_reaches_only_the_tokens_so_far(backend, stride):
+    cache = np.full((3, stride, 16), 1000, F32)
+    cache[2, :2] = [[1], [3]]
+    _, indices = jax.lax.top_k(np.zeros((3, 4), F32), 4)
+    rows = rj.sparse_mla_rows(indices, PLAN, cache, backend=backend)
+    op = jitted(rj.sparse_latent_attention, rank=16, scale=1.0, backend=backend)
+    assert op(np.zeros((3, 1, 16), F32), cache, *rows)[:, 0, 0].tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "shape", "options", "message"),
+    [
+        (2, (3, 4, 16), {}, r"indices must have shape \[tokens=3, k\]"),
+        (3, (12, 16), {}, "cache must have shape"),
+        (3, (2, 4, 16), {}, "at least the plan's 3 pages of 4"),
+        (3, (3, 3, 16), {}, "at least the plan's 3 pages of 4"),
+        (3, (3, 4, 16), {"page_size": 4}, "come from the plan and the cache"),
+    ],
+)
+def test_indices_and_cache_must_fit_the_plan(tokens, shape, options, message):
+    with pytest.raises(ValueError, match=message):
+        rj.sparse_mla_rows(np.zeros((tokens, 4), int), PLAN, np.zeros(shape, F32), **options)

@@ -1,6 +1,6 @@
 """The public ops of sparse MLA, in which each token attends its own choice of cache rows."""
 
-from typing import Any
+from typing import Any, overload
 
 import jax.numpy as jnp
 from jax import Array
@@ -13,7 +13,7 @@ from pallas_kernels.tiles import iota
 from recurrent_jax.ops.attention.api import RAGGED
 from recurrent_jax.ops.attention.cache import Scale
 from recurrent_jax.ops.binding import Layer, Stacks
-from recurrent_jax.ops.checks import Shapes, flag, positive
+from recurrent_jax.ops.checks import Shapes, check_array, flag, positive
 from recurrent_jax.ops.dispatch import Backend, Op
 from recurrent_jax.ops.mla import forms
 from recurrent_jax.ops.mla.operands import (
@@ -33,10 +33,24 @@ from recurrent_jax.plans.metadata import (
     device_vector,
     integer,
 )
+from recurrent_jax.plans.plan import Plan
 
 _EVERY_KEY = Mask(None, None)
 
 
+@overload
+def sparse_mla_rows(
+    indices: Table,
+    plan: Plan,
+    cache: Float[Array, "*layers pages page_stride row"],
+    /,
+    *,
+    compact: bool = True,
+    backend: Backend = "auto",
+) -> tuple[Int[Array, "tokens k"], Int[Array, " tokens"]]: ...
+
+
+@overload
 def sparse_mla_rows(
     indices: Table,
     owners: Ints,
@@ -46,28 +60,79 @@ def sparse_mla_rows(
     page_stride: int | None = None,
     compact: bool = True,
     backend: Backend = "auto",
+) -> tuple[Int[Array, "tokens k"], Int[Array, " tokens"]]: ...
+
+
+def sparse_mla_rows(
+    indices: Table,
+    owners: Plan | Ints,
+    page_table: Table,
+    *,
+    page_size: int | None = None,
+    page_stride: int | None = None,
+    compact: bool = True,
+    backend: Backend = "auto",
 ) -> tuple[Int[Array, "tokens k"], Int[Array, " tokens"]]:
     """Turns positions in a request into rows of the cache: page × page_stride + offset.
 
-    An entry is invalid if it is negative or past the page table, or if its page is a hole.
+    Call it as `sparse_mla_rows(indices, plan, cache)`. An entry is invalid if it is negative, if it
+    lies after the token's own position, or if its page is a hole. So the result of a plain `top_k`
+    will do. The cache, or a stack of caches, is read only for its page stride.
+
+    In place of the plan and the cache it takes vLLM's arrays. They hold no lengths, so any position
+    in the page table is then valid.
 
     Args:
         indices: `[tokens, k]`: the positions that each token attends.
-        owners: Each token's row of `page_table`, such as `plan.owners`; negative for padding.
-        page_table: `[requests, width]`, such as `plan.page_table`.
-        page_stride: The rows from one page to the next, if more than `page_size`.
+        owners: The plan; or each token's row of `page_table`, negative for padding.
+        page_table: The cache, after a plan; or `[requests, width]`.
+        page_size: For vLLM's arrays, the tokens in a page.
+        page_stride: For vLLM's arrays, the rows from one page to the next, if more than that.
         compact: Whether the valid entries move to the front, in order.
 
     Returns:
         The rows, with −1 for invalid entries; and how many of each token's to read: the valid ones
         if `compact`, and otherwise k.
     """
-    positions, table = device_table("indices", indices), device_table("page_table", page_table)
+    positions, compact = device_table("indices", indices), flag("compact", compact)
+    if isinstance(owners, Plan):
+        if page_size is not None or page_stride is not None:
+            raise ValueError("page_size and page_stride come from the plan and the cache")
+        return _planned_rows(positions, owners, page_table, compact, backend)
+    table = device_table("page_table", page_table)
     requests = device_vector("owners", owners, len(positions), "the rows of indices")
     size = integer("page_size", page_size, 1, MAX_POSITION)
     stride = size if page_stride is None else integer("page_stride", page_stride, size, 2**31 - 1)
-    options = {"page_size": size, "page_stride": stride, "compact": flag("compact", compact)}
+    options = {"page_size": size, "page_stride": stride, "compact": compact}
     rows, counts = _ROWS(backend, positions, requests, table, **options)
+    return rows, counts
+
+
+def _planned_rows(
+    indices: Array, plan: Plan, cache: Any, compact: bool, backend: Backend
+) -> tuple[Array, Array]:
+    capacity, table = plan.capacity, plan.page_table
+    assert capacity.pages
+    assert capacity.page_size
+    if capacity.window:
+        raise ValueError(
+            "plan.capacity.window must not be set, since sparse attention may choose any position"
+        )
+    if len(indices) != capacity.tokens:
+        raise ValueError(
+            f"indices must have shape [tokens={capacity.tokens}, k], got {indices.shape}; "
+            "tokens comes from plan.capacity.tokens"
+        )
+    check_array("cache", cache, CACHE_DTYPES)
+    pages, stride, _ = cache.shape[-3:] if cache.ndim in (3, 4) else (0, 0, 0)
+    if pages < capacity.pages or stride < capacity.page_size:
+        raise ValueError(
+            "cache must have shape [pages, page_stride, row] or be a stack of those, with at least "
+            f"the plan's {capacity.pages} pages of {capacity.page_size}; got {cache.shape}"
+        )
+    causal = jnp.where(indices <= plan.positions[:, None], indices, -1)
+    options = {"page_size": capacity.page_size, "page_stride": stride, "compact": compact}
+    rows, counts = _ROWS(backend, causal, plan.owners, table, **options)
     return rows, counts
 
 
@@ -85,7 +150,7 @@ def sparse_latent_attention(
 ) -> Float[Array, "tokens heads rank"]:
     """`latent_attention` of each token over its own rows, for prefill and decode alike.
 
-    There is no causal mask. A row counts as often as it is listed, and a token with none gives 0.
+    It has no mask of its own. A row counts as often as it is listed, and a token with none gives 0.
 
     Args:
         cache: `[pages, page_stride, row]`, or with `layer` a stack of those; or `[rows, row]`.
