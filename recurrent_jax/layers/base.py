@@ -124,6 +124,8 @@ class Layer(Config, abc.ABC):
     ) -> tuple[Float[Array, "tokens hidden"], Cache, Any]:
         """`step` for a plan with speculative requests, whose states then wait for `commit`.
 
+        The batch's other requests move on at once, as in `step`, so call it once for each step.
+
         Args:
             mixed: Whether the batch may also hold other requests. False spares a recurrent layer
                 its prefill kernels, and makes any such request null.

@@ -93,6 +93,18 @@ def test_rejected_drafts_leave_no_trace(name):
         computed += kept
 
 
+def test_verify_moves_on_only_the_requests_that_are_not_speculative():
+    layer, capacity = LAYERS["Mamba-2"], dataclasses.replace(MIXED, speculative_tokens=4)
+    new, computed = [9, 4, 0], [0, 1, 0]
+    plan = stepping.plan_for(new, computed, capacity, speculative=[False, True, False])
+    x = stepping.pack(small.sequences(), new, computed, capacity)
+    before = jax.tree.map(np.ones_like, stepping.dirty_cache(layer))
+    _, after, _ = quick_jit(layer.verify)(small.weights(layer), x, before, plan)
+    for name, pool in before.items():
+        changed = (np.asarray(after[name]) != pool).reshape(len(pool), -1).any(axis=1)
+        assert np.flatnonzero(changed).tolist() == [4], name  # The prefill's slot.
+
+
 @pytest.mark.slow
 def test_mla_expands_the_prefills_of_its_chunks():
     layer, inputs = LAYERS["sliding MLA"], small.sequences()
