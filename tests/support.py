@@ -30,11 +30,13 @@ def normal(rng, *shape, dtype=F32):
 def distance(got, expected):
     """The worst relative L2 error over the leading axis; small rows count as typical ones.
 
-    Where NaN is expected anything goes, and elsewhere it is infinitely wrong.
+    Where NaN is expected anything goes, and elsewhere it is infinitely wrong. An expectation
+    that is NaN throughout would judge nothing, so it fails.
     """
     got, expected = (np.asarray(x).astype(np.float64) for x in (got, expected))
     chex.assert_equal_shape([got, expected])
     judged = ~np.isnan(expected)
+    assert judged.any() or not judged.size, "every expected value is NaN, so nothing is compared"
     error, size = (
         np.linalg.norm(np.where(judged, x, 0).reshape(len(x), -1), axis=1)
         for x in (got - expected, expected)
