@@ -30,6 +30,7 @@ SPECULATIVE_TARGET = 10  # Stands for TARGET, which is null, in a speculative re
 CHECKPOINT_SLOT = 11
 FIELDS = 12
 
+OVERFLOWED = -2  # The null TARGET of a request that has outrun its tables; see `Plan.overflowed`.
 CHECKPOINT_ALIGNMENT = 16  # Checkpoint offsets are multiples of this.
 
 
@@ -99,12 +100,17 @@ class Batch:
 
     def with_fields(self, fields: Mapping[int, Array]) -> "Batch":
         """The batch with the first columns of some fields replaced, outside a kernel."""
+        batch = self
+        for field, values in fields.items():
+            batch = batch.with_entries(field * (self.requests + 1), values)
+        return batch
+
+    def with_entries(self, first: int, values: Array) -> "Batch":
+        """The batch with a run of its table's entries replaced, outside a kernel."""
         table = self.table
         if jax.sharding.get_abstract_mesh().explicit_axes:  # A table from the host has no mesh.
             table = jax.sharding.reshard(table, jax.P())
-        for field, values in fields.items():
-            first = (field * (self.requests + 1),)
-            table = lax.dynamic_update_slice(table, values.astype(jnp.int32), first)
+        table = lax.dynamic_update_slice(table, values.astype(jnp.int32), (first,))
         return dataclasses.replace(self, table=table)
 
     def with_own_slots(self) -> "Batch":

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from pallas_kernels import batch as fields
 from pallas_kernels.batch import Batch, owners
@@ -15,6 +15,7 @@ from pallas_kernels.qkvr.problem import Tokens
 from pallas_kernels.tiles import div, iota
 from recurrent_jax.plans.capacity import Capacity
 from recurrent_jax.plans.metadata import MAX_POSITION, Ints, check_unjoined, device_vector
+from recurrent_jax.plans.overflow import overflowed, stop_overflows
 from recurrent_jax.plans.tokens import TokenMetadata, count_entries, offsets, recomputed
 
 
@@ -48,6 +49,15 @@ class Plan:
         return batch_of(self).column(fields.COMPUTED)
 
     @property
+    def overflowed(self) -> Bool[Array, " requests"]:
+        """Whether `advance` has stopped each request, because this step does not fit its tables.
+
+        Such a request writes nothing, and its `computed` stays at the tokens that were served. It
+        remains stopped in every later step.
+        """
+        return overflowed(batch_of(self))
+
+    @property
     def positions(self) -> Int[Array, " tokens"]:
         """Each packed row's position in its request, as RoPE needs; 0 for padding."""
         batch, row = batch_of(self), iota(self.capacity.tokens)
@@ -63,20 +73,21 @@ class Plan:
 
     @property
     def page_table(self) -> Int[Array, "requests pages_per_request"]:
-        """Each request's cache pages; negative for holes."""
+        """Each request's cache pages; −1 for holes, and throughout if it has overflowed."""
         batch = batch_of(self)
         if not batch.pages_per_request:
             raise ValueError("plan has no pages: give plan_batch `page_table`")
         first = fields.FIELDS * (batch.requests + 1)
         entries = jnp.asarray(batch.table[first : first + batch.requests * batch.pages_per_request])
-        return entries.reshape(batch.requests, -1)
+        return jnp.maximum(entries, -1).reshape(batch.requests, -1)
 
     @property
     def token_metadata(self) -> TokenMetadata:
         """What `qkvr_prep` reads from a plan with a `conv_table`, as vLLM's arrays."""
         starts = tokens_of(self).offsets
         _, *columns, table = jnp.split(jnp.asarray(self._table), starts)
-        return TokenMetadata._make([*columns, table.reshape(self.capacity.requests, -1)])
+        pages = jnp.maximum(table, -1).reshape(self.capacity.requests, -1)
+        return TokenMetadata._make([*columns, pages])
 
     @property
     def checkpoint_offsets(self) -> Int[Array, " requests"]:
@@ -98,45 +109,53 @@ class Plan:
         """The plan of the next step with the same lengths. It works under `jit` and `lax.scan`.
 
         Requests move past their tokens, and resume from the slots that were written. Checkpoints
-        are dropped. The tables stay, so plan them for the whole loop: tokens past the page table
-        are not cached, and a step that reaches past the slot table is null.
+        are dropped. The tables stay, so plan them for the whole loop. A request is stopped, and
+        shows in `overflowed`, once it needs a page or a slot that is missing or is in use.
 
         Args:
             accepted: How many of its tokens each request keeps, clamped to 0 … its length; all by
                 default. One entry per request of the capacity. With slots, only speculative
                 requests read it, since other states have taken in every token that they were given.
         """
-        batch, requests = batch_of(self), iota(self.capacity.requests)
-        lengths = steps = self.lengths
-        speculative = batch.column(fields.SPECULATIVE) > 0
-        if accepted is not None:
-            if self.capacity.slots and not batch.speculative_tokens:
-                raise ValueError(
-                    "accepted cannot take tokens back out of a recurrent state: set "
-                    "capacity.speculative_tokens, and use the verify ops"
-                )
-            steps = jnp.clip(accepted_counts(self, accepted), 0, lengths)
-            if batch.speculative_tokens:
-                steps = jnp.where(speculative, steps, lengths)
-        committed, _ = destinations(batch, requests, steps)
-        written = jnp.where(speculative, committed.slot, batch.column(fields.TARGET))
-        computed = jnp.minimum(self.computed + steps, MAX_POSITION)
-        changes = {
-            fields.COMPUTED: computed,
-            fields.SOURCE: jnp.where(steps > 0, written, batch.column(fields.SOURCE)),
-            fields.CHECKPOINT: jnp.zeros_like(steps),
-            fields.CHECKPOINT_SLOT: jnp.full_like(steps, -1),
-        }
-        if batch.block_size:
-            column = div(jnp.maximum(computed + lengths - 1, 0), batch.block_size)
-            slot = batch.block_slot(requests, column)
-            for field in (fields.TARGET, fields.SPECULATIVE_TARGET):
-                changes[field] = jnp.where(batch.column(field) >= 0, slot, -1)
-        batch = batch.with_fields(changes)
-        if self.capacity.conv_pages is None:
-            return Plan(batch.table, self.capacity)
-        tokens, first = recomputed(batch, self.capacity), offsets(self.capacity)[:1]
-        return Plan(jax.lax.dynamic_update_slice(batch.table, tokens, first), self.capacity)
+        if accepted is not None and self.capacity.slots and not self.capacity.speculative_tokens:
+            raise ValueError(
+                "accepted cannot take tokens back out of a recurrent state: set "
+                "capacity.speculative_tokens, and use the verify ops"
+            )
+        counts = None if accepted is None else accepted_counts(self, accepted)
+        advanced: Plan = _advance(self, counts)
+        return advanced
+
+
+@jax.jit
+def _advance(plan: Plan, accepted: Array | None) -> Plan:
+    batch, capacity = batch_of(plan), plan.capacity
+    requests, speculative = iota(batch.requests), batch.column(fields.SPECULATIVE) > 0
+    lengths = steps = jnp.where(plan.overflowed, 0, plan.lengths)
+    if accepted is not None:
+        steps = jnp.clip(accepted, 0, lengths)
+        if batch.speculative_tokens:
+            steps = jnp.where(speculative, steps, lengths)
+    committed, _ = destinations(batch, requests, steps)
+    written = jnp.where(speculative, committed.slot, batch.column(fields.TARGET))
+    computed = jnp.minimum(plan.computed + steps, MAX_POSITION)
+    changes = {
+        fields.COMPUTED: computed,
+        fields.SOURCE: jnp.where(steps > 0, written, batch.column(fields.SOURCE)),
+        fields.CHECKPOINT: jnp.zeros_like(steps),
+        fields.CHECKPOINT_SLOT: jnp.full_like(steps, -1),
+    }
+    if batch.block_size:
+        column = div(jnp.maximum(computed + lengths - 1, 0), batch.block_size)
+        slot = batch.block_slot(requests, column)
+        for field in (fields.TARGET, fields.SPECULATIVE_TARGET):
+            changes[field] = jnp.where(batch.column(field) >= 0, slot, -1)
+    after = batch.with_fields(changes)
+    if capacity.pages or capacity.block_size:
+        after = stop_overflows(batch, after, capacity)
+    if capacity.conv_pages:
+        after = after.with_entries(offsets(capacity)[0], recomputed(after, capacity))
+    return Plan(after.table, capacity)
 
 
 def batch_of(plan: Plan) -> Batch:

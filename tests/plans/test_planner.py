@@ -72,8 +72,9 @@ def test_advance_clamps_the_accepted_counts():
         rj.plan_batch(**BATCH).advance([2, 0, 0, 0])
 
 
-@pytest.mark.parametrize(("lookahead", "expected"), [(0, [0, 0, 0, 0]), (1, [0, 0, 7, 7])])
+@pytest.mark.parametrize(("lookahead", "expected"), [(0, [0, 0, 0, 0]), (1, [0, 0, 0, 7])])
 def test_vllms_stale_pages_are_not_written(lookahead, expected):
+    """Even within the lookahead, request 0 may not enter page 2, which request 1 has in use."""
     capacity = rj.Capacity(tokens=2, requests=2, pages=4, page_size=4, pages_per_request=2)
     table, cache = [[1, 2], [2, 3]], np.zeros((4, 4, 1, 1), np.float32)
     plan = rj.plan_from_vllm(

@@ -53,7 +53,8 @@ def test_advancing_on_the_device_equals_planning_again():
     assert lists(advanced) == lists(plan([3, 0, 2], [9, 0, 3], table, capacity, **more))
     for _ in range(2):
         advanced = advance(advanced)
-    assert lists(advanced)["attention_slots"][:3] == [55, -1, -1]
+    assert advanced.overflowed.tolist() == [True, False, True]
+    assert lists(advanced)["attention_slots"] == [-1] * 7
 
 
 def test_from_vllm():

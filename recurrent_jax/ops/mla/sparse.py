@@ -25,6 +25,7 @@ from recurrent_jax.ops.mla.operands import (
     obstacle,
     projected_form,
 )
+from recurrent_jax.ops.overflow import overflowed_rows, with_nan
 from recurrent_jax.plans.metadata import (
     MAX_POSITION,
     Ints,
@@ -92,7 +93,7 @@ def sparse_mla_rows(
 
     Returns:
         The rows, with −1 for invalid entries; and how many of each token's to read: the valid ones
-        if `compact`, and otherwise k.
+        if `compact`, and otherwise k. The count is −1 if the token's request has overflowed.
     """
     positions, compact = device_table("indices", indices), flag("compact", compact)
     if isinstance(owners, Plan):
@@ -133,7 +134,8 @@ def _planned_rows(
     causal = jnp.where(indices <= plan.positions[:, None], indices, -1)
     options = {"page_size": capacity.page_size, "page_stride": stride, "compact": compact}
     rows, counts = _ROWS(backend, causal, plan.owners, table, **options)
-    return rows, counts
+    stopped = overflowed_rows(plan)
+    return rows, counts if stopped is None else jnp.where(stopped, -1, counts)
 
 
 def sparse_latent_attention(
@@ -155,14 +157,15 @@ def sparse_latent_attention(
     Args:
         cache: `[pages, page_stride, row]`, or with `layer` a stack of those; or `[rows, row]`.
         rows: `[tokens, k]`, from `sparse_mla_rows`. Entries outside the cache are skipped.
-        counts: How many of each token's first entries to read; all by default.
+        counts: How many of each token's first entries to read; all by default. A negative count,
+            as of a request that has overflowed, gives NaN.
     """
     shapes = Shapes()
     flat, stacks = _cache_rows(shapes, cache, layer)
     inputs = latent_form(shapes, q, flat, rank, cache_scale)
     batch = _selection(shapes, stacks, flat, rows, counts)
     options = {"mask": _EVERY_KEY, "scale": positive("scale", scale), "with_lse": False}
-    return jnp.asarray(_LATENT(backend, inputs, batch, **options)[0])
+    return _mark_overflow(_LATENT(backend, inputs, batch, **options)[0], batch)
 
 
 def sparse_mla(
@@ -183,7 +186,11 @@ def sparse_mla(
     flat, stacks = _cache_rows(shapes, cache, layer)
     operands, scale = projected_form(shapes, q, up_projection, flat, rope_dim, scale, cache_scale)
     batch = _selection(shapes, stacks, flat, rows, counts)
-    return jnp.asarray(_ABSORBED(backend, operands, batch, mask=_EVERY_KEY, scale=scale))
+    return _mark_overflow(_ABSORBED(backend, operands, batch, mask=_EVERY_KEY, scale=scale), batch)
+
+
+def _mark_overflow(out: Array, selection: Selection) -> Array:
+    return with_nan(out, None if selection.counts is None else selection.counts < 0)
 
 
 def _cache_rows(shapes: Shapes, cache: Any, layer: Layer) -> tuple[Array, Stacks]:

@@ -152,4 +152,5 @@ class Family:
         self, op: Op, backend: str, binding: Binding, inputs: Operands, pool: Array, rule: Any
     ) -> Any:
         slots = binding.pool("pool", pool, self._dims)
-        return op(backend, inputs, slots, binding.batch, rule=rule)
+        y, kept = op(backend, inputs, slots, binding.batch, rule=rule)
+        return binding.mark_overflow(y), kept
