@@ -128,6 +128,12 @@ def first_repeat(values: NDArray[np.integer]) -> int | None:
     return None if i is None else int(ordered[i])
 
 
+def is_among(values: NDArray[np.integer], others: NDArray[np.integer]) -> NDArray[np.bool_]:
+    """`np.isin`, which for short arrays takes several times as long."""
+    ordered = np.sort(others)
+    return ordered.searchsorted(values, "right") > ordered.searchsorted(values)
+
+
 def check_unjoined(name: str, table: Any, size: int) -> None:
     """Or every device would follow the first shard's plan."""
     if len(table) != size:

@@ -137,11 +137,11 @@ def plan_batch(
     own = None if slots is None else numbering.vector("slots", slots, size)
     by_block = None
     if given_blocks is not None:
-        given_blocks = plan_slot_table(given_blocks, numbering, capacity)
+        slot_rows = slot_rows[: requests * blocks].reshape(requests, blocks)
+        given_blocks = plan_slot_table(slot_rows, given_blocks, numbering)
         by_block = given_blocks.entries
         writing = new > 0 if own is None else (new > 0) & (own >= 0)
         check_covers("slot_table", given_blocks, (before + new) * writing, block_size)
-        slot_rows[: by_block.size] = by_block.ravel()
         source, target = (
             entries_at(by_block, (n - 1) // block_size) for n in (before, before + new)
         )

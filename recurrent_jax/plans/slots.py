@@ -4,13 +4,13 @@ import dataclasses
 
 import numpy as np
 
-from recurrent_jax.plans.capacity import Capacity
 from recurrent_jax.plans.metadata import (
     IntArray,
     Ints,
     first_repeat,
     first_where,
     integer,
+    is_among,
     vector,
 )
 from recurrent_jax.plans.tables import Rows, entries_at
@@ -27,11 +27,14 @@ class Numbering:
     def vector(self, name: str, values: Ints, size: int) -> IntArray:
         return self.clean(name, vector(name, values, size))
 
-    def clean(self, name: str, values: np.ndarray) -> IntArray:
-        slots: IntArray = np.maximum(values.astype(np.int64, copy=False), -1)
+    def clean(self, name: str, values: np.ndarray) -> np.ndarray:
+        """A signed table keeps its width, since widening it would be most of the work."""
+        slots = values.astype(np.int64) if values.dtype.kind == "u" else values
+        if slots.min(initial=0) < -1:
+            slots = np.maximum(slots, -1)
         if self.null_slot is not None:
-            slots[slots == integer("null_slot", self.null_slot, -(2**63))] = -1
-        if np.count_nonzero(slots >= self.slots):
+            slots = np.where(slots == integer("null_slot", self.null_slot, -(2**63)), -1, slots)
+        if slots.max(initial=0) >= self.slots:
             place = np.argwhere(slots >= self.slots)[0]
             raise ValueError(
                 f"{name}{''.join(f'[{i}]' for i in place)} is {slots[tuple(place)]}, past the "
@@ -40,13 +43,11 @@ class Numbering:
         return slots
 
 
-def plan_slot_table(rows: Rows, numbering: Numbering, capacity: Capacity) -> Rows:
-    """The table at the capacity's width, with a row for each of the batch's requests."""
-    assert capacity.blocks_per_request
+def plan_slot_table(out: np.ndarray, rows: Rows, numbering: Numbering) -> Rows:
+    """Fills `out`, which starts as null, and gives the rows of the batch's requests."""
     requests, width = rows.entries.shape
-    padded = np.full((requests, capacity.blocks_per_request), -1, np.int32)
-    padded[:, :width] = numbering.clean("slot_table", rows.entries)
-    return Rows(padded, rows.widths)
+    out[:requests, :width] = numbering.clean("slot_table", rows.entries)
+    return Rows(out[:requests], rows.widths)
 
 
 def boundary_slots(
@@ -99,7 +100,7 @@ def check_conflicts(
     foreign = reads & ((written != source).all(axis=0) | (source < 0))
     if (i := first_where(foreign & (source < 0))) is not None:
         raise ValueError(f"{origin}[{i}] is null where the request resumes: computed[{i}] > 0")
-    if (i := first_where(foreign & np.isin(source, written))) is not None:
+    if (i := first_where(foreign & is_among(source, written.ravel()))) is not None:
         raise ValueError(
             f"{origin}[{i}] reads slot {source[i]}, which another request writes "
             f"({names[np.argwhere(written == source[i])[0, 0]]})"

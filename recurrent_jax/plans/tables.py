@@ -56,7 +56,7 @@ def check_row_count(name: str, table: Sized, requests: int) -> None:
 def entries_at(table: NDArray[np.integer], columns: IntArray) -> IntArray:
     """One entry of each row; −1 for a column outside the table."""
     inside = columns.view(np.uint64) < table.shape[1]  # Seen as unsigned, −1 is huge.
-    entries = table[np.arange(len(columns)), columns * inside]
+    entries = table.take(np.arange(len(columns)) * table.shape[1] + columns * inside)
     return np.where(inside, entries, np.int64(-1))
 
 

@@ -11,7 +11,7 @@ from pallas_kernels.batch import COMPUTED, FIELDS, Batch, owners
 from pallas_kernels.qkvr.problem import CONV_SLOT, CONV_TABLE, FIRST_ROW, POSITION, REQUEST, SLOT
 from pallas_kernels.tiles import divide, iota
 from recurrent_jax.plans.capacity import Capacity
-from recurrent_jax.plans.metadata import IntArray, Ints, Table, first_repeat, first_where
+from recurrent_jax.plans.metadata import IntArray, Ints, Table, first_repeat, first_where, is_among
 from recurrent_jax.plans.pages import fill_page_table
 from recurrent_jax.plans.tables import Rows
 
@@ -100,8 +100,9 @@ def recomputed(batch: Batch, capacity: Capacity) -> Array:
 
 def _slots(pages: NDArray[np.int32], request: Any, position: Any, size: int) -> IntArray:
     """Each position's row of a cache, or −1. Only a null request reaches past the table."""
-    page = pages[request, np.minimum(position // size, pages.shape[1] - 1)].astype(np.int64)
-    return np.where(page >= 0, page * size + position % size, -1)
+    column, width = position // size, pages.shape[1]
+    page = pages.take(request * width + np.minimum(column, width - 1)).astype(np.int64)
+    return np.where(page >= 0, position + (page - column) * size, -1)
 
 
 def _check_hazards(
@@ -111,7 +112,7 @@ def _check_hazards(
     assert capacity.conv_page_size
     assert capacity.conv_width
     size, history = capacity.conv_page_size, capacity.conv_width - 1
-    position, request, _, written = tokens[: CONV_SLOT + 1, tokens[CONV_SLOT] >= 0]
+    position, request, _, written = tokens[: CONV_SLOT + 1].compress(tokens[CONV_SLOT] >= 0, 1)
 
     def place(slot: int) -> str:
         return f"offset {slot % size} of page {slot // size}"
@@ -125,12 +126,14 @@ def _check_hazards(
         raise ValueError(f"conv_table: {first} and {second} both write {place(slot)}")
 
     # A request's first convolved token reads the furthest back.
-    readers, firsts = np.unique(request, return_index=True)
-    earlier = position[firsts, None] - np.arange(history, 0, -1)
-    reads = (earlier >= 0) & (earlier < computed[readers, None])
-    reader, earlier = np.broadcast_to(readers[:, None], reads.shape)[reads], earlier[reads]
+    leads = np.ones(len(request), np.bool_)
+    leads[1:] = request[1:] != request[:-1]
+    readers = request[leads]
+    earlier = position[leads][:, None] - np.arange(history, 0, -1)
+    reads = (earlier >= 0) & (earlier < computed[readers][:, None])
+    reader, earlier = readers.repeat(history)[reads.ravel()], earlier[reads]
     read = _slots(pages, reader, earlier, size)
-    if (i := first_where((read < 0) | np.isin(read, written))) is not None:
+    if (i := first_where((read < 0) | is_among(read, written))) is not None:
         cause = (
             "its page is a hole"
             if read[i] < 0
