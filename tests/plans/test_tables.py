@@ -11,7 +11,7 @@ import pytest
 import recurrent_jax as rj
 from tests.ops.test_bad_input import VALID
 from tests.probes import counter_inputs, counter_pool, flat, mean_step
-from tests.support import F32
+from tests.support import F32, only
 
 PAGED = rj.Capacity(tokens=16, requests=3, pages=8, page_size=4, pages_per_request=3)
 CONV = dataclasses.replace(
@@ -21,6 +21,12 @@ ALIGN = rj.Capacity(tokens=8, requests=2, slots=9, block_size=16, blocks_per_req
 DRAFTS = dataclasses.replace(ALIGN, speculative_tokens=4)
 # In a huge cache the planner compares the pages' low bits first.
 CACHES = pytest.mark.parametrize("pages", [8, 2**28])
+
+
+@pytest.fixture(params=["xla", *only(pytest.mark.slow, ["reference"], ["pallas"])])
+def backend(request):
+    """These faults lie on the host, so one backend is enough for a quick run."""
+    return request.param
 
 
 @CACHES
