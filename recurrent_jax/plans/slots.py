@@ -4,17 +4,16 @@ import dataclasses
 
 import numpy as np
 
-from recurrent_jax.plans.capacity import Capacity
 from recurrent_jax.plans.metadata import (
     IntArray,
     Ints,
-    Table,
     first_repeat,
     first_where,
     integer,
+    is_among,
     vector,
 )
-from recurrent_jax.plans.pages import read_covering_table
+from recurrent_jax.plans.tables import Rows, entries_at
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,11 +27,14 @@ class Numbering:
     def vector(self, name: str, values: Ints, size: int) -> IntArray:
         return self.clean(name, vector(name, values, size))
 
-    def clean(self, name: str, values: np.ndarray) -> IntArray:
-        slots: IntArray = np.maximum(values.astype(np.int64, copy=False), -1)
+    def clean(self, name: str, values: np.ndarray) -> np.ndarray:
+        """A signed table keeps its width, since widening it would be most of the work."""
+        slots = values.astype(np.int64) if values.dtype.kind == "u" else values
+        if slots.min(initial=0) < -1:
+            slots = np.maximum(slots, -1)
         if self.null_slot is not None:
-            slots[slots == integer("null_slot", self.null_slot, -(2**63))] = -1
-        if np.count_nonzero(slots >= self.slots):
+            slots = np.where(slots == integer("null_slot", self.null_slot, -(2**63)), -1, slots)
+        if slots.max(initial=0) >= self.slots:
             place = np.argwhere(slots >= self.slots)[0]
             raise ValueError(
                 f"{name}{''.join(f'[{i}]' for i in place)} is {slots[tuple(place)]}, past the "
@@ -41,25 +43,30 @@ class Numbering:
         return slots
 
 
-def plan_slot_table(
-    table: Table, numbering: Numbering, lengths: IntArray, computed: IntArray, capacity: Capacity
+def plan_slot_table(out: np.ndarray, rows: Rows, numbering: Numbering) -> Rows:
+    """Fills `out`, which starts as null, and gives the rows of the batch's requests."""
+    requests, width = rows.entries.shape
+    out[:requests, :width] = numbering.clean("slot_table", rows.entries)
+    return Rows(out[:requests], rows.widths)
+
+
+def boundary_slots(
+    table: np.ndarray, lengths: IntArray, computed: IntArray, verified: np.ndarray, size: int
 ) -> IntArray:
-    """The table at the capacity's width, with a row for each of the batch's requests."""
-    assert capacity.block_size
-    assert capacity.blocks_per_request
-    ends, limit = np.where(lengths > 0, computed + lengths, 0), capacity.blocks_per_request
-    given = read_covering_table(
-        "slot_table", table, ends, capacity.block_size, "blocks_per_request", limit
-    )
-    padded = np.full((len(lengths), capacity.blocks_per_request), -1, np.int64)
-    padded[:, : given.shape[1]] = numbering.clean("slot_table", given)
-    return padded
+    """The slot of the first new token, for each verified request that ends in the next block.
 
-
-def slots_at(table: IntArray, columns: IntArray) -> IntArray:
-    """One entry of each row; −1 for a column outside the table."""
-    inside = (columns >= 0) & (columns < table.shape[1])
-    return np.where(inside, table[np.arange(len(table)), np.where(inside, columns, 0)], -1)
+    A commit writes it too. It is the only home of the state if the accepted tokens end there.
+    """
+    column = computed // size
+    crosses = verified & (column < (computed + lengths - 1) // size)
+    slots = entries_at(table, column)
+    if (i := first_where(crosses & (slots < 0))) is not None:
+        raise ValueError(
+            f"slot_table[{i}][{column[i]}] is null, but request {i} is speculative and starts in "
+            f"that block, so its state has no slot if it accepts {size - computed[i] % size} "
+            "tokens or fewer"
+        )
+    return np.where(crosses, slots, -1)
 
 
 def check_against_table(slots: IntArray, last: IntArray, lengths: IntArray) -> None:
@@ -93,7 +100,7 @@ def check_conflicts(
     foreign = reads & ((written != source).all(axis=0) | (source < 0))
     if (i := first_where(foreign & (source < 0))) is not None:
         raise ValueError(f"{origin}[{i}] is null where the request resumes: computed[{i}] > 0")
-    if (i := first_where(foreign & np.isin(source, written))) is not None:
+    if (i := first_where(foreign & is_among(source, written.ravel()))) is not None:
         raise ValueError(
             f"{origin}[{i}] reads slot {source[i]}, which another request writes "
             f"({names[np.argwhere(written == source[i])[0, 0]]})"

@@ -42,11 +42,11 @@ def test_from_vllm():
     plan = rj.plan_from_vllm(
         np.array([0, 5, 6, 7, 8]),
         np.array([5, 7, 2, 0]),
-        block_table=np.array([[8, 0], [3, 5], [1, 0], [0, 0]]),
+        block_table=np.array([[8, 6], [3, 5], [1, 0], [0, 0]]),
         slots=[4, 2, 0, 3],
         capacity=CAPACITY,
     )
-    table = [[8, 0], [3, 5], [1, -1], [-1, -1]]
+    table = [[8, 6], [3, 5], [1, -1], [-1, -1]]
     expected = rj.plan_batch(
         [5, 1, 1, 1],
         key_lengths=[5, 1, 1, 0],
@@ -72,8 +72,9 @@ def test_advance_clamps_the_accepted_counts():
         rj.plan_batch(**BATCH).advance([2, 0, 0, 0])
 
 
-@pytest.mark.parametrize(("lookahead", "expected"), [(0, [0, 0, 0, 0]), (1, [0, 0, 7, 7])])
+@pytest.mark.parametrize(("lookahead", "expected"), [(0, [0, 0, 0, 0]), (1, [0, 0, 0, 7])])
 def test_vllms_stale_pages_are_not_written(lookahead, expected):
+    """Even within the lookahead, request 0 may not enter page 2, which request 1 has in use."""
     capacity = rj.Capacity(tokens=2, requests=2, pages=4, page_size=4, pages_per_request=2)
     table, cache = [[1, 2], [2, 3]], np.zeros((4, 4, 1, 1), np.float32)
     plan = rj.plan_from_vllm(

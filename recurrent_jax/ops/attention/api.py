@@ -4,7 +4,6 @@ import functools
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
@@ -118,11 +117,13 @@ def paged_attention(
         layer: Which caches to use, if they are stacks.
     """
     binding = Binding(plan, layer)
+    binding.check_window(window)
     q = binding.shapes.array("q", q, "tokens heads qk_dim")
     caches, scales = bind_caches(binding, k_cache, v_cache, k_scale, v_scale)
     options = _options(binding.shapes, causal, window, scale, return_lse)
     out, lse = _PAGED(backend, Inputs(q, *caches, *scales), binding.batch, **options)
-    return (out, lse) if return_lse else out
+    out = binding.mark_overflow(out)
+    return (out, binding.mark_overflow(lse, axis=1)) if return_lse else out
 
 
 def relative_attention(
@@ -146,6 +147,7 @@ def relative_attention(
         scale: **1 / qk_dim** by default, not its square root. It does not apply to the bias.
     """
     binding = Binding(plan, layer)
+    binding.check_window(window)
     shapes = binding.shapes
     q = shapes.array("q", q, "tokens heads qk_dim")
     if isinstance(rel, RelativeFeatures):
@@ -161,7 +163,7 @@ def relative_attention(
     out, _ = _RELATIVE(
         backend, Inputs(q, k, v, rel=rel, rel_proj=rel_proj), binding.batch, **options
     )
-    return jnp.asarray(out)
+    return binding.mark_overflow(out)
 
 
 def _inputs(shapes: Shapes, queries: str, keys: str, q: Array, k: Array, v: Array) -> Inputs:

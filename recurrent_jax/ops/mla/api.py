@@ -84,10 +84,11 @@ def latent_attention(
         cache_scale, page_stride: Those that the cache was written with.
     """
     binding = Binding(plan, layer)
+    binding.check_window(window)
     rows = binding.cache("cache", cache, "row", CACHE_DTYPES, page_stride)
     inputs = latent_form(binding.shapes, q, rows, rank, cache_scale)
     options = {"mask": _mask(window), "scale": positive("scale", scale), "with_lse": False}
-    return jnp.asarray(_LATENT(backend, inputs, binding.batch, **options)[0])
+    return binding.mark_overflow(_LATENT(backend, inputs, binding.batch, **options)[0])
 
 
 def mla_decode(
@@ -116,7 +117,10 @@ def mla_decode(
     binding, operands, scale = _bind(
         q, up_projection, cache, plan, rope_dim, scale, cache_scale, page_stride, layer
     )
-    return jnp.asarray(_DECODE(backend, operands, binding.batch, mask=_mask(window), scale=scale))
+    binding.check_window(window)
+    return binding.mark_overflow(
+        _DECODE(backend, operands, binding.batch, mask=_mask(window), scale=scale)
+    )
 
 
 def mla_prefill(
@@ -146,6 +150,7 @@ def mla_prefill(
     binding, operands, scale = _bind(
         q, up_projection, cache, plan, rope_dim, scale, cache_scale, page_stride, layer
     )
+    binding.check_window(window)
     if not isinstance(chunks, MLAChunkPlan):
         raise TypeError(f"chunks must come from plan_mla_chunks, got {type(chunks).__name__}")
     for name, ours in (("capacity", plan.capacity), ("window", window_size(window))):
@@ -153,7 +158,7 @@ def mla_prefill(
             raise ValueError(f"chunks were planned for {name} {theirs}, but this call's is {ours}")
     refined = with_lengths(chunks.refine(plan.computed), plan.lengths)
     out = _PREFILL(backend, operands, binding.batch, refined, mask=_mask(window), scale=scale)
-    return jnp.asarray(out)
+    return binding.mark_overflow(out)
 
 
 def _bind(
