@@ -1,4 +1,4 @@
-"""Times the public calls beside their peers, or beside the `xla` backend where there is none."""
+"""Times the public calls beside their peers."""
 
 import argparse
 import importlib.metadata
@@ -15,7 +15,6 @@ import jax
 from tqdm import tqdm
 
 from benchmarks import jobs, measure, report, scaling, workers
-from benchmarks.measure import MAX_ERROR
 from benchmarks.peers import fetch
 from benchmarks.progress import Progress, save
 from benchmarks.workloads import shrink
@@ -27,6 +26,9 @@ def main() -> None:
     parser.add_argument("--update", action="store_true", help="merge those into the saved results")
     parser.add_argument("--output", type=Path, help="save here, and leave the docs alone")
     parser.add_argument("--resume", action="store_true", help="go on with a run that was cut short")
+    parser.add_argument(
+        "--keep-peers", action="store_true", help="take the peers' times from the recorded results"
+    )
     arguments = parser.parse_args()
     workers.share_the_gpu()
 
@@ -50,7 +52,15 @@ def main() -> None:
     except ValueError as error:
         parser.error(str(error))
 
-    results = setting | _measure(names, progress)
+    peer_versions = setting["versions"] | fetch.VERSIONS if _has_peers() else {}
+    if arguments.keep_peers:
+        recorded = json.loads(report.RESULTS.read_text(encoding="utf-8"))
+        if recorded["device"] != device.device_kind:
+            parser.error(f"the recorded peers ran on {recorded['device']}, not on this device")
+        times = {row["workload"]: _peer_of(row) for row in recorded["rows"]}
+        progress.add("peers", ((name, times.get(name, {})) for name in names))
+        peer_versions = recorded["peer_versions"]
+    results = setting | {"peer_versions": peer_versions} | _measure(names, progress)
     print(report.markdown(results))
     if saves:
         save(path, json.dumps(_merged(path, results) if arguments.update else results, indent=1))
@@ -58,8 +68,13 @@ def main() -> None:
         print(f"Wrote {path}")
         if path == report.RESULTS:
             report.main()
-    if wrong := [row["workload"] for row in results["rows"] if not row["error"] <= MAX_ERROR]:
-        sys.exit(f"Further than {MAX_ERROR} from the reference: {', '.join(wrong)}")
+    errors = {row["workload"]: row["error"] for row in results["rows"]}
+    if wrong := [name for name, error in errors.items() if not error <= measure.max_error(name)]:
+        sys.exit(f"Too far from the reference: {', '.join(wrong)}")
+
+
+def _peer_of(row: dict[str, Any]) -> dict[str, Any]:
+    return {key: row[key] for key in ("peer", "peer_us") if key in row}
 
 
 def _measure(names: list[str], progress: Progress) -> dict[str, Any]:
@@ -71,7 +86,7 @@ def _measure(names: list[str], progress: Progress) -> dict[str, Any]:
         progress.add("peers", _time_peers(progress.missing("peers", calls)))
 
     progress.add("ours", workers.each(jobs.ours, progress.missing("ours", names), time_peers))
-    progress.add("peers", workers.each(jobs.stand_in, progress.missing("peers", calls)))
+    progress.add("peers", workers.each(jobs.cudnn_time, progress.missing("peers", calls)))
     return {
         **progress["planning"],
         "rows": [progress["ours"][name] | progress["peers"][name] for name in calls],
@@ -88,7 +103,7 @@ def _time_peers(names: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     if not names:
         return
     if not _has_peers():
-        print("No peers here (see docs/performance.md), so the xla backend stands in for them.")
+        print("No peers here (see docs/performance.md), so only our own calls are timed.")
         return
     command = [sys.executable, "-m", "benchmarks.peers", *names]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
@@ -119,7 +134,7 @@ def _versions() -> dict[str, str]:
     for package in ("jax", "triton", "jax-triton", "torch"):
         for found in importlib.metadata.distributions(name=package):
             versions.setdefault(package, found.version)
-    return versions | (fetch.VERSIONS if _has_peers() else {})
+    return versions
 
 
 def _short_name(device_kind: str) -> str:

@@ -35,8 +35,7 @@ def ours(name: str) -> dict[str, Any]:
     return row
 
 
-def stand_in(name: str) -> dict[str, Any]:
-    """The time to beat, for a workload that has no peer in torch."""
-    if twin := cudnn.twin(calls()[name]):
-        return {"peer": "cudnn", "peer_us": measure.microseconds(twin, "auto")}
-    return {"peer": "xla", "peer_us": measure.microseconds(calls()[name], "xla")}
+def cudnn_time(name: str) -> dict[str, Any]:
+    """The peer of a workload that has none in torch, if cuDNN can do it."""
+    twin = cudnn.twin(calls()[name])
+    return {"peer": "cudnn", "peer_us": measure.microseconds(twin, "auto")} if twin else {}

@@ -10,8 +10,12 @@ from benchmarks import accuracy, floors, timing
 from benchmarks.calls import Call
 from benchmarks.workers import gpu_turn
 
-MAX_ERROR = 2e-2
 _SLOW_REPEATS = 3
+
+
+def max_error(name: str) -> float:
+    """How far the workload or the sweep's case of this name may be from its reference."""
+    return 1e-4 if name.startswith("float32/") else 2e-2
 
 
 def row(call: Call) -> dict[str, Any]:

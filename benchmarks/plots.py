@@ -6,21 +6,17 @@ from typing import Any
 from matplotlib.figure import Figure
 
 
-def speedups(results: dict[str, Any], peers: dict[str, str], path: Path) -> None:
-    rows = [row for row in reversed(results["rows"]) if row["peer"] != "xla"] or results["rows"]
+def speedups(rows: dict[str, tuple[str, float]], device: str, path: Path) -> None:
+    """`rows` has each workload's peer, and our speed-up over it."""
     figure = Figure(figsize=(8, 1 + 0.28 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    for peer, label in peers.items():
-        if own := {
-            i: row["peer_us"] / row["us"] for i, row in enumerate(rows) if row["peer"] == peer
-        }:
-            bars = axes.barh(list(own), list(own.values()), label=label.replace("`", ""))
-            axes.bar_label(bars, fmt="%.2f", padding=2)
-    axes.set_yticks(range(len(rows)), [row["workload"] for row in rows])
+    bars = axes.barh(list(rows), [speedup for _, speedup in rows.values()])
+    labels = (f"{speedup:.2f} × {peer.replace('`', '')}" for peer, speedup in rows.values())
+    axes.bar_label(bars, list(labels), padding=2, fontsize="small")
+    axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8, zorder=0)
-    axes.set(xlabel="Speed-up: the peer's time ÷ ours", title=results["device"])
-    axes.margins(x=0.1, y=0.01)
-    axes.legend(title="Peer", loc="upper right")
+    axes.set(xlabel="Speed-up: the fastest peer's time ÷ ours", title=device)
+    axes.margins(x=0.5, y=0.01)
     figure.savefig(path, dpi=110)
 
 

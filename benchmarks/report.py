@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.peers.quoted import QUOTED
+
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results" / "h100.json"
 LAYER_RESULTS = RESULTS.with_name("h100-layers.json")
@@ -23,12 +25,35 @@ _PEERS = {
     "flashmla": "FlashMLA",
     "vllm-steps": "vLLM's steps",
     "vllm-triton": "vLLM's Triton kernel",
-    "xla": "our `xla`",
 }
 
 
+def fastest_peer(results: dict[str, Any], row: dict[str, Any]) -> tuple[str, float] | None:
+    """The name and time of a row's fastest peer, timed or quoted, if it has one."""
+    known = [(_PEERS[row["peer"]], row["peer_us"])] if "peer" in row else []
+    if "H100" in results["device"] and (quote := QUOTED.get(row["workload"])):
+        known.append((quote.peer, quote.us))
+    return min(known, key=lambda peer: peer[1], default=None)
+
+
+def _comparison(results: dict[str, Any], row: dict[str, Any]) -> tuple[str, str, str]:
+    if not (peer := fastest_peer(results, row)):
+        return "", "", ""
+    return peer[0], f"{peer[1]:.1f}", f"**{peer[1] / row['us']:.2f}**"
+
+
+def _quoted() -> str:
+    rows = ((f"`{name}`", x.peer, x.version, f"{x.us:g}", x.work) for name, x in QUOTED.items())
+    table = _table(("Workload", "Peer", "Version", "µs", "Its work"), rows)
+    return f"\n## Quoted peers\n\n{table}"
+
+
 def markdown(results: dict[str, Any]) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    versions, of_peers = (
+        ", ".join(f"{name} {version}" for name, version in results[key].items())
+        for key in ("versions", "peer_versions")
+    )
+    peers = f" The peers that `make bench` times ran with {of_peers}." * bool(of_peers)
     shrunk = f" Lengths and heads are divided by {results['shrink']}." * (results["shrink"] > 1)
     speeds = _table(
         (
@@ -48,9 +73,7 @@ def markdown(results: dict[str, Any]) -> str:
                 f"`{row['workload']}`",
                 row["backend"],
                 f"{row['us']:.1f}",
-                _PEERS[row["peer"]],
-                f"{row['peer_us']:.1f}",
-                f"**{row['peer_us'] / row['us']:.2f}**",
+                *_comparison(results, row),
                 f"{row['floor_us'] / row['us']:.0%}",
                 f"{row['error']:.0e}" if row["error"] else "0",
                 f"{row['compile_s']:.1f}",
@@ -73,7 +96,7 @@ def markdown(results: dict[str, Any]) -> str:
         ),
     )
     return (
-        f"{results['device']}; {versions}. Times are {results['timer']}.{shrunk}\n\n"
+        f"{results['device']}; {versions}. Times are {results['timer']}.{shrunk}{peers}\n\n"
         f"{speeds}\n{growth}\n"
         f"Planning 256 requests takes {results['planning_host_us']:.0f} µs on the host. Planning, "
         f"sending and waiting for one plan takes {results['planning_us']:.0f} µs, and "
@@ -84,7 +107,8 @@ def markdown(results: dict[str, Any]) -> str:
 def page(results: dict[str, Any]) -> str:
     before, rest = PAGE.read_text(encoding="utf-8").split(BEGIN)
     layers = _layers(json.loads(LAYER_RESULTS.read_text(encoding="utf-8")))
-    return before + BEGIN + markdown(results) + _sweeps() + layers + END + rest.split(END)[1]
+    tables = markdown(results) + _quoted() + _sweeps() + layers
+    return before + BEGIN + tables + END + rest.split(END)[1]
 
 
 def _families() -> dict[str, dict[str, Any]]:
@@ -160,7 +184,9 @@ def main() -> None:
 
     results = json.loads(RESULTS.read_text(encoding="utf-8"))
     PAGE.write_text(page(results), encoding="utf-8")
-    plots.speedups(results, _PEERS, PAGE.with_name("speedups.png"))
+    compared = ((row, fastest_peer(results, row)) for row in results["rows"])
+    speedups = {row["workload"]: (peer[0], peer[1] / row["us"]) for row, peer in compared if peer}
+    plots.speedups(speedups, results["device"], PAGE.with_name("speedups.png"))
     if families := _families():
         plots.sweeps(families, PAGE.with_name("sweeps.png"))
 

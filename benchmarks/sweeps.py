@@ -82,6 +82,22 @@ def cases(less: int = 1) -> dict[str, Call]:
     for size in (64, 256):
         found[f"sparse/eighth, b{size}"] = eighth.sparse(size, requests=64)
     found["sparse/fp16, b64"] = retyped(make.sparse(64), jnp.float16)
+    in_float32 = {
+        f"{family}, {batch}": build(make, lengths)
+        for family, build in families.items()
+        for batch, lengths in (both | {"1x512": [512]}).items()
+    } | {
+        "ssd with a state of 256, 4x2k": make.ssd(_PREFILL, MAMBA_MODELS["Nemotron-H-56B"]),
+        "kda with softplus, 4x2k": make.delta(_PREFILL, "softplus"),
+        "mla with no window, b8": make.mla_decode(8, 1, 32768, DEEPSEEK),
+        "sparse, b64": make.sparse(64),
+        "ssd with backward, 4x2k": make.backward(make.ssd(_PREFILL)),
+        "kda with backward, 4x2k": make.backward(make.delta(_PREFILL)),
+        "gdn with backward, 4x2k": make.backward(make.delta(_PREFILL, "scalar")),
+        "attention with backward, 4x2k": make.backward(make.packed(_PREFILL, 32, 8, 128, None)),
+        "heads of 256 with backward, 4x2k": make.backward(make.packed(_PREFILL, 16, 2, 256, None)),
+    }
+    found |= {f"float32/{name}": retyped(call, jnp.float32) for name, call in in_float32.items()}
     return dict(sorted(found.items(), key=lambda item: item[0].split("/")[0]))
 
 
@@ -132,7 +148,7 @@ def faults(rows: dict[str, Any]) -> Iterator[str]:
     """The cases whose backends disagree, or where `auto` loses to `xla` or by 5% to a kernel."""
     for name, row in rows.items():
         auto, times = row["auto"], row["us"]
-        if not row["error"] <= measure.MAX_ERROR:
+        if not row["error"] <= measure.max_error(name):
             yield f"{name}: a kernel is {row['error']} from xla"
         if auto not in times:
             yield f"{name}: auto takes {auto}, which was not timed"

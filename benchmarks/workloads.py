@@ -1,12 +1,13 @@
 """The benchmark's workloads. `peers/calls.py` gives the peers the same shapes and distributions."""
 
 import jax
+import jax.numpy as jnp
 
 from benchmarks.builders.attention import Attention
 from benchmarks.builders.mla import MLA
 from benchmarks.builders.recurrent import Recurrent
 from benchmarks.builders.training import Training
-from benchmarks.calls import Call
+from benchmarks.calls import Call, retyped
 from benchmarks.lengths import LENGTHS
 
 
@@ -69,4 +70,7 @@ def workloads(make: Builder) -> dict[str, Call]:
         "backward/gdn-8x2k": make.backward(make.delta(even, "scalar")),
         "backward/causal-8x2k": make.backward(make.packed(even, 32, 8, 128, None)),
         "backward/swa513-8x2k": make.backward(make.packed(even, 64, 64, 256, 513)),
+        "float32/attention-8x2k": retyped(make.packed(even, 32, 8, 128, None), jnp.float32),
+        "float32/ssd-8x2k": retyped(make.ssd(even), jnp.float32),
+        "float32/gdn-8x2k": retyped(make.delta(even, "scalar"), jnp.float32),
     }

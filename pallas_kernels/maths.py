@@ -65,7 +65,10 @@ def silu(x: Array) -> Array:
 def softplus(x: Array) -> Array:
     """ln(1 + eˣ) up to 20, and x above."""
     if compiling_mosaic():  # It has no log1p.
-        size, log2 = _instruction("abs.f32", x), functools.partial(_instruction, "lg2.approx.ftz.f32")
+        size, log2 = (
+            _instruction("abs.f32", x),
+            functools.partial(_instruction, "lg2.approx.ftz.f32"),
+        )
     elif in_triton_kernel():  # libdevice's log1p is slow.
         size, log2 = jnp.abs(x), intrinsics.approximate_log2
     else:

@@ -8,7 +8,9 @@ programs, and programs find their request from the batch's table with no table o
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -17,6 +19,8 @@ from pallas_kernels.batch import START, Batch
 from pallas_kernels.device import current_device
 from pallas_kernels.launch import Ref
 from pallas_kernels.tiles import Axis, Index, cdiv, div, divide, iota, span, store, tile_size
+
+_Tiles = TypeVar("_Tiles")
 
 _SEARCH_WIDTH = 256
 _FILL_ELEMENTS = 4096
@@ -39,6 +43,20 @@ def for_each(
         return
     steps = cdiv(jnp.maximum(count - lane, 0), lanes)
     lax.fori_loop(jnp.int32(0), steps, lambda i, _: body(lane + i * lanes), None)
+
+
+def sum_over(term: Callable[[Index], _Tiles], count: int) -> _Tiles:
+    """term(0) + … + term(count − 1), in a loop. A term is a tile, or a pytree of them."""
+    if count == 1:
+        return term(0)
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(lambda: term(0)))
+
+    def add(number: Array, total: _Tiles) -> _Tiles:
+        summed: _Tiles = jax.tree.map(jnp.add, total, term(number))
+        return summed
+
+    total: _Tiles = lax.fori_loop(jnp.int32(0), jnp.int32(count), add, zeros)
+    return total
 
 
 def find_request(batch: Batch, first_item: Callable[[Array, Array], Array], item: Array) -> Array:

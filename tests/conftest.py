@@ -45,10 +45,17 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
         if item.get_closest_marker("mosaic") and (reason := no_mosaic()):
             item.add_marker(pytest.mark.skip(reason=reason))
-        if item.get_closest_marker("compiles") and (reason := offline.obstacle()):
+        reason = item.get_closest_marker("compiles") and offline.obstacle()
+        if reason := reason or (item.get_closest_marker("triton") and compat.triton_failure()):
             if config.getoption("--require-compiler"):
                 raise pytest.UsageError(reason)
             item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture
+def as_if_triton(monkeypatch):
+    """Tracing for a GPU needs no Triton, so tests of it also run where none is installed."""
+    monkeypatch.setattr(compat, "triton_failure", lambda: None)
 
 
 @pytest.fixture(autouse=True)

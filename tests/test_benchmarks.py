@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from benchmarks import floors, report, sweeps, timing, workers
+from benchmarks.peers.quoted import QUOTED
 from benchmarks.progress import Progress
 from benchmarks.workloads import Builder, workloads
 
@@ -26,19 +27,27 @@ def test_busy_time_is_the_union_of_spans_between_the_markers():
 
 
 @pytest.mark.slow
-def test_without_peers_it_compares_with_xla(tmp_path, monkeypatch):
+def test_without_peers_it_times_our_calls_alone(tmp_path, monkeypatch):
     monkeypatch.setenv("PEERS", str(tmp_path))
     path = tmp_path / "results.json"
     names = ["ssd_decode/b8", "4× capacity/conv"]
     subprocess.run([sys.executable, "-m", "benchmarks", *names, "--output", path], check=True)
     results = json.loads(path.read_text())
     (row,), (pair,) = results["rows"], results["scaling"]
-    assert (row["workload"], row["peer"]) == (names[0], "xla")
+    assert (row["workload"], row.get("peer")) == (names[0], None)
     update = [sys.executable, "-m", "benchmarks", "planning", "--update", "--output", path]
     subprocess.run(update, check=True)
     updated = json.loads(path.read_text())
     assert (updated["rows"], updated["scaling"]) == (results["rows"], results["scaling"])
-    assert min(row["us"], row["peer_us"], row["compile_s"], pair["zeroing_us"]) > 0
+    assert min(row["us"], row["compile_s"], pair["zeroing_us"]) > 0
+
+
+def test_a_speed_up_is_against_the_fastest_peer_timed_or_quoted():
+    h100, row = {"device": "NVIDIA H100"}, {"workload": "gdn_prefill/8x2k", "peer": "fla"}
+    assert report.fastest_peer(h100, row | {"peer_us": 1000}) == ("FlashInfer", 295)
+    assert report.fastest_peer(h100, row | {"peer_us": 200}) == ("flash-linear-attention", 200)
+    assert report.fastest_peer({"device": "NVIDIA L4"}, {"workload": "gdn_prefill/8x2k"}) is None
+    assert QUOTED.keys() <= workloads(Builder()).keys()
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs
 from pallas_kernels.batch import Batch
 from pallas_kernels.fp8 import widen
 from pallas_kernels.maths import LOG2_E, dot, exp2
-from pallas_kernels.schedule import fill_rows, for_each
-from pallas_kernels.tiles import Axis, block, cdiv, div, load, span, store
+from pallas_kernels.schedule import fill_rows, for_each, sum_over
+from pallas_kernels.tiles import Axis, Index, block, cdiv, div, load, span, store
 
 # The weighted values, the maximum score and the sum of the weights.
 Softmax: TypeAlias = tuple[Array, Array, Array]
@@ -56,7 +56,10 @@ def attend(
 
         k = [key_tile(part) for part in parts]
         products = [dot(x, y.T) for x, y in zip(q, k, strict=True)]
-        scores = functools.reduce(operator.add, products + sliced_products(keys))
+        if tiling.depth:
+            slices = -(-call.own_dim // tiling.depth)
+            products.append(sum_over(functools.partial(sliced_product, keys), slices))
+        scores = functools.reduce(operator.add, products)
         if bias is not None:
             # Added unscaled, it becomes the product's accumulator, which keeps the scores' layout.
             scores += bias(located.position).astype(jnp.float32) * (1 / gain)
@@ -78,18 +81,10 @@ def attend(
         output = output * shrink[:, None] + dot(weights.astype(dtype), values)
         return output, peak, total * shrink + jnp.sum(weights, axis=1)
 
-    def sliced_products(keys: Axis) -> list[Array]:
-        """The scores over the columns that are in no part, if there are any."""
-        if not tiling.depth:
-            return []
-
-        def add(i: Array, total: Array) -> Array:
-            columns = block(i, tiling.depth, call.own_dim)
-            left, right = load(inputs.q, rows, columns), load(inputs.k, keys, queries.kv_head, columns)
-            return total + dot(widen(left, dtype), widen(right, dtype).T)
-
-        zeros = jnp.zeros((tiling.rows, size), jnp.float32)
-        return [lax.fori_loop(jnp.int32(0), cdiv(call.own_dim, tiling.depth), add, zeros)]
+    def sliced_product(keys: Axis, i: Index) -> Array:
+        columns = block(i, tiling.depth, call.own_dim)
+        left, right = load(inputs.q, rows, columns), load(inputs.k, keys, queries.kv_head, columns)
+        return dot(widen(left, dtype), widen(right, dtype).T)
 
     def value_tile(keys: Axis) -> Array:
         ref, end = inputs.k if inputs.v is None else inputs.v, call.v_first + call.v_dim

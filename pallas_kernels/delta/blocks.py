@@ -10,15 +10,15 @@ import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.delta.inputs import Inputs
 from pallas_kernels.delta.within import Chunk, square_indices
 from pallas_kernels.launch import Ref
 from pallas_kernels.maths import dot
+from pallas_kernels.schedule import sum_over
 from pallas_kernels.tiles import (
     Axis,
     Index,
@@ -97,7 +97,7 @@ class Block(Chunk):
         if value_dim <= width:
             whole = values(0)
             return lambda products: products(whole)
-        return lambda products: _total(lambda i: products(values(i)), pl.cdiv(value_dim, width))
+        return lambda products: sum_over(lambda i: products(values(i)), pl.cdiv(value_dim, width))
 
     def with_states(self, over_values: OverValues, part: Axis) -> OverStates:
         """`over_values`, for products that also take a part of S and of D."""
@@ -117,18 +117,7 @@ class Block(Chunk):
 
     def over_parts(self, gradients: Callable[[Axis], list[Array]]) -> list[Array]:
         """Sums `gradients(part)` over the parts of a key's channels."""
-        return _total(lambda number: gradients(self.part(number)), self.part_count)
-
-
-def _total(terms: Callable[[Index], list[Array]], count: int) -> list[Array]:
-    if count == 1:
-        return terms(0)
-    zeros = [jnp.zeros(x.shape, x.dtype) for x in jax.eval_shape(lambda: terms(0))]
-
-    def add(number: Array, sums: list[Array]) -> list[Array]:
-        return list(map(jnp.add, sums, terms(number)))
-
-    return list(lax.fori_loop(jnp.int32(0), jnp.int32(count), add, zeros))
+        return sum_over(lambda number: gradients(self.part(number)), self.part_count)
 
 
 def column_products(a: Array, b: Array) -> Array:

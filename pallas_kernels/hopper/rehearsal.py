@@ -33,7 +33,9 @@ def rehearse(name: str, call: Callable[..., Any], *arrays: Any) -> None:
             if current_device() == target:
                 jax.jit(call).lower(*shapes).compile()
                 return
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=named)):
+        with jax.sharding.use_abstract_mesh(
+            jax.sharding.AbstractMesh((), (), abstract_device=named)
+        ):
             jax.jit(call).trace(*shapes).lower(lowering_platforms=("cuda",))
 
     try:

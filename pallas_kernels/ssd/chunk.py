@@ -6,6 +6,8 @@ With aₜ = Σ_{s≤t} A·Δₛ over the chunk, and S₀ the state that enters i
     S  = exp(a_last)·S₀ + Σₛ exp(a_last − aₛ)·Δₛ·xₛ Bₛᵀ
 """
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -15,12 +17,20 @@ from pallas_kernels.ssd.inputs import Head, Inputs, StepSize
 from pallas_kernels.tiles import Axis, cdiv, iota, load, load_f32, span, staged, store
 
 
+class Slice(NamedTuple):
+    """Where a tile's columns lie in a state that is scanned in slices. Their outputs add up."""
+
+    is_first: Array
+    is_last: Array
+
+
 def scan(
     inputs: Inputs,
     y: Ref | None,
     state: Array,
     rows: tuple[Array, Array],
     tile: tuple[Array, Axis, Axis],
+    place: Slice | None = None,
     *,
     step_size: StepSize,
     chunk: int,
@@ -38,6 +48,13 @@ def scan(
 
     def load_dt(i: Array) -> Array:
         return load(inputs.dt, span(first + i * chunk, chunk, end), head)
+
+    def finish(output: Array, x: Array, tokens: Axis) -> Array:
+        if params.D is not None:
+            output += params.D * x.astype(jnp.float32)
+        if inputs.z is not None:
+            output *= silu(load_f32(inputs.z, tokens, head, dims))
+        return output
 
     def advance(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         state, whole, dt = carry
@@ -58,10 +75,11 @@ def scan(
             scores = jnp.where(step[:, None] <= step[None, :], dot(b, c.T) * decay, 0)
             output = dot(state.astype(dtype), c.T) * exp2(a)[None, :]
             output = (output + dot(x.T, scores.astype(dtype))).T
-            if params.D is not None:
-                output += params.D * x.astype(jnp.float32)
-            if inputs.z is not None:
-                output *= silu(load_f32(inputs.z, tokens, head, dims))
+            if place is None:
+                output = finish(output, x, tokens)
+            else:
+                output += load_f32(y, tokens, head, dims, where=~place.is_first)
+                output = jnp.where(place.is_last, finish(output, x, tokens), output)
             store(y, tokens, head, dims, value=output)
 
         added = outer_sum(staged(x, tokens) if y is None else x, exp2(last - a) * delta, b)

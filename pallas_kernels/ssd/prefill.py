@@ -7,6 +7,7 @@ finds each segment's effect on the state, from which the fused kernel gets each 
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -28,8 +29,8 @@ from pallas_kernels.schedule import (
     find_tile,
     for_each,
 )
-from pallas_kernels.ssd.chunk import scan
-from pallas_kernels.ssd.inputs import Inputs, StepSize
+from pallas_kernels.ssd.chunk import Slice, scan
+from pallas_kernels.ssd.inputs import MAX_STATE, Inputs, StepSize
 from pallas_kernels.tiles import (
     Axis,
     block,
@@ -53,6 +54,7 @@ class Config:
     dims: int  # Rows of the state in one tile.
     warps: int
     stages: int
+    columns: int = MAX_STATE  # Of the state in one tile. A program scans a wider one in slices.
 
 
 class Effects(NamedTuple):
@@ -66,9 +68,8 @@ def choose_config(inputs: Inputs) -> Config:
     """The state tile lives in registers, so a wider state takes fewer tokens or rows."""
     width = tile_size(inputs.B.shape[-1])
     if inputs.x.dtype == jnp.float32:  # The operands' three parts leave no room to prefetch.
-        if width <= 128 and current_device().shared_bytes > _ROOMY_BYTES:
-            return Config(chunk=64, dims=64, warps=4, stages=1)
-        return Config(chunk=32 if width <= 256 else 16, dims=32 if width <= 128 else 16, warps=4, stages=1)
+        size = 64 if current_device().shared_bytes > _ROOMY_BYTES else 32
+        return Config(chunk=size, dims=size, warps=4, stages=1, columns=128)
     if width <= 128:
         return Config(chunk=64, dims=64, warps=4, stages=2)
     if width == 256:
@@ -86,8 +87,8 @@ def prefill(
     config = choose_config(inputs)
     tokens, heads, dim = inputs.x.shape
     state_size = pool.shape[-1]
-    height, width = tile_size(dim, 16, config.dims), tile_size(state_size, 16)
-    blocks = pl.cdiv(dim, height)
+    height, width = tile_size(dim, 16, config.dims), tile_size(state_size, 16, config.columns)
+    blocks, slices = pl.cdiv(dim, height), pl.cdiv(state_size, width)
     tiles = heads * blocks
     run_chunks = functools.partial(scan, step_size=rule, chunk=config.chunk)
 
@@ -113,34 +114,47 @@ def prefill(
         """A cut request has ⌈L / segment⌉ ≤ 2·⌊L / segment⌋ entries, so these never overlap."""
         return 2 * div(start, segment)
 
-    def state_tile(number: Array) -> tuple[Array, Axis, Axis]:
+    def state_rows(number: Array) -> tuple[Array, Axis]:
         head, part = divide(number, blocks)
-        return head, block(part, height, dim), block(0, width, state_size)
+        return head, block(part, height, dim)
+
+    def for_each_slice(wanted: Array, body: Callable[[Axis, Slice | None], None]) -> None:
+        """If `wanted`, calls `body` on each slice of the state's columns in turn."""
+
+        def run(i: Array) -> None:
+            body(block(i, width, state_size), Slice(is_first=i == 0, is_last=i == slices - 1))
+
+        if slices == 1:
+            pl.when(wanted)(lambda: body(block(0, width, state_size), None))
+        else:
+            for_each(0, 1, jnp.where(wanted, slices, 0), run)
 
     def summarise(
         program: Array, inputs: Inputs, batch: Batch, pool: Ref, effects: Effects
     ) -> None:
         entry, number = divide(program, tiles)
-        tile, segment = state_tile(number), segment_length(batch)
+        segment = segment_length(batch)
         request = find_request(batch, lambda _, start: first_entry(start, segment), entry)
         start, end = batch.rows(request)
         slots = batch.slots(request)
         k = entry - first_entry(start, segment)
         stop = start + k * segment
 
-        @pl.when(slots.live & is_cut(end - start, segment) & (stop < end))
-        def _() -> None:
+        def find_effect(columns: Axis, _: Slice | None) -> None:
+            tile = *state_rows(number), columns
             state = load_f32(pool, slots.source, *tile, where=slots.resumes & (k == 0))
             rows = (jnp.maximum(stop - segment, start), stop)
             state, decay = run_chunks(inputs, None, state, rows, tile)
             store(effects.state, entry, *tile, value=state)
             store(effects.decay, entry, number, value=decay)
 
+        for_each_slice(slots.live & is_cut(end - start, segment) & (stop < end), find_effect)
+
     def fused(
         program: Array, inputs: Inputs, batch: Batch, effects: Effects | None, y: Ref, pool: Ref
     ) -> None:
         lane, number = divide(program, tiles)
-        tile = head, dims, _ = state_tile(number)
+        head, dims = state_rows(number)
         segment = segment_length(batch) if cuts else jnp.int32(tokens)
         items = count_tiles(batch, segment) if cuts else batch.count
 
@@ -153,8 +167,8 @@ def prefill(
             first = jnp.where(whole & (k > 0), end, start + k * segment)
             stop = jnp.where(whole, end, jnp.minimum(first + segment, end))
 
-            @pl.when(slots.live & (first < end))
-            def _() -> None:
+            def scan_slice(columns: Axis, place: Slice | None) -> None:
+                tile = head, dims, columns
                 # A cut request's last segment may overwrite the slot before its first has read it.
                 state = load_f32(pool, slots.source, *tile, where=slots.resumes & whole)
                 if effects is not None:
@@ -167,10 +181,11 @@ def prefill(
                     state = lax.fori_loop(base, jnp.where(whole, base, base + k + 1), follow, state)
 
                 def advance(state: Array, rows: tuple[Array, Array]) -> Array:
-                    return run_chunks(inputs, y, state, rows, tile)[0]
+                    return run_chunks(inputs, y, state, rows, tile, place)[0]
 
                 scan_and_store(advance, state, (first, stop), batch, request, pool, tile)
 
+            for_each_slice(slots.live & (first < end), scan_slice)
             fill_rows(y, first, jnp.where(slots.live, first, stop), head, dims)
 
         for_each(lane, lanes, items, run)

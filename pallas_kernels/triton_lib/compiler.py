@@ -107,7 +107,9 @@ def _compile(kernel: Kernel) -> bytes:
     module: Any = jax.jit(call).trace(*operands).lower(lowering_platforms=("cuda",)).compiler_ir()
     operations = module.body.operations[0].body.blocks[0].operations
     (launch,) = (x.attributes for x in operations if "call_target_name" in x.attributes)
-    found = launch["backend_config"] if _is_before_0_4() else launch["mhlo.backend_config"]["opaque"]
+    found = (
+        launch["backend_config"] if _is_before_0_4() else launch["mhlo.backend_config"]["opaque"]
+    )
     return bytes(found.value_bytes)
 
 

@@ -18,7 +18,7 @@ from pallas_kernels.triton_lib.intrinsics import PREFIX
 from pallas_kernels.triton_lib.source import Source, Untranslatable, Value, type_name
 
 # Every generated file starts with this.
-PRELUDE = '''\
+PRELUDE = """\
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
@@ -32,7 +32,7 @@ def maximum(a, b):
 @triton.jit
 def minimum(a, b):
     return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL).to(a.dtype)
-'''
+"""
 
 _FLOAT32, _INT32, _INT64 = map(np.dtype, (np.float32, np.int32, np.int64))
 _LEAST_DOT_SIZE = 16
@@ -210,7 +210,10 @@ def _dot(step: Step, a: Value, b: Value) -> Value:
     A float32 operand is split into three bfloat16 parts, which hold all its 24 bits. Of their nine
     products, the six that reach float32's precision are taken.
     """
-    (left, right), (contracted, batched) = map(step.shape_of, (0, 1)), step.params["dimension_numbers"]
+    (left, right), (contracted, batched) = (
+        map(step.shape_of, (0, 1)),
+        step.params["dimension_numbers"],
+    )
     if len(left) != 2 or len(right) != 2 or contracted != ((1,), (0,)) or any(batched):
         raise Untranslatable(f"it takes [m, k] by [k, n], got {list(left)} by {list(right)}")
     if min(*left, *right) < _LEAST_DOT_SIZE:

@@ -82,7 +82,10 @@ class _Writer:
         if len(branches) != 2:
             raise Untranslatable(f"it takes two branches, got {len(branches)}")
         results = [self._variable(x.aval) for x in equation.outvars]
-        for head, branch in ((f"if {index.as_tensor()} != 0:", branches[1]), ("else:", branches[0])):
+        for head, branch in (
+            (f"if {index.as_tensor()} != 0:", branches[1]),
+            ("else:", branches[0]),
+        ):
             if results or branch.eqns or head != "else:":
                 with self.source.block(head):
                     self._update(results, self.run(_closed(branch), operands))
@@ -191,7 +194,9 @@ def _check_tile(aval: Any) -> None:
     if any(size < 1 or size & (size - 1) for size in aval.shape):
         raise Untranslatable(f"a tile's sizes must be powers of two, got {list(aval.shape)}")
     if math.prod(aval.shape) > _MOST_ELEMENTS:
-        raise Untranslatable(f"a tile has at most {_MOST_ELEMENTS} elements, got {list(aval.shape)}")
+        raise Untranslatable(
+            f"a tile has at most {_MOST_ELEMENTS} elements, got {list(aval.shape)}"
+        )
 
 
 def _carried(body: Any, count: int) -> list[tuple[Any, Any]]:

@@ -36,8 +36,7 @@ class Layout:
         (tokens, heads, dim), (_, groups, size) = inputs.x.shape, inputs.B.shape
         wide, widest = size > 256, _WIDEST
         if inputs.x.dtype == jnp.float32:  # The operands' three parts leave no room to prefetch.
-            is_small = size <= 128 and current_device().shared_bytes > _ROOMY_BYTES
-            chunk, rows = (64, 32) if is_small else (16 if wide else 32, 16)
+            chunk, rows = (64, 32) if current_device().shared_bytes > _ROOMY_BYTES else (32, 16)
             widest, stages = 64, 1
         elif current_device().shared_bytes > _ROOMY_BYTES:
             chunk, rows, stages = 64, 32 if wide else 64, 3
@@ -59,7 +58,7 @@ class Layout:
     def slices(self) -> int:
         return -(-self.state_size // self.width)
 
-    def columns(self, number: Array) -> Axis:
+    def columns(self, number: Index) -> Axis:
         """Those of one slice."""
         return block(number, self.width, self.state_size)
 

@@ -8,18 +8,21 @@ With L[s, t] = exp(aₜ − aₛ) for s ≤ t:
 A program takes one chunk through all the heads of a group, so that sum stays in its registers.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from pallas_kernels.batch import Batch
 from pallas_kernels.launch import Ref, launch
 from pallas_kernels.maths import dot, exp2
-from pallas_kernels.schedule import fill_rows, for_each
+from pallas_kernels.schedule import fill_rows, for_each, sum_over
 from pallas_kernels.ssd.backward.layout import Layout, Steps, Within
 from pallas_kernels.ssd.inputs import Head, Inputs
-from pallas_kernels.tiles import block, divide, iota, load, span, store, tile_size
+from pallas_kernels.tiles import Axis, block, divide, iota, load, span, store, tile_size
 
 
 def pull(
@@ -42,20 +45,21 @@ def pull(
         chunk, group = divide(program, groups)
         first, end = steps.first[chunk], steps.end[chunk]
         tokens, step = span(first, layout.chunk, end), iota(layout.chunk)
-        columns = block(0, tile_size(layout.state_size, 16), layout.state_size)
         ordered = step[:, None] <= step[None, :]
 
         @pl.when(first < end)
         def _() -> None:
-            b, c = (load(ref, tokens, group, columns) for ref in (inputs.B, inputs.C))
-            scores = jnp.where(ordered, dot(b, c.T), 0)
+            times_b = _products(
+                layout, lambda columns: load(inputs.B, tokens, group, columns), dtype
+            )
+            scores = times_b(lambda columns: load(inputs.C, tokens, group, columns))
+            scores = jnp.where(ordered, scores, 0)
             earlier = jnp.where(ordered, 0.0, 1.0).astype(dtype)
 
             def add_tile(i: Array, total: Array) -> Array:
                 head, part, dims = layout.tile(group, i)
                 a, delta, until = steps.of_head(chunk, head, layout.steps)
                 x, dy = (load(ref, tokens, head, dims) for ref in (inputs.x, d_output))
-                d_state = load(d_leaving, chunk, head, dims, columns)
                 skip = Head.load(inputs, head, dims).D
 
                 decay = exp2(jnp.where(ordered, a[None, :] - a[:, None], 0))
@@ -63,7 +67,8 @@ def pull(
                 total += pairs
                 mixed, flow = ((scores * factor).astype(dtype) for factor in (decay, pairs))
 
-                from_state = dot(b, d_state.T) * until[:, None]
+                from_state = times_b(lambda columns: load(d_leaving, chunk, head, dims, columns))
+                from_state *= until[:, None]
                 leaving = jnp.sum(from_state * x, axis=1)
                 d_weighted = from_state + dot(mixed, dy)  # The cotangent of Δₛ·xₛ.
                 d_delta = jnp.sum(d_weighted * x, axis=1)
@@ -118,3 +123,19 @@ def pull(
         stages=min(layout.stages, 2),  # With more, a core would hold one program, not two.
     )
     return results["d_x"], results["d_scores"], results["shares"]
+
+
+def _products(
+    layout: Layout, left: Callable[[Axis], Array], dtype: DTypeLike
+) -> Callable[[Callable[[Axis], Array]], Array]:
+    """right → left·rightᵀ, where each side is a function that loads some of the state's columns.
+
+    A 16-bit `left` is loaded once. A float32 one does not fit in registers, and comes in slices.
+    """
+    if dtype != jnp.float32:
+        columns = block(0, tile_size(layout.state_size, 16), layout.state_size)
+        held = left(columns)
+        return lambda right: dot(held, right(columns).T)
+    return lambda right: sum_over(
+        lambda i: dot(left(layout.columns(i)), right(layout.columns(i)).T), layout.slices
+    )
