@@ -37,7 +37,7 @@ def choose_configs(inputs: Inputs, batch: Batch, rule: Rule) -> tuple[Config, Bl
     """Longer blocks would save fewer states, but their tiles would not fit in registers."""
     scan, roomy = choose_config(inputs, batch, rule), current_device().shared_bytes >= _ROOMY_BYTES
     if inputs.v.dtype == jnp.float32:
-        return scan, BlockConfig(tokens=16, channels=32, values=32, warps=1)
+        return scan, BlockConfig(tokens=16, channels=32, values=32, warps=1 + inputs.per_channel)
     # These scans also stage the states that they save, which takes registers and shared memory.
     if inputs.k.shape[-1] > 128:
         scan = dataclasses.replace(scan, rows=32, warps=4, stages=scan.stages if roomy else 1)

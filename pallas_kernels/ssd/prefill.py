@@ -69,7 +69,7 @@ def choose_config(inputs: Inputs) -> Config:
     width = tile_size(inputs.B.shape[-1])
     if inputs.x.dtype == jnp.float32:  # The operands' three parts leave no room to prefetch.
         size = 64 if current_device().shared_bytes > _ROOMY_BYTES else 32
-        return Config(chunk=size, dims=size, warps=4, stages=1, columns=128)
+        return Config(chunk=size, dims=size, warps=4, stages=1, columns=64)
     if width <= 128:
         return Config(chunk=64, dims=64, warps=4, stages=2)
     if width == 256:

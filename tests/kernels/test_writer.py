@@ -36,7 +36,7 @@ AWKWARD = {
         7.25,
         -40,
         60,
-        1e-3,
+        2**-10,
         300,
         -9e3,
     ],
@@ -221,14 +221,15 @@ def test_every_rule_compiles():
 @pytest.mark.parametrize("case", CASES)
 def test_a_primitive_gives_what_the_interpreter_does(case):
     fn, dtype = CASES[case]
-    got, expected = (
-        run(lambda *x: on_tiles(fn, *x), *pairs(dtype))
-        for run in (lambda f, *x: jax.device_get(jax.jit(f)(*x)), interpreted)
-    )
+    a, b = pairs(dtype)
+    got = jax.device_get(jax.jit(lambda *x: on_tiles(fn, *x))(a, b))
+    if fn is special:  # JAX's own 16-bit exp2 rounds the exponent, and is 10% off.
+        a, b = a.astype(F32), b.astype(F32)
+    expected = interpreted(lambda *x: on_tiles(fn, *x), a, b)
     for n, (x, y) in enumerate(zip(got, expected, strict=True)):
         if fn in (special, with_intrinsics):  # XLA's exp2 is good to 4e-6 at 60.
-            close = {"rtol": 5e-6 if dtype == F32 else 2**-7, "atol": 1e-30}
-            np.testing.assert_allclose(x.astype(F32), y.astype(F32), **close, err_msg=str(n))
+            close = {"rtol": 5e-6 if dtype == F32 else 2**-7, "atol": 2**-100}
+            np.testing.assert_allclose(x.astype(F32), y.astype(dtype).astype(F32), **close, err_msg=str(n))
         else:
             np.testing.assert_array_equal(x.astype(np.float64), y.astype(np.float64), str(n))
 

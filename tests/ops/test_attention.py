@@ -95,6 +95,7 @@ def test_dense_gradients_match_the_reference(backend):
         pytest.param(2, 1, 256, 256, BF16, True, None, marks=slow),
         pytest.param(1, 1, 512, 512, BF16, True, None, marks=slow),
         pytest.param(2, 1, 128, 128, F32, True, 100, marks=slow),
+        pytest.param(2, 1, 200, 256, F32, True, None, marks=slow),
     ],
 )
 def test_packed(backend, heads, kv_heads, qk_dim, v_dim, dtype, causal, window):

@@ -78,7 +78,7 @@ POOL_OPS = pytest.mark.parametrize(
         (3, 80, 1, 24, F32, F32),
         pytest.param(2, 5, 2, 3, F16, F16, marks=pytest.mark.slow),
         pytest.param(2, 64, 1, 256, BF16, BF16, marks=pytest.mark.slow),
-        pytest.param(2, 128, 1, 128, F32, F32, marks=pytest.mark.slow),
+        pytest.param(2, 128, 1, 200, F32, F32, marks=pytest.mark.slow),
         pytest.param(2, 32, 1, 512, BF16, F32, marks=pytest.mark.slow),
         pytest.param(2, 96, 2, 64, F16, F32, marks=pytest.mark.slow),
     ],
@@ -137,8 +137,9 @@ def test_long_requests_are_cut_into_segments(lengths, checkpoints):
     rng = np.random.default_rng(3)
     capacity = rj.Capacity(tokens=2600, requests=4, slots=5, checkpoints=bool(checkpoints))
     requests = Requests(lengths, (7, 7, 0), (2, 4, 3), (2, 0, 3), capacity, checkpoints)
-    tokens, params = operands(rng, sum(lengths), heads=2, groups=1)
-    pool = normal(rng, 5, 2, 16, 16)
+    state = 72 if checkpoints else 16  # The wider is scanned in two slices.
+    tokens, params = operands(rng, sum(lengths), heads=2, groups=1, state=state)
+    pool = normal(rng, 5, 2, 16, state)
     arguments = {n: np.resize(x, (2600, *x.shape[1:])) for n, x in tokens.items()} | params
     traced = jax.jit(jitted(rj.ssd_prefill, backend="pallas")).trace(
         **arguments, pool=pool, plan=requests.plan()

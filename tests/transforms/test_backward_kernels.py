@@ -30,12 +30,13 @@ def check(op, arrays, dtype):
 
 
 @pytest.mark.slow
-def test_ssd_with_several_tiles_and_slices_and_clamped_steps():
+@pytest.mark.parametrize("dtype", [F16, F32])
+def test_ssd_with_several_tiles_and_slices_and_clamped_steps(dtype):
     rng = np.random.default_rng(0)
-    tokens, params = test_ssd.operands(rng, 1, 70, heads=2, dim=80, groups=1, state=136, dtype=F16)
+    tokens, params = test_ssd.operands(rng, 1, 70, heads=2, dim=80, groups=1, state=136, dtype=dtype)
     del tokens["z"]
     op = functools.partial(rj.ssd, dt_softplus=True, dt_limit=(0.05, 0.3))
-    check(op, tokens | params | {"D": normal(rng, 2, 80)}, F16)
+    check(op, tokens | params | {"D": normal(rng, 2, 80)}, dtype)
 
 
 def test_ssd_with_a_state_that_grows():

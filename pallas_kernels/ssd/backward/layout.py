@@ -36,7 +36,7 @@ class Layout:
         (tokens, heads, dim), (_, groups, size) = inputs.x.shape, inputs.B.shape
         wide, widest = size > 256, _WIDEST
         if inputs.x.dtype == jnp.float32:  # The operands' three parts leave no room to prefetch.
-            chunk, rows = (64, 32) if current_device().shared_bytes > _ROOMY_BYTES else (32, 16)
+            chunk, rows = (64, 64) if current_device().shared_bytes > _ROOMY_BYTES else (32, 16)
             widest, stages = 64, 1
         elif current_device().shared_bytes > _ROOMY_BYTES:
             chunk, rows, stages = 64, 32 if wide else 64, 3
