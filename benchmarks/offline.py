@@ -152,6 +152,7 @@ def devices(target: Target, count: int = 1) -> Any:
         dnn_version_info {{ major: 9 minor: 12 }}
         gpu_device_info {{
           cuda_compute_capability {{ major: {target.major} minor: {target.minor} {features} }}
+          driver_version: "13.0.0" runtime_version: "13.0.0"
           core_count: {target.cores} fpus_per_core: 128 clock_rate_ghz: 1.98
           threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
           block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +65,7 @@ def silu(x: Array) -> Array:
 
 def softplus(x: Array) -> Array:
     """ln(1 + eˣ) up to 20, and x above."""
+    log2: Callable[[Array], Array]
     if compiling_mosaic():  # It has no log1p.
         size, log2 = (
             _instruction("abs.f32", x),

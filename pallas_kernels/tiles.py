@@ -93,7 +93,7 @@ def load_each(ref: Ref, *index: Array, where: Array) -> Array:
 
 
 def staged(tile: Array, rows: Axis) -> Array:
-    """A tile that was loaded from these rows, unchanged, for a loop that transposes it in registers.
+    """A tile loaded from these rows, unchanged, for a loop that transposes it in registers.
 
     Triton would prefetch such a tile into registers too, and spill. With a select between the load
     and the transposition, it prefetches into shared memory.

@@ -124,6 +124,7 @@ def test_the_sweeps_table(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("as_if_triton")
 def test_a_sweep_times_each_backend_and_records_the_choice(tmp_path, monkeypatch):
     path = tmp_path / "sweeps.json"
     monkeypatch.setattr(sweeps, "_MARGIN", float("inf"))  # The interpreter's times mean nothing.

@@ -115,7 +115,8 @@ class Scan:
 
         def step(turn: Array, carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
             state, (decay, *factors) = carry
-            (number, rows), following = locate(turn), fetch(turn + 1)
+            number, rows = locate(turn)
+            following = [] if inputs.per_channel else fetch(turn + 1)
             if inputs.per_channel:
                 q, k, k_last = (Keys(load(ref, head, rows, columns)) for ref in prepared.decayed)
             else:
@@ -123,7 +124,10 @@ class Scan:
                 raw_q, raw_k = (load(ref, rows, key_head, columns) for ref in (inputs.q, inputs.k))
                 q, k, k_last = map(Keys, (raw_q, raw_k, raw_k), factors)
             solve, scores = (load(x, head, rows, square) for x in (prepared.solve, prepared.scores))
-            return advance(Step(number, rows, q, k, k_last, solve, scores, decay), state), following
+            state = advance(Step(number, rows, q, k, k_last, solve, scores, decay), state)
+            # A vector of decays is fetched into the registers that the last one has just left. If
+            # it came earlier, ptxas would wait for it in this turn, to move it there.
+            return state, following or fetch(turn + 1)
 
         state, _ = lax.fori_loop(first, stop, step, (state, fetch(first)))
         return state

@@ -165,9 +165,8 @@ def _relative(
     y = tl.load(x + first[:, None] + features[None, :], mask=real[None, :], other=0.0)
     if S.projects:
         table = rel_proj + features[:, None] * S.rel_dim + columns[None, :]
-        y = tl.dot(
-            y, tl.load(table, mask=real[:, None] & inside, other=0.0), input_precision="bf16x6"
-        )
+        weights = tl.load(table, mask=real[:, None] & inside, other=0.0)
+        y = tl.dot(y, weights, input_precision="bf16x6" if y.dtype == tl.float32 else "ieee")
     out = rel + row.to(tl.int64)[:, None] * S.rel_dim + columns[None, :]
     _store_scaled(
         out, y, (row < S.tokens * S.heads)[:, None] & inside, log_scaling + token, S.scaled

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -41,19 +41,25 @@ def call(
     Returns:
         The updated arrays, and the allocated ones.
     """
+    pointers: list[Any] = [*inputs, *updated, *allocated]
     kernel = Kernel(
         name=name,
         code=code,
         origin=origin or origin_of(code.fn),
-        dtypes=tuple(np.dtype(x.dtype) for x in (*inputs, *updated, *allocated)),
+        dtypes=tuple(np.dtype(x.dtype) for x in pointers),
         constants=tuple((constants or {}).items()),
         programs=programs,
         warps=warps,
         stages=stages,
         device=current_device(),
     )
-    types = tuple((tuple(x.shape), np.dtype(x.dtype)) for x in (*allocated, *updated))
-    results = TRITON_CALL.bind(*inputs, *updated, kernel=kernel, types=types, updated=len(updated))
+    outputs: list[Any] = [*allocated, *updated]
+    types = tuple((tuple(x.shape), np.dtype(x.dtype)) for x in outputs)
+    launch = functools.partial(TRITON_CALL.bind, kernel=kernel, types=types, updated=len(updated))
+    if updated:  # In a scan XLA would hand the kernel slices of the stacks, and forget which alias.
+        results = lax.optimization_barrier(launch(*inputs, *lax.optimization_barrier(updated)))
+    else:
+        results = launch(*inputs)
     return list(results[len(allocated) :]), list(results[: len(allocated)])
 
 

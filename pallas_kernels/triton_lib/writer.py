@@ -165,7 +165,7 @@ def _name(equation: core.JaxprEqn) -> str:
 
 
 def _origin(equation: core.JaxprEqn) -> str | None:
-    """The file, with its folder, and the line that an equation was traced from, if not JAX's own."""
+    """The folder, file and line that an equation was traced from, unless they are JAX's own."""
     summary = source_info_util.summarize(equation.source_info)
     found = re.search(r"(?:[^/\\]+[/\\])?[^/\\]+?:\d+(?=(?::\d+)? \()", summary)
     return found[0] if found else None

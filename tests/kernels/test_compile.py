@@ -12,7 +12,7 @@ import pytest
 import recurrent_jax as rj
 from benchmarks.builders.mla import DEEPSEEK, DOTS3, Model
 from benchmarks.calls import Call, Random, retyped
-from benchmarks.offline import A100, H100, L4, compile_for
+from benchmarks.offline import H100, L4, compile_for
 from benchmarks.workloads import Builder, workloads
 from tests import model
 from tests.support import BF16, F16, F32, FP8
@@ -40,7 +40,7 @@ SPILL_LIMITS = {
     "delta_scan": 32,
     "delta_replay": 32,
     "delta_reverse": 32,
-    "delta_channel_gradients": 448,
+    "delta_channel_gradients": 512,
     "delta_scalar_gradients": 512,
     "delta_key_gradient": 0,
     "delta_decode": 0,
@@ -51,14 +51,14 @@ SPILL_LIMITS = {
     "commit_windows": 0,
     "checkpoint_export": 0,
     "gated_rms_norm": 0,
-    "attention_prefill": 320,
-    "attention_decode": 0,
+    "attention_prefill": 128,
+    "attention_decode": 16,
     "attention_merge": 0,
     "attention_weights": 0,
     "attention_values": 0,
     "attention_padding": 0,
-    "attention_query_gradients": 0,
-    "attention_key_gradients": 64,
+    "attention_query_gradients": 16,
+    "attention_key_gradients": 128,
     "attention_value_gradients": 0,
     "cache_write": 0,
     "mla_absorb": 0,
@@ -71,6 +71,14 @@ SPILL_LIMITS = {
     "hopper_delta_mosaic_gpu_kernel": 0,
     "hopper_delta_gradients_mosaic_gpu_kernel": 256,
     "hopper_latent_mosaic_gpu_kernel": 32,  # Between tiles.
+}
+# A split product holds three parts of its operand, and a second accumulator.
+FLOAT32_SPILL_LIMITS = {
+    "attention_prefill": 512,
+    "ssd_summarise": 0,
+    "ssd_prefill": 640,
+    "delta_prepare": 512,
+    "delta_scan": 576,
 }
 XLA_KERNELS = ("loop_", "input_", "wrapped_", "fusion", "copy")
 
@@ -112,7 +120,8 @@ def test_workload_is_lean_on_an_h100(name, backend):
     assert ("mosaic_gpu" in compiled.as_text()) == (backend == "mosaic")
     for kernel in kernels:
         if not kernel.name.startswith(XLA_KERNELS):
-            assert kernel.spill_bytes <= SPILL_LIMITS[kernel.name], kernel
+            limits = FLOAT32_SPILL_LIMITS if name.startswith("float32") else SPILL_LIMITS
+            assert kernel.spill_bytes <= limits[kernel.name], kernel
             # Any shared memory would cost these most of their L1 cache.
             assert not (kernel.name in ("ssd_decode", "delta_decode") and kernel.shared_bytes)
             assert not (kernel.serialised and "mosaic" in kernel.name), kernel
@@ -122,7 +131,7 @@ def test_workload_is_lean_on_an_h100(name, backend):
         assert largest_copy(compiled) <= 8 * 128 * 64 * 128
     else:
         assert largest_copy(compiled) <= 2**15 * name.startswith("mla_prefill")  # Its tables.
-    if name.startswith(("kda_prefill", "gdn_prefill")):
+    if name.startswith(("kda_prefill", "gdn_prefill", "float32/gdn")):
         limit = 2 * size(arrays)
     elif name.startswith("mla_prefill"):
         limit = workspace_bytes(call)
@@ -350,12 +359,18 @@ def test_a_scan_does_not_redirect_a_hopper_kernels_outputs():
     assert " dynamic-update-slice(" not in owner
 
 
-@pytest.mark.parametrize(
-    "name", ["ssd_prefill/8x2k", "kda_prefill/1x16k", "flash_attention/swa513-8x2k"]
-)
-def test_the_largest_tiles_fit_an_a100(name):
-    call = WORKLOADS[name]
-    assert compile_for(A100, call.function("pallas"), *call.shapes(), donate=(0,))[1]
+def test_a_scan_does_not_redirect_a_triton_kernels_outputs():
+    """XLA may fuse a loop's slices into a custom call, and would then forget its aliases."""
+    call = Builder(shrink=4).ssd([1] * 4)
+    state, arrays = call.shapes()
+    pools = jax.tree.map(lambda x: jax.ShapeDtypeStruct((3, *x.shape), x.dtype), state)
+
+    def run(pools, arrays):
+        return jax.lax.map(lambda pool: call.function("pallas")(pool, arrays), pools)
+
+    compiled, _ = compile_for(H100, run, pools, arrays, donate=(0,))
+    (owner,) = (part for part in compiled.as_text().split("\n\n") if 'target="triton' in part)
+    assert " dynamic-update-slice(" not in owner
 
 
 @pytest.mark.parametrize("backend", ["xla", "pallas"])

@@ -229,7 +229,9 @@ def test_a_primitive_gives_what_the_interpreter_does(case):
     for n, (x, y) in enumerate(zip(got, expected, strict=True)):
         if fn in (special, with_intrinsics):  # XLA's exp2 is good to 4e-6 at 60.
             close = {"rtol": 5e-6 if dtype == F32 else 2**-7, "atol": 2**-100}
-            np.testing.assert_allclose(x.astype(F32), y.astype(dtype).astype(F32), **close, err_msg=str(n))
+            np.testing.assert_allclose(
+                x.astype(F32), y.astype(dtype).astype(F32), **close, err_msg=str(n)
+            )
         else:
             np.testing.assert_array_equal(x.astype(np.float64), y.astype(np.float64), str(n))
 

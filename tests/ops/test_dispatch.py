@@ -1,3 +1,4 @@
+import dataclasses
 import subprocess
 import sys
 import warnings
@@ -8,18 +9,22 @@ import pytest
 
 import recurrent_jax as rj
 from benchmarks.builders.mla import DEEPSEEK
-from benchmarks.offline import A100, H100, Target, tracing_for
+from benchmarks.offline import A100, H100, Target, tracing_for, triton_kernels
 from benchmarks.workloads import Builder
 from pallas_kernels import compat
-from recurrent_jax.ops import dispatch
+from pallas_kernels.device import current_device
+from recurrent_jax.ops import fallback
 from tests.ops.test_bad_input import FP8_CACHES, VALID, ones
 
-pytestmark = pytest.mark.usefixtures("cpu")
+TRITON_FAILURE = compat.triton_failure.__wrapped__  # Neither cached nor patched.
+
+pytestmark = pytest.mark.usefixtures("cpu", "as_if_triton")
 
 
 @pytest.fixture
 def cpu(monkeypatch):
-    monkeypatch.setattr(dispatch, "_warned", set())
+    monkeypatch.setattr(fallback, "_warned", set())
+    monkeypatch.setattr(fallback, "_broken", set())
     with jax.default_device(jax.devices("cpu")[0]):
         yield
 
@@ -62,7 +67,7 @@ def test_an_unsupported_call_raises_if_named_and_else_warns_once(target, op, cha
     with tracing_for(target):
         with pytest.raises(NotImplementedError, match=reason):
             chosen(op, **change, backend="pallas")
-        with pytest.warns(rj.FallbackWarning, match=reason) as caught:
+        with pytest.warns(rj.FallbackWarning, match=f'{reason}.*pass backend="xla"') as caught:
             assert chosen(op, **change) == "xla"
         assert caught.pop(rj.FallbackWarning).filename == __file__
         with warnings.catch_warnings(action="error"):
@@ -123,35 +128,99 @@ def test_mosaics_interpreter_refuses_to_deadlock_on_too_few_threads(monkeypatch)
 
 
 @pytest.fixture
-def no_pallas_triton(monkeypatch):
-    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
-    monkeypatch.setattr(compat, "import_failure", compat.import_failure.__wrapped__)
-    monkeypatch.setattr(jax.experimental.pallas, "triton", None, raising=False)
+def no_triton(as_if_triton, monkeypatch):
+    for module in ("jax_triton", "triton"):
+        monkeypatch.setitem(sys.modules, module, None)
+    monkeypatch.setattr(compat, "triton_failure", TRITON_FAILURE)
 
 
-@pytest.mark.usefixtures("no_pallas_triton")
-@pytest.mark.parametrize("op", VALID)
-def test_every_op_outlives_pallas_triton(op):
-    with tracing_for(H100), warnings.catch_warnings(record=True, action="always") as caught:
-        backend = chosen(op)
-    assert backend in ("xla", "triton")
-    assert (backend == "xla") == any("cannot be imported" in str(w.message) for w in caught)
+@pytest.mark.usefixtures("no_triton")
+def test_a_gpu_without_jax_triton_is_told_once_what_to_install():
+    install = "jax-triton cannot be imported.*`cuda` extra"
+    with tracing_for(H100):
+        with pytest.warns(rj.FallbackWarning, match=install) as caught:
+            assert {chosen(op) for op in VALID} == {"xla"}
+        assert [w.category for w in caught].count(rj.FallbackWarning) == 1
+        for backend in ("pallas", "mosaic"):
+            with pytest.raises(NotImplementedError, match=install):
+                chosen(rj.attention, backend=backend)
 
 
-@pytest.mark.usefixtures("no_pallas_triton")
-def test_the_interpreter_outlives_pallas_triton():
+@pytest.mark.usefixtures("no_triton")
+def test_the_interpreter_needs_no_triton():
     y = rj.gated_rms_norm(ones(13), ones(13), ones(13), backend="pallas")
     np.testing.assert_allclose(y, 1, rtol=1e-4)
 
 
+def break_tracing(monkeypatch):
+    monkeypatch.delattr("jax.experimental.pallas.mosaic_gpu.kernel")
+
+
+def break_lowering(monkeypatch):
+    """A newer JAX, in which the kernels trace and something in them no longer lowers."""
+    monkeypatch.setattr(compat, "is_untested_jax", lambda: True)
+    monkeypatch.setattr("pallas_kernels.hopper.rehearsal._passed", set())
+    monkeypatch.setattr(
+        "jax.experimental.pallas.mosaic_gpu.set_max_registers",
+        lambda *_, **__: jax.debug.callback(lambda: None),
+    )
+
+
 @pytest.mark.mosaic
-@pytest.mark.usefixtures("no_pallas_triton")
-@pytest.mark.parametrize("lengths", [[1, 300], [1, 1]])
-def test_attention_keeps_a_kernel_without_pallas_triton(lengths):
-    call = Builder(shrink=4).paged(lengths, 777)
+@pytest.mark.parametrize(("length", "damage"), [(301, break_tracing), (302, break_lowering)])
+def test_auto_takes_pallas_and_warns_once_if_jax_breaks_mosaic(monkeypatch, length, damage):
+    damage(monkeypatch)
+    calls = Builder(shrink=4).paged([length], 777), Builder(shrink=4).ssd([length])
     with tracing_for(H100):
-        assert chosen_for(call) == "mosaic"
-        assert "pallas_call" not in str(jax.make_jaxpr(call.function())(*call.shapes()))
+        with pytest.warns(rj.FallbackWarning, match=r"'mosaic' kernel.*install JAX 0\.") as caught:
+            assert [chosen_for(call) for call in calls] == ["pallas", "pallas"]
+        assert [w.category for w in caught].count(rj.FallbackWarning) == 1
+        with pytest.raises((AttributeError, NotImplementedError), match=r"kernel|does not build"):
+            chosen_for(calls[0], "mosaic")
+
+
+@pytest.mark.mosaic
+def test_a_broken_mosaic_gradient_kernel_gives_way_to_pallas(monkeypatch):
+    monkeypatch.delattr("pallas_kernels.hopper.gradients.kernel.gradients")
+    make = Builder(shrink=4)
+    call = make.backward(make.delta([303] * 2, "scalar"))
+    with tracing_for(H100), pytest.warns(rj.FallbackWarning, match="delta_rule's gradient"):
+        program = jax.make_jaxpr(call.function())(*call.shapes())
+    assert "delta_scalar_gradients" in [kernel.name for kernel in triton_kernels(program)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "capability", "shared_kib"),
+    [
+        ("NVIDIA A100-SXM4-80GB", 80, 163),
+        ("NVIDIA A10G", 86, 99),
+        ("NVIDIA RTX A1000", 86, 99),
+        ("NVIDIA GeForce RTX 3090 Ti", 86, 99),
+        ("NVIDIA L40S", 89, 99),
+        ("NVIDIA GeForce RTX 4090", 89, 99),
+        ("NVIDIA RTX 5000 Ada Generation", 89, 99),
+        ("NVIDIA H20", 90, 227),
+        ("NVIDIA H800 PCIe", 90, 227),
+        ("NVIDIA GH200 480GB", 90, 227),
+        ("NVIDIA B200", 100, 227),
+        ("NVIDIA GeForce RTX 5090", 120, 99),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", 120, 99),
+    ],
+)
+def test_a_gpu_is_looked_up_by_its_name(kind, capability, shared_kib):
+    with tracing_for(dataclasses.replace(H100, kind=kind)):
+        device = current_device()
+    assert (device.capability, device.shared_bytes) == (capability, 1024 * shared_kib)
+
+
+def test_an_unknown_gpu_is_refused_and_another_makers_takes_xla():
+    unknown, other = (
+        dataclasses.replace(H100, kind=x) for x in ("NVIDIA Z9", "AMD Instinct MI300X")
+    )
+    with tracing_for(unknown), pytest.raises(ValueError, match="of 'NVIDIA Z9' is not known"):
+        chosen(rj.gated_rms_norm)
+    with tracing_for(other):
+        assert chosen(rj.gated_rms_norm) == "xla"
 
 
 def test_importing_needs_no_device_triton_or_torch():
@@ -159,7 +228,7 @@ def test_importing_needs_no_device_triton_or_torch():
 import sys, recurrent_jax
 from jax._src import xla_bridge
 assert not xla_bridge.backends_are_initialized()
-assert not {"torch", "triton", "jax_triton", "jax.experimental.pallas.triton"} & set(sys.modules)
+assert not {"torch", "triton", "jax_triton"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -33,7 +33,9 @@ def check(op, arrays, dtype):
 @pytest.mark.parametrize("dtype", [F16, F32])
 def test_ssd_with_several_tiles_and_slices_and_clamped_steps(dtype):
     rng = np.random.default_rng(0)
-    tokens, params = test_ssd.operands(rng, 1, 70, heads=2, dim=80, groups=1, state=136, dtype=dtype)
+    tokens, params = test_ssd.operands(
+        rng, 1, 70, heads=2, dim=80, groups=1, state=136, dtype=dtype
+    )
     del tokens["z"]
     op = functools.partial(rj.ssd, dt_softplus=True, dt_limit=(0.05, 0.3))
     check(op, tokens | params | {"D": normal(rng, 2, 80)}, dtype)
@@ -63,6 +65,7 @@ def test_nan_behind_the_window_reaches_no_gradient():
     assert_trees_close(gradients(op, {"q": q, "k": k, "v": v}, "pallas"), expected)
 
 
+@pytest.mark.usefixtures("as_if_triton")
 def test_a_gradient_whose_tiles_do_not_fit_warns_and_takes_xla():
     x = jax.ShapeDtypeStruct((1, 32, 1, 512), F32)
     with tracing_for(L4), pytest.warns(rj.FallbackWarning, match="no backward tile") as caught:

@@ -38,7 +38,7 @@ def launches(fn, *arrays):
     equations = list(compat.equations(jax.make_jaxpr(fn)(*arrays)))
 
     def kernels(equations):
-        return [x for x in equations if x.primitive.name == "pallas_call"]
+        return [x for x in equations if x.primitive.name in ("pallas_call", "triton_call")]
 
     loops = (x for x in equations if x.primitive.name == "scan")
     return len(kernels(equations)), sum(
