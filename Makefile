@@ -1,7 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
-# An NVIDIA GPU brings the `cuda` extra with it.
-CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
+# An NVIDIA GPU brings the `cuda` extra with it, or `cuda12` if its driver is older than 580.
+CUDA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+	| awk -F. 'NR == 1 && $$1 + 0 { print ($$1 < 580 ? ",cuda12" : ",cuda") }')
+INSTALL := $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable
 # Each test process holds a copy of JAX, and on a GPU some of its memory.
 PYTEST := $(VENV)/bin/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
@@ -36,14 +38,14 @@ docs: $(VENV)/installed-dev
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/installed: pyproject.toml | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install --quiet --editable ".[test$(CUDA)]"
+$(VENV)/installed: pyproject.toml constraints.txt | $(VENV)/bin/python
+	$(INSTALL) ".[test$(CUDA)]"
 	touch $@
 
 $(VENV)/installed-dev: $(VENV)/installed
-	$(VENV)/bin/python -m pip install --quiet --editable ".[dev]"
+	$(INSTALL) ".[dev]"
 	touch $@
 
 $(VENV)/installed-all: $(VENV)/installed
-	$(VENV)/bin/python -m pip install --quiet --editable ".[test-all]"
+	$(INSTALL) ".[test-all]"
 	touch $@

@@ -34,6 +34,7 @@ def no_mosaic():
     return "needs a Hopper GPU" if other_gpu else compat.mosaic_failure()
 
 
+@pytest.hookimpl(trylast=True)  # Tests that `-m` leaves out need no compiler.
 def pytest_collection_modifyitems(config, items):
     extras = {"transformers": ("transformers", "torch"), "flax": ("flax",)}
     for item in items:
