@@ -116,8 +116,8 @@ def store(ref: Ref, *index: Index | Axis, value: ArrayLike, where: Array | None 
 def store_vector(ref: Ref, *index: Index, first: Array, value: Array, where: Array) -> None:
     """`ref[*index, first:]` takes a vector, as far as it reaches.
 
-    A short one goes an element at a time. Triton would otherwise pass it through shared memory, and
-    XLA gives a kernel that uses any of that the smallest L1 cache.
+    A short one goes an element at a time. Triton would otherwise pass it through shared memory,
+    which takes room from the L1 cache.
     """
     size, end = len(value), ref.shape[-1]
     if size > _MOST_SCALARS:

@@ -7,7 +7,9 @@ import pytest
 from benchmarks import report
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+PAGES = {
+    path.name: path for folder in (ROOT, ROOT / "docs") for path in sorted(folder.glob("*.md"))
+}
 TEXT = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
 RESULTS = json.loads(report.RESULTS.read_text(encoding="utf-8"))
 

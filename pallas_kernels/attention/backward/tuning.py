@@ -34,13 +34,14 @@ _FLOAT32 = Sweep(64, 32, 4, 1), Sweep(64, 16, 4, 1), Sweep(16, 16, 4, 1)
 def choose_sweeps(call: Attention) -> Sweeps | None:
     """None if no tiles fit."""
     qk_width, width = call.qk_width, call.qk_width + call.v_width
-    itemsize = SPLIT_BYTES if call.itemsize == 4 else call.itemsize
 
     def choose(gradient_width: int, *best: Sweep) -> Sweep | None:
         def fits(s: Sweep) -> bool:
             # Weights pass through shared memory unless each warp has its own rows.
             weights = 2 * s.held * s.block if s.held < 16 * s.warps else 0
             elements = (s.held + s.stages * s.block) * width + weights
+            # Tiles of 64 rows are multiplied from shared memory, and so are split there.
+            itemsize = SPLIT_BYTES if call.itemsize == 4 and s.held >= 64 else call.itemsize
             shared = elements * itemsize + s.stages * s.block * 8  # Two sums for each query.
             in_registers = s.held * gradient_width <= _ACCUMULATOR * 32 * s.warps
             return in_registers and shared <= current_device().shared_bytes
