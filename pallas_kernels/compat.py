@@ -27,7 +27,7 @@ def triton_failure() -> str | None:
     """Why Triton kernels cannot be compiled with this installation, or None if they can."""
     try:
         importlib.import_module("jax_triton")
-    except ImportError as error:
+    except Exception as error:  # It uses JAX's private modules, so a newer JAX may break it anyhow.
         return f"jax-triton cannot be imported: {error}"
     return None
 

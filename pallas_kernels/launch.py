@@ -74,7 +74,8 @@ def launch(
 
     def body(*refs: Ref) -> None:
         buffers = [Buffer(ref) for ref in refs]
-        with tracing_kernel("triton"):
+        # The intrinsics and the loops must stay in the jaxpr, even while a user debugs without jit.
+        with tracing_kernel("triton"), jax.disable_jit(False):
             kernel(
                 pl.program_id(0),
                 **jax.tree.unflatten(input_tree, buffers[: len(operands)]),

@@ -18,8 +18,13 @@ LOG2_E = math.log2(math.e)
 # a decay of 2⁻¹⁵⁰ in float32, so flooring each term there changes no result.
 LOG2_DECAY_FLOOR = -150.0
 
-# A product splits each element of a float32 operand into three bfloat16 parts, of this size in all.
-SPLIT_BYTES = 6
+
+def float32_bytes(rows: int) -> int:
+    """The shared memory that an element of a float32 operand takes, in a product of so many rows.
+
+    From 64 rows, the tensor cores read its three bfloat16 parts from there.
+    """
+    return 6 if rows >= 64 else 4
 
 
 def dot(a: Array, b: Array) -> Array:

@@ -7,7 +7,7 @@ from pallas_kernels.attention.call import Attention, Tiling
 from pallas_kernels.attention.two_pass import Pass, Passes
 from pallas_kernels.batch import Batch
 from pallas_kernels.device import current_device
-from pallas_kernels.maths import SPLIT_BYTES
+from pallas_kernels.maths import float32_bytes
 from pallas_kernels.tiles import tile_size
 
 _SMALLER = (Tiling(64, 32, 4, 2), Tiling(32, 32, 4, 2), Tiling(16, 16, 4, 2), Tiling(16, 16, 4, 1))
@@ -81,8 +81,8 @@ def _float32_tilings(call: Attention, rows: int) -> tuple[Tiling, ...]:
 def _float32_shared_bytes(call: Attention, t: Tiling, features: int) -> int:
     """What one stage takes. The launch drops further stages that do not fit."""
     held = features + (call.qk_dim - call.own_dim + t.depth if t.depth else call.qk_width)
-    values = t.keys * call.v_width * (SPLIT_BYTES if t.rows >= 64 else 4)
-    return SPLIT_BYTES * t.rows * held + max(SPLIT_BYTES * t.keys * held, values)
+    elements = t.rows * held + t.keys * max(held, call.v_width)
+    return elements * float32_bytes(t.rows)
 
 
 def choose_passes(call: Attention, batch: Batch) -> Passes | None:

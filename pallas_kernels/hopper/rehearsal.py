@@ -13,16 +13,14 @@ import jax
 from pallas_kernels import compat
 from pallas_kernels.device import current_device
 
-_passed: set[str] = set()
-
 
 def rehearse(name: str, call: Callable[..., Any], *arrays: Any) -> None:
-    """Builds `call` alone, the first time that a kernel is met. It is compiled if the GPU is here.
+    """Lowers `call` alone, and compiles it too if the GPU is here.
 
     Raises:
         NotImplementedError: If that fails.
     """
-    if name in _passed or not compat.is_untested_jax():
+    if not compat.is_untested_jax():
         return
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
     default, named = jax.config.jax_default_device, jax.sharding.get_abstract_mesh().abstract_device
@@ -43,4 +41,3 @@ def rehearse(name: str, call: Callable[..., Any], *arrays: Any) -> None:
             thread.submit(build).result()
     except Exception as error:
         raise NotImplementedError(f"{name} does not build: {error!r}") from error
-    _passed.add(name)

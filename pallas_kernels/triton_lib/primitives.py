@@ -25,6 +25,11 @@ from triton.language.extra import libdevice
 
 
 @triton.jit
+def copy(a):
+    return a
+
+
+@triton.jit
 def maximum(a, b):
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL).to(a.dtype)
 
@@ -93,6 +98,8 @@ def _common_shape(values: Sequence[Value]) -> tuple[int, ...]:
 
 
 def _elementwise(template: str, step: Step, *operands: Value) -> Value:
+    if step.params.get("out_dtype") is not None:
+        raise Untranslatable("it takes no `out_dtype`; cast the operands")
     if all(x.is_number for x in operands):  # Python's arithmetic differs, as in -7 // 2.
         operands = operands[0].as_tensor(), *operands[1:]
     return step.result(step.narrowed(template.format(*operands)), _common_shape(operands))
@@ -148,10 +155,10 @@ def _convert(step: Step, x: Value) -> Value:
 
 def _place(x: Value, axes: Sequence[int], rank: int) -> Value:
     """Gives `x` this rank, with its own axes at these positions and a size of 1 at the others."""
-    if not x.shape or len(x.shape) == rank:
-        return x
     if list(axes) != sorted(axes):
         raise Untranslatable(f"it cannot reorder axes, as {tuple(axes)} does")
+    if not x.shape or len(x.shape) == rank:
+        return x
     sizes = dict(zip(axes, x.shape, strict=True))
     index = ", ".join(":" if axis in sizes else "None" for axis in range(rank))
     return Value(f"{x}[{index}]", x.dtype, tuple(sizes.get(axis, 1) for axis in range(rank)))

@@ -143,7 +143,9 @@ class _Writer:
         for n, (before, after) in enumerate(_carried(body, len(initial))):
             if after is not before and n != skip:
                 carry[n] = self._variable(before.aval)
-                self.source.line(f"{carry[n]} = {initial[n].broadcast_to(carry[n].shape)}")
+                # Triton takes a variable for unchanged if one turn leaves it the same object. That
+                # would lose one that is assigned another, if the two started as one.
+                self.source.line(f"{carry[n]} = copy({initial[n].broadcast_to(carry[n].shape)})")
         return carry
 
     def _variable(self, aval: Any) -> Value:

@@ -178,6 +178,13 @@ class Op:
                 warn_once(problem, ACCEPT)
             return derivative(*arrays, **options)
 
+        def saving(*arrays: Any, **options: Any) -> Any:
+            """The forward pass of a gradient is another kernel, and may be traced much later."""
+            runs = implementation, self._implementations["pallas"]
+            return unless_broken(
+                self._name, *(functools.partial(x, *arrays, **options) for x in runs)
+            )
+
         def mappable(function: Implementation, map_batch: MapBatch | None) -> Implementation:
             kernel = functools.partial(bound, function)
             return with_vmap(kernel, map_batch, lambda *x: not self._obstacle(backend, x, options))
@@ -185,7 +192,9 @@ class Op:
         plain: Implementation = functools.partial(bound, implementation)
         run, mapped = plain, mappable(implementation, self._map_batch)
         if self._backward and backend not in _PORTABLE and not unfused:
-            forward = functools.partial(self._backward.forward, implementation)
+            forward = functools.partial(
+                self._backward.forward, saving if guarded else implementation
+            )
             # Merging entries would sum their parameters' gradients.
             backward = mappable(functools.partial(self._pull, backend, guarded), None)
             reason = (

@@ -24,7 +24,6 @@ _TENSOR_MEMORY_COLUMNS = 512  # Blackwell's. A kernel that takes more hangs.
 def test_a_workload_takes_kernels_that_compile(target, name, monkeypatch):
     """A fall to `xla`, or from `mosaic`, warns, which fails the test."""
     monkeypatch.setattr(compat, "is_untested_jax", lambda: True)  # Tracing then lowers Mosaic.
-    monkeypatch.setattr("pallas_kernels.hopper.rehearsal._passed", set())
     call = WORKLOADS[name]
     with offline.tracing_for(target):
         if name.endswith("fp8") and target is A100:

@@ -142,6 +142,7 @@ def control(a, b):
         *lax.fori_loop(-count, count, swap, (a, jnp.zeros_like(a), b)),
         *lax.fori_loop(count, -count, swap, (a, b, b)),
         *lax.fori_loop(2, 5, swap, (a, b, b)),
+        lax.fori_loop(0, count, lambda _, carry: (2 * carry[0], carry[0]), (b, b))[1],
         *lax.while_loop(lambda carry: carry[0] != 1, collatz, (count, 0)),
         *count_up(count - 3),
         *count_up(count + 3),
@@ -215,6 +216,23 @@ def test_every_rule_compiles():
     for fn, arrays in programs():
         (kernel,) = kernels_of(fn, *arrays)
         assert offline.cubin(kernel).asm["cubin"]
+
+
+@pytest.mark.triton
+def test_a_carry_that_starts_as_another_and_then_follows_it_keeps_its_loop():
+    def lagging(a):
+        return [lax.fori_loop(0, 5, lambda _, carry: (2 * carry[0], carry[0]), (a, a))[1]]
+
+    (kernel,) = kernels_of(lambda a: on_tiles(lagging, a), np.ones(SIZE, F32))
+    assert "scf.for" in offline.cubin(kernel).asm["ttir"]
+
+
+def test_a_kernel_is_the_same_while_jit_is_disabled():
+    arrays = np.ones((6, 5), F32), np.ones((7, 7), F32)
+    expected = kernels_of(masked_update, *arrays), interpreted(masked_update, *arrays)["target"]
+    with jax.disable_jit():
+        assert kernels_of(lambda *x: masked_update(*x), *arrays) == expected[0]
+        np.testing.assert_array_equal(masked_update(*arrays)["target"], expected[1])
 
 
 @pytest.mark.gpu

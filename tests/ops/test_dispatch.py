@@ -159,7 +159,6 @@ def break_tracing(monkeypatch):
 def break_lowering(monkeypatch):
     """A newer JAX, in which the kernels trace and something in them no longer lowers."""
     monkeypatch.setattr(compat, "is_untested_jax", lambda: True)
-    monkeypatch.setattr("pallas_kernels.hopper.rehearsal._passed", set())
     monkeypatch.setattr(
         "jax.experimental.pallas.mosaic_gpu.set_max_registers",
         lambda *_, **__: jax.debug.callback(lambda: None),
@@ -177,6 +176,18 @@ def test_auto_takes_pallas_and_warns_once_if_jax_breaks_mosaic(monkeypatch, leng
         assert [w.category for w in caught].count(rj.FallbackWarning) == 1
         with pytest.raises((AttributeError, NotImplementedError), match=r"kernel|does not build"):
             chosen_for(calls[0], "mosaic")
+
+
+@pytest.mark.mosaic
+def test_a_mosaic_kernel_that_breaks_only_under_grad_gives_way_to_pallas(monkeypatch):
+    q = jax.ShapeDtypeStruct((2, 304, 8, 128), "bfloat16")
+    loss = jax.jit(lambda q: rj.attention(q, q, q).astype("float32").sum())
+    with tracing_for(H100):
+        loss.trace(q)
+        break_tracing(monkeypatch)
+        with pytest.warns(rj.FallbackWarning, match="'mosaic' kernel of attention"):
+            program = jax.make_jaxpr(jax.grad(loss))(q)
+    assert "attention_prefill" in [kernel.name for kernel in triton_kernels(program)]
 
 
 @pytest.mark.mosaic

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from pallas_kernels.attention.call import Attention
 from pallas_kernels.device import current_device
-from pallas_kernels.maths import SPLIT_BYTES
+from pallas_kernels.maths import float32_bytes
 
 _ACCUMULATOR = 128  # Registers of a thread that the gradients may take.
 _NARROW = 256  # Up to so many columns, dK and dV fit in the registers together.
@@ -40,8 +40,7 @@ def choose_sweeps(call: Attention) -> Sweeps | None:
             # Weights pass through shared memory unless each warp has its own rows.
             weights = 2 * s.held * s.block if s.held < 16 * s.warps else 0
             elements = (s.held + s.stages * s.block) * width + weights
-            # Tiles of 64 rows are multiplied from shared memory, and so are split there.
-            itemsize = SPLIT_BYTES if call.itemsize == 4 and s.held >= 64 else call.itemsize
+            itemsize = float32_bytes(s.held) if call.itemsize == 4 else call.itemsize
             shared = elements * itemsize + s.stages * s.block * 8  # Two sums for each query.
             in_registers = s.held * gradient_width <= _ACCUMULATOR * 32 * s.warps
             return in_registers and shared <= current_device().shared_bytes
