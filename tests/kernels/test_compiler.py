@@ -101,6 +101,6 @@ def test_stages_are_dropped_until_they_fit():
 
 
 def test_too_much_shared_memory_is_refused_with_the_kernels_line():
-    message = r"square, at kernels/test_compiler.py:\d+, needs 131072 bytes .* L4 has 101376"
+    message = r"square, at kernels/test_compiler.py:\d+, needs 262144 bytes .* H100.* 232448"
     with pytest.raises(NotImplementedError, match=message):
-        compiler.describe(square(depth=1024, target=offline.L4))
+        compiler.describe(square(depth=1024))

@@ -314,6 +314,7 @@ def test_the_end_of_a_large_array_is_reached(rows):
         (lambda a: jnp.concatenate([a, a]), "concatenate", "no rule"),
         (lambda a: a + jnp.sum(iota(24)), "iota", r"powers of two, got \[24\]"),
         (lambda a: a + jnp.sum(iota(2**21)), "iota", "at most 1048576 elements"),
+        (lambda a: lax.broadcast_in_dim(a, (16, 16, 2), (1, 0)), "broadcast_in_dim", "reorder"),
         (lambda a: a.astype(FP8), "convert_element_type", "saturates"),
         (lambda a: a.astype(jnp.float8_e5m2fnuz), "convert_element_type", "no float8_e5m2fnuz"),
         (lambda a: a.reshape(32, 8) @ a.reshape(8, 32), "dot_general", "sizes of 16"),
