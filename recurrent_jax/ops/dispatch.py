@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import jax
@@ -15,6 +15,7 @@ from recurrent_jax.ops.transforms import (
     Backward,
     Implementation,
     MapBatch,
+    usual_promotion,
     with_backward,
     with_derivatives,
     with_vmap,
@@ -169,7 +170,7 @@ class Op:
 
         def bound(function: Implementation, *arrays: Any) -> Any:
             operands = arrays if backend in _PORTABLE else unmarked(arrays)
-            with _usual_promotion():  # A derivative's rule is traced after the call has returned.
+            with usual_promotion():  # A derivative's rule is traced after the call has returned.
                 return vary(function(*operands, **options), like=arrays)
 
         def formula(derivative: Implementation, *arrays: Any) -> Any:
@@ -212,7 +213,7 @@ class Op:
             run = with_derivatives(mapped, functools.partial(formula, self._derivative))
 
         def call(*arrays: Any) -> Any:
-            with _usual_promotion():
+            with usual_promotion():
                 return _with_auto_axes(run)(*vary(arrays, like=arrays))
 
         call.__name__ = call.__qualname__ = f"{_PREFIX}{self._name}.{backend}"
@@ -238,12 +239,6 @@ def backends_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[tu
     names = (str(equation.params.get("name", "")) for equation in equations)
     parts = (name.split(".") for name in names if name.startswith(_PREFIX))
     return [(op, backend) for _, op, backend in parts]
-
-
-@contextlib.contextmanager
-def _usual_promotion() -> Iterator[None]:
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
 
 
 def _with_auto_axes(run: Implementation) -> Implementation:

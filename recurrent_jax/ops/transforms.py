@@ -1,7 +1,8 @@
 """Gives an op's implementations their rules for differentiation and for `jax.vmap`."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -15,6 +16,13 @@ from recurrent_jax.ops.packed import scan_some
 Implementation: TypeAlias = Callable[..., Any]
 # (fn, *arrays) → the arrays, with `fn` applied to those whose first axis is the batch.
 MapBatch: TypeAlias = Callable[..., tuple[Any, ...]]
+
+
+@contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """JAX's default promotion of ranks and dtypes, whatever the caller has set."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
 
 
 def _keep_nothing(run: Implementation, *arrays: Any, **options: Any) -> tuple[Any, None]:
@@ -65,7 +73,7 @@ def with_derivatives(run: Implementation, formula: Implementation) -> Implementa
     @wrapped.defjvp
     def rule(arrays: Any, tangents: Any) -> tuple[Any, Any]:
         # This is traced after the call has returned, and so under the caller's promotion rules.
-        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        with usual_promotion():
             return wrapped(*arrays), jax.jvp(formula, arrays, tangents)[1]
 
     return wrapped
