@@ -15,6 +15,7 @@ _ACCUMULATOR = 128  # Registers of a thread that the output may take.
 _WEIGHT_BYTES = 24 << 20
 _FLOAT32_WEIGHT_BYTES = 1 << 30  # Two passes are ten times as fast there, and worth more memory.
 _MOST_BLOCKS = 64
+_LONG_WINDOW = 2048
 _SMALL_SHARED_BYTES = 200 << 10
 
 
@@ -41,11 +42,13 @@ def _half_tilings(call: Attention, rows: int) -> tuple[Tiling, ...]:
     elif call.v_width > 256:
         best = Tiling(64, 64, 8, 2) if call.latent else Tiling(32, 32, 8, 2)
     elif rows <= 64:
-        best = Tiling(64, 64, 4, 3)
+        best = Tiling(64, 64, 4, 2)
     elif call.extent and not call.features:
         best = Tiling(64, 64, 4, 2)
     elif max(call.qk_width, call.v_width) <= 128 and not call.features:
-        best = Tiling(64, 64, 4, 3)
+        # The taller tile spills, and pays for that only where every tile has many blocks of keys.
+        is_long = (call.mask.behind or 0) >= _LONG_WINDOW - 1
+        best = Tiling(128, 64, 4, 2) if is_long else Tiling(64, 64, 4, 3)
     else:
         best = Tiling(128, 64, 8, 3)
     return best, dataclasses.replace(best, stages=2), *_SMALLER

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from pallas_kernels.launch import Ref, launch
 from pallas_kernels.tiles import block, divide, load_f32, store, tile_size
 
-_TILE_ELEMENTS = 1024
+_TILE_ELEMENTS = 2048
 
 _Chunk: TypeAlias = tuple[Array, Array, Array]  # Its own state, its log decay and its owner.
 
