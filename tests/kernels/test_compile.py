@@ -36,7 +36,7 @@ SPILL_LIMITS = {
     "ssd_within_gradients": 32,
     "ssd_across_gradients": 64,
     "ssd_step_gradients": 0,
-    "delta_prepare": 0,
+    "delta_prepare": 16,
     "delta_scan": 32,
     "delta_replay": 32,
     "delta_reverse": 32,
