@@ -41,9 +41,7 @@ def _half_tilings(call: Attention, rows: int) -> tuple[Tiling, ...]:
         best = Tiling(16, 32, 4, 2)
     elif call.v_width > 256:
         best = Tiling(64, 64, 8, 2) if call.latent else Tiling(32, 32, 8, 2)
-    elif rows <= 64:
-        best = Tiling(64, 64, 4, 2)
-    elif call.extent and not call.features:
+    elif rows <= 64 or (call.extent and not call.features):
         best = Tiling(64, 64, 4, 2)
     elif max(call.qk_width, call.v_width) <= 128 and not call.features:
         # The taller tile spills, and pays for that only where every tile has many blocks of keys.
