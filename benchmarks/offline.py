@@ -119,7 +119,9 @@ def cubin(kernel: TritonKernel) -> Any:
             compiler.options(kernel) | {"num_warps": kernel.warps, "num_stages": kernel.stages},
         )
 
-    return kernel.fit(compile_, lambda compiled: int(compiled.metadata.shared))
+    with mock.patch.dict(os.environ):
+        os.environ.pop("TRITON_CACHE_DIR", None)  # jax-triton 0.3 blanks it, which Triton refuses.
+        return kernel.fit(compile_, lambda compiled: int(compiled.metadata.shared))
 
 
 def tracing_for(target: Target) -> Any:
