@@ -10,9 +10,8 @@ from typing import Any
 import jax
 from jax.extend import core
 
-TESTED_JAX = (
-    "0.11.2"  # The newest that has run the Hopper kernels on a GPU, and the oldest that can.
-)
+# The newest that has run the Hopper kernels on a GPU, and the oldest that can.
+TESTED_JAX = "0.11.2"
 INSTALL = (
     "Install recurrent-jax with its `cuda` extra, or `cuda12` for an older driver; "
     "or run `pip install jax-triton`"

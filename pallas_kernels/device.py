@@ -43,6 +43,11 @@ class Device:
         """The shared memory that one program may use. The interpreter takes Hopper's tiles."""
         return 1024 * _SHARED_KIB.get(self.capability or 90, _LEAST_SHARED_KIB)
 
+    @property
+    def is_roomy(self) -> bool:
+        """Whether it has as much shared memory as Hopper, for which the largest tiles are tuned."""
+        return self.shared_bytes >= 1024 * _SHARED_KIB[90]
+
 
 def current_device() -> Device:
     """JAX's default device, or the GPU named by an abstract mesh when compiling ahead of time."""

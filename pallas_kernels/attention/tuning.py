@@ -16,7 +16,6 @@ _WEIGHT_BYTES = 24 << 20
 _FLOAT32_WEIGHT_BYTES = 1 << 30  # Two passes are ten times as fast there, and worth more memory.
 _MOST_BLOCKS = 64
 _LONG_WINDOW = 2048
-_SMALL_SHARED_BYTES = 200 << 10
 
 
 def choose_tiling(call: Attention, longest: int) -> Tiling | None:
@@ -105,7 +104,7 @@ def _float32_passes(call: Attention, batch: Batch) -> Passes:
 
 def _half_passes(call: Attention, batch: Batch) -> Passes:
     device = current_device()
-    roomy, rows = device.shared_bytes > _SMALL_SHARED_BYTES, batch.longest * call.group
+    roomy, rows = device.is_roomy, batch.longest * call.group
     most = min(call.tokens * call.heads, batch.requests * rows)
     rows = tile_size(rows, 16, 128 if most >= 64 * device.cores else 64)
     tiles = -(-most // rows)

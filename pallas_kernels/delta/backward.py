@@ -30,12 +30,10 @@ from pallas_kernels.launch import Ref, launch
 from pallas_kernels.schedule import fill_rows
 from pallas_kernels.tiles import Axis, block, divide, iota, tile_size
 
-_ROOMY_BYTES = 200 * 1024  # Of shared memory. The larger tiles are for GPUs like Hopper.
-
 
 def choose_configs(inputs: Inputs, batch: Batch, rule: Rule) -> tuple[Config, BlockConfig]:
     """Longer blocks would save fewer states, but their tiles would not fit in registers."""
-    scan, roomy = choose_config(inputs, batch, rule), current_device().shared_bytes >= _ROOMY_BYTES
+    scan, roomy = choose_config(inputs, batch, rule), current_device().is_roomy
     if inputs.v.dtype == jnp.float32:
         return scan, BlockConfig(tokens=16, channels=32, values=32, warps=1 + inputs.per_channel)
     # These scans also stage the states that they save, which takes registers and shared memory.

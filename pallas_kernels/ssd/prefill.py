@@ -45,7 +45,6 @@ from pallas_kernels.tiles import (
 _SHORTEST_SEGMENT = 512
 _RESIDENT = 2  # Programs that one core runs at once. Segments aim to fill these places.
 _PROGRAMS_PER_CORE = 32
-_ROOMY_BYTES = 200 << 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +67,7 @@ def choose_config(inputs: Inputs) -> Config:
     """The state tile lives in registers, so a wider state takes fewer tokens or rows."""
     width = tile_size(inputs.B.shape[-1])
     if inputs.x.dtype == jnp.float32:  # The operands' three parts leave no room to prefetch.
-        size = 64 if current_device().shared_bytes > _ROOMY_BYTES else 32
+        size = 64 if current_device().is_roomy else 32
         return Config(chunk=size, dims=size, warps=4, stages=1, columns=64)
     if width <= 128:
         return Config(chunk=64, dims=64, warps=4, stages=2)

@@ -56,9 +56,8 @@ def call(
     outputs: list[Any] = [*allocated, *updated]
     types = tuple((tuple(x.shape), np.dtype(x.dtype)) for x in outputs)
     launch = functools.partial(TRITON_CALL.bind, kernel=kernel, types=types, updated=len(updated))
-    launch = jax.named_scope(name)(
-        launch
-    )  # The descriptor is compressed, so HLO would not show it.
+    # The descriptor is compressed, so HLO would not show the name.
+    launch = jax.named_scope(name)(launch)
     if updated:  # In a scan XLA would hand the kernel slices of the stacks, and forget which alias.
         results = lax.optimization_barrier(launch(*inputs, *lax.optimization_barrier(updated)))
     else:

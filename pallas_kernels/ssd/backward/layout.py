@@ -13,7 +13,6 @@ from pallas_kernels.launch import Ref
 from pallas_kernels.ssd.inputs import Inputs
 from pallas_kernels.tiles import Axis, Index, block, divide, load, span, tile_size
 
-_ROOMY_BYTES = 200 << 10
 _WIDEST = 128  # At 64 tokens, so many columns of dB and dC take half of a thread's registers.
 
 
@@ -36,9 +35,9 @@ class Layout:
         (tokens, heads, dim), (_, groups, size) = inputs.x.shape, inputs.B.shape
         wide, widest = size > 256, _WIDEST
         if inputs.x.dtype == jnp.float32:  # The operands' three parts leave no room to prefetch.
-            chunk, rows = (64, 64) if current_device().shared_bytes > _ROOMY_BYTES else (32, 16)
+            chunk, rows = (64, 64) if current_device().is_roomy else (32, 16)
             widest, stages = 64, 1
-        elif current_device().shared_bytes > _ROOMY_BYTES:
+        elif current_device().is_roomy:
             chunk, rows, stages = 64, 32 if wide else 64, 3
         else:  # Before Hopper every operand passes through registers, and taller tiles spill.
             chunk, rows, stages = (32, 16, 2) if wide else (64, 32, 2)
