@@ -40,7 +40,8 @@ class Slots(NamedTuple):
     source: Array
     target: Array
     resumes: Array  # Start from the state at `source`, rather than from zeros.
-    live: Array  # The request has tokens and a valid target. Otherwise its output is zero.
+    live: Array  # The request has tokens and a valid target.
+    blank: Array  # Its output otherwise; see `Batch.blank`.
 
 
 class Checkpoint(NamedTuple):
@@ -127,7 +128,16 @@ class Batch:
         source, readable = self.in_stack(self.field(SOURCE, request))
         target, writable = self.in_stack(self.field(self.target_field, request))
         live = writable & (end > start)
-        return Slots(source, target, live & readable & (self.field(COMPUTED, request) > 0), live)
+        resumes = live & readable & (self.field(COMPUTED, request) > 0)
+        return Slots(source, target, resumes, live, self.blank(request))
+
+    def overflowed(self, request: Index) -> Array:
+        """Whether a request has outrun its tables, which makes it null in all of them."""
+        return self.field(TARGET, request) == OVERFLOWED
+
+    def blank(self, request: Index) -> Array:
+        """A null request's output: 0; or NaN after an overflow, where 0 would pass for a result."""
+        return nan_if(self.overflowed(request))
 
     def checkpoint(self, request: Index) -> Checkpoint:
         """The planner gives one only to a request that writes a slot."""
@@ -154,6 +164,11 @@ class Batch:
         row = FIELDS * (self.requests + 1) + skipped + request * width
         entry = self.table[row + jnp.minimum(column, width - 1)]
         return jnp.where(column < width, entry, jnp.int32(-1))
+
+
+def nan_if(flag: Array) -> Array:
+    """NaN where the flag is set and 0 elsewhere, in float32. Adding it marks a result."""
+    return jnp.where(flag, jnp.float32(jnp.nan), jnp.float32(0))
 
 
 def in_stack(index: Array, per_layer: int, layer: Ref, layers: int) -> tuple[Array, Array]:

@@ -150,7 +150,7 @@ def prefill(
 
                 lax.fori_loop(jnp.int32(0), cdiv(stop - first, config.rows), slide, window)
 
-            fill_rows(y, first, jnp.where(slots.live, first, stop), channels)
+            fill_rows(y, first, jnp.where(slots.live, first, stop), channels, value=slots.blank)
 
         for_each(lane, lanes, count_tiles(batch, stride), run)
         fill_rows(y, batch.tokens, tokens, channels, lane=lane, lanes=lanes)
@@ -185,9 +185,9 @@ def decode(
             source, target = Axis(slots.source, slots.resumes), Axis(slots.target, slots.live)
             window = [load(pool, source, j, channels) for j in range(history)]
             window.append(load(inputs.x, Axis(start, slots.live), channels).astype(pool.dtype))
-            output = jnp.where(slots.live[:, None], apply(window), 0).astype(pool.dtype)
+            output = jnp.where(slots.live[:, None], apply(window), slots.blank[:, None])
             pool.finish_reads()
-            store(y, Axis(start, end > start), channels, value=output)
+            store(y, Axis(start, end > start), channels, value=output.astype(pool.dtype))
             for j in range(history):
                 store(pool, target, j, channels, value=window[j + 1])
 
@@ -230,7 +230,7 @@ def verify(
             for t in range(steps):
                 output = apply(window[t : t + history + 1]).astype(pool.dtype)
                 store(y, start + t, channels, value=output, where=real[t])
-            fill_rows(y, start, jnp.where(slots.live, start, end), channels)
+            fill_rows(y, start, jnp.where(slots.live, start, end), channels, value=slots.blank)
 
         for_each(lane, lanes, batch.requests, run)
         fill_rows(y, batch.tokens, tokens, channels, lane=lane, lanes=lanes)

@@ -167,7 +167,7 @@ def fill_rows(
     *rest: Index | Axis,
     lane: Index = 0,
     lanes: int = 1,
-    value: float = 0,
+    value: Array | float = 0,
 ) -> None:
     """Sets `ref[first:end, *rest]` to a value; each of `lanes` callers does its share."""
     width = math.prod(len(i.index) for i in rest if isinstance(i, Axis))

@@ -107,7 +107,8 @@ def decode(
             state = fma(update[:, None], token.key, decayed)
             pool.finish_reads()
             store(pool, slots.target, *tile, value=state, where=slots.live)
-            output = jnp.where(slots.live, token.output(jnp.sum(state * token.query, axis=-1)), 0)
+            output = token.output(jnp.sum(state * token.query, axis=-1))
+            output = jnp.where(slots.live, output, slots.blank)
             store_vector(
                 y, row, tile[0], first=grid.first_row(program), value=output, where=end > row
             )

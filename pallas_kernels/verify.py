@@ -148,7 +148,7 @@ def verify(
 
             @pl.when(~slots.live)
             def _() -> None:
-                fill_rows(y, start, end, head, all_rows)
+                fill_rows(y, start, end, head, all_rows, value=batch.blank(request))
                 for t in range(window):
                     store(updates, request, t, head, all_rows, value=0)
 

@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from pallas_kernels.attention.bias import Bias, relative_bias
 from pallas_kernels.attention.call import Attention, Keys, Outputs, Part, Queries, Tiling
-from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs
-from pallas_kernels.batch import Batch
+from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs, overflowed
+from pallas_kernels.batch import Batch, nan_if
 from pallas_kernels.fp8 import widen
 from pallas_kernels.maths import LOG2_E, dot, exp2
 from pallas_kernels.schedule import fill_rows, for_each, sum_over
@@ -100,7 +100,9 @@ def attend(
     if call.extent:
         bias = relative_bias(call, inputs, queries, batch.longest)
         carry = lax.fori_loop(plain, blocks, functools.partial(fold, bias=bias), carry)
-    return normalise(carry, gain=1.0 if inputs.v_scale is None else inputs.v_scale[0])
+    output, maximum, total = carry
+    total += nan_if(overflowed(batch, queries.request))
+    return normalise((output, maximum, total), 1.0 if inputs.v_scale is None else inputs.v_scale[0])
 
 
 def empty_softmax(rows: int, width: int) -> Softmax:

@@ -114,6 +114,7 @@ def two_pass(call: Attention, passes: Passes, inputs: Inputs, batch: Batch) -> O
             peaks = load(space.peaks, each, rows, other=NO_MAXIMUM)
             peak = jnp.max(peaks, axis=0)
             total = jnp.sum(load(space.sums, each, rows) * exp2(peaks - peak), axis=0)
+            total += batch.blank(queries.request)
 
             def add(i: Array, output: Array) -> Array:
                 keys = Keys.locate(batch, queries.request, origin + i * size, size, low, high).rows

@@ -93,7 +93,8 @@ def prefill(
                 forwards = functools.partial(scan.run, advance)
                 scan_and_store(forwards, state, (start, end), batch, request, pool, tile)
 
-            fill_rows(o, start, jnp.where(slots.live, start, end), head, dims)
+            blank = batch.blank(request)
+            fill_rows(o, start, jnp.where(slots.live, start, end), head, dims, value=blank)
 
         for_each(lane, grid.lanes, batch.count, run)
         fill_rows(o, batch.tokens, tokens, head, dims, lane=lane, lanes=grid.lanes)

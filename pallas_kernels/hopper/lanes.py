@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.hopper.ptx import WORD, assemble, shared_address, thread
+from pallas_kernels.hopper.ptx import WORD, assemble, shared_address, thread, vector
 from pallas_kernels.launch import Ref, compiling_mosaic
 from pallas_kernels.tiles import Index, cdiv, iota
 
@@ -97,25 +97,31 @@ def read_tokens(ref: Ref, rows: Array, column: Array, ahead: int) -> Array:
     return jnp.asarray(readable(ref)[jnp.minimum(rows, last), column]).astype(jnp.float32)
 
 
-def zero_rows(ref: Ref, rows: tuple[Array, Array], first: Index, width: int) -> None:
-    """`ref[rows[0] : rows[1], first:][:width] = 0` in global memory, 8 16-bit columns at a time."""
+def blank_rows(
+    ref: Ref, rows: tuple[Array, Array], first: Index, width: int, nan: Array | bool = False
+) -> None:
+    """Sets `ref[rows[0] : rows[1], first:][:width]` in global memory to 0 or NaN.
 
-    def write(_: list[str], memory: str, row: str, column: str, end: str) -> str:
+    Each lane stores 8 columns of 16 bits at a time.
+    """
+    bits = jnp.where(nan, jnp.int32(-1), jnp.int32(0))  # All ones are NaN in any float type.
+
+    def write(_: list[str], memory: str, row: str, column: str, end: str, bits: str) -> str:
         return f"""
-            .reg .pred live; .reg .b64 at; .reg .b32 zero; mov.b32 zero, 0;
+            .reg .pred live; .reg .b64 at;
             setp.lt.s32 live, {column}, {end}; mad.wide.s32 at, {row}, {2 * ref.shape[1]}, {memory};
             mad.wide.s32 at, {column}, 2, at;
-            @live st.global.v4.b32 [at], {{zero, zero, zero, zero}};
+            @live st.global.v4.b32 [at], {vector([bits] * 4)};
         """
 
-    def zero(row: Array, _: None) -> None:
+    def fill(row: Array, _: None) -> None:
         def some(i: Array, _: None) -> None:
             column = first + 8 * (i * LANES + numbers())
-            assemble(write, ref, row, column, jnp.int32(first + width), stores=True)
+            assemble(write, ref, row, column, jnp.int32(first + width), bits, stores=True)
 
         if compiling_mosaic():
             lax.fori_loop(jnp.int32(0), cdiv(width, 8 * LANES), some, None)
         else:
-            ref[row, pl.ds(first, width)] = jnp.zeros(width, ref.dtype)
+            ref[row, pl.ds(first, width)] = jnp.full(width, jnp.where(nan, jnp.nan, 0), ref.dtype)
 
-    lax.fori_loop(*rows, zero, None)
+    lax.fori_loop(*rows, fill, None)

@@ -48,6 +48,12 @@ class Selection(Batch):
     def column(self, field: int) -> Array:
         return self.field(field, iota(self.requests))
 
+    def overflowed(self, request: Index) -> Array:
+        """`sparse_mla_rows` gives the tokens of such a request a negative count."""
+        if self.counts is None:
+            return jnp.zeros(jnp.shape(request), jnp.bool_)
+        return jnp.asarray(self.counts[self._token(request)] < 0)
+
     def cache_rows(self, request: Index, position: Array) -> tuple[Array, Array]:
         last = self.pages_per_request - 1
         row, present = self.in_stack(self.table[self._token(request), jnp.minimum(position, last)])

@@ -185,7 +185,8 @@ def prefill(
                 scan_and_store(advance, state, (first, stop), batch, request, pool, tile)
 
             for_each_slice(slots.live & (first < end), scan_slice)
-            fill_rows(y, first, jnp.where(slots.live, first, stop), head, dims)
+            blank = batch.blank(request)
+            fill_rows(y, first, jnp.where(slots.live, first, stop), head, dims, value=blank)
 
         for_each(lane, lanes, items, run)
         fill_rows(y, batch.tokens, tokens, head, dims, lane=lane, lanes=lanes)

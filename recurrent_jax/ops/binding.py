@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from recurrent_jax.ops.checks import FLOATS, INTEGERS, Shapes
-from recurrent_jax.ops.overflow import overflowed_rows, with_nan
 from recurrent_jax.plans.commit import require_speculation
 from recurrent_jax.plans.metadata import as_int32, integer, is_traced, window_size
 from recurrent_jax.plans.plan import Plan, batch_of
@@ -61,7 +60,7 @@ class Binding:
         stacked: bool = False,
     ) -> None:
         self.batch = batch_of(plan)
-        self._plan, self.capacity = plan, plan.capacity
+        self.capacity = plan.capacity
         if decode and self.batch.longest > 1:
             raise ValueError(
                 "plan: a decode op needs capacity.tokens_per_request=1, got "
@@ -113,10 +112,6 @@ class Binding:
                 f"window must be at most plan.capacity.window={kept}, since the pages behind that "
                 f"may have been written again; got {window}"
             )
-
-    def mark_overflow(self, out: Array, axis: int = 0) -> Array:
-        """An output with its tokens along `axis`, and NaN for the requests that have overflowed."""
-        return with_nan(out, overflowed_rows(self._plan), axis)
 
     def _place(self, name: str, unit: str, needed: int) -> None:
         size, stacks = self.shapes[unit], self._stacks

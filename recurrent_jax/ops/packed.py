@@ -82,6 +82,12 @@ def over_requests(batch: Batch, body: Callable[[Array, _Carry], _Carry], carry: 
     return repeat(cdiv(batch.count, size), group, carry)
 
 
+def blank_output(batch: Batch, like: Array) -> Array:
+    """An output of packed rows in which no request has been served yet; see `Batch.blank`."""
+    blank = batch.blank(owners(batch, iota(len(like)))).astype(like.dtype)
+    return jnp.zeros_like(like) + jnp.expand_dims(blank, range(1, like.ndim))
+
+
 def without_padding(batch: Batch, x: Array) -> Array:
     """`x` with zeros in its padding rows, where NaN would reach the parameters' gradients."""
     return keep(iota(len(x)) < batch.tokens, x)

@@ -14,7 +14,6 @@ from tests.probes import counter_inputs, counter_pool, mean_step
 from tests.support import F32, same_bits
 
 NAN = np.nan
-STOPPED = 0  # A stopped request's output, in a plan without a slot table.
 PAGED = rj.Capacity(
     tokens=2, requests=2, tokens_per_request=1, pages=8, page_size=4, pages_per_request=3
 )
@@ -72,13 +71,13 @@ def test_a_loop_stops_at_the_tables_padding(backend, table, first):
 
     out, flags, cache, plan = loop(mean_step, history(table, [first, 3]), plan, 3, backend=backend)
 
-    np.testing.assert_allclose(out, [(first + np.arange(3)) / 2, [1.5, STOPPED, STOPPED]], 1e-6)
+    np.testing.assert_allclose(out, [(first + np.arange(3)) / 2, [1.5, NAN, NAN]], 1e-6)
     assert flags == [[False] * 3, [False, True, True]]
     assert same_bits(cache, history(table, [first + 3, 4]))
     assert plan.computed.tolist() == [first + 3, 4]
 
 
-@pytest.mark.parametrize(("lookahead", "last"), [(6, [2, 2.5, 3]), (0, [STOPPED] * 3)])
+@pytest.mark.parametrize(("lookahead", "last"), [(6, [2, 2.5, 3]), (0, [NAN] * 3)])
 def test_a_loop_uses_only_the_pages_that_vllm_has_allocated(backend, lookahead, last):
     table = [[2, 3, 4]]
     plan = rj.plan_from_vllm([0, 1], [1], block_table=table, lookahead=lookahead, capacity=PAGED)
@@ -111,7 +110,7 @@ def test_a_loop_goes_round_a_ring_that_is_large_enough(backend):
     plan = rj.plan_batch([1, 1], computed=[0, 0], page_table=table, capacity=capacity)
     out, flags, *_ = loop(mean_step, history([], []), plan, 24, window=6, backend=backend)
     means = [(max(p - 5, 0) + p) / 2 for p in range(24)]
-    np.testing.assert_allclose(out, [means, means[:8] + [STOPPED] * 16], 1e-6)
+    np.testing.assert_allclose(out, [means, means[:8] + [NAN] * 16], 1e-6)
     assert flags == [[False] * 24, [False] * 8 + [True] * 16]
 
 
@@ -187,9 +186,7 @@ _SERVING = [
 @pytest.mark.parametrize("backend", ["xla", pytest.param("pallas", marks=pytest.mark.slow)])
 def test_every_op_gives_nan_to_a_stopped_request_alone(backend, op):
     capacity = VALID[rj.paged_attention]["plan"].capacity
-    capacity = dataclasses.replace(capacity, block_size=8, blocks_per_request=1)
-    slots = {"slot_table": [[0], [1]]}
-    plan = rj.plan_batch([3, 2], page_table=[[0], [1]], **slots, capacity=capacity).advance()
+    plan = rj.plan_batch([3, 2], page_table=[[0], [1]], slots=[0, 1], capacity=capacity).advance()
     arguments = VALID[op] | {"plan": plan, "backend": backend}
     if op is rj.mla_prefill:
         arguments["chunks"] = rj.plan_mla_chunks([3, 2], computed=[3, 2], capacity=capacity)

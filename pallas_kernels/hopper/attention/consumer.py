@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.call import Outputs
 from pallas_kernels.attention.problem import NO_MAXIMUM
-from pallas_kernels.batch import Batch
+from pallas_kernels.batch import Batch, nan_if
 from pallas_kernels.hopper import instructions as tc
 from pallas_kernels.hopper.attention import bias
 from pallas_kernels.hopper.attention.layout import KeyNotes, Layout, Shared, Tile, ValueNotes
@@ -120,11 +120,12 @@ def consume(layout: Layout, shared: Shared, outputs: Outputs, consumer: Array) -
             slot, (step, member) = shared.tiles.slot(number), own_rows()
             tile = shared.read(slot, Tile)
             token, head = tile.token + step, tile.head + member
-            gain, real = 1 / jnp.where(state.total == 0, 1, state.total), token < tile.end
+            total = state.total + nan_if(tile.overflowed != 0) if layout.paged else state.total
+            gain, real = 1 / jnp.where(total == 0, 1, total), token < tile.end
             out = (state.output * across(gain, call.v_dim)).astype(call.dtype)
             tc.store_rows(outputs.out, jnp.where(real, token * call.heads + head, -1), out)
             if outputs.lse is not None:
-                lse = state.maximum / LOG2_E + jnp.log(state.total)
+                lse = state.maximum / LOG2_E + jnp.log(total)
                 tc.store_each(outputs.lse, jnp.where(real, head * call.tokens + token, -1), lse)
             shared.tiles.release(slot)
 

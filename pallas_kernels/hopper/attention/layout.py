@@ -27,6 +27,7 @@ class Tile(NamedTuple):
     token: Array  # Its first token, and the end of the request's.
     end: Array
     head: Array  # Its first head.
+    overflowed: Array  # Its request has outrun its pages, and gets NaN.
 
 
 class KeyNotes(NamedTuple):
@@ -144,5 +145,5 @@ class Layout:
             k=Ring.of(k, stages, copies * qk_strips),
             v=Ring.of(blocks(call.v_dim), stages, copies * call.v_dim // STRIP),
             bias=logits,
-            notes=plgpu.SMEM((len(_NOTES), _MOST_STAGES, 4), jnp.int32),
+            notes=plgpu.SMEM((len(_NOTES), _MOST_STAGES, len(Tile._fields)), jnp.int32),
         )

@@ -182,6 +182,6 @@ def _produce(
     share = cdiv(tokens - batch.tokens, programs)
     first = batch.tokens + program * share
     for ref in (out.q, out.k, out.gate)[: 2 + per_channel]:
-        lanes.zero_rows(ref, (first, jnp.minimum(first + share, tokens)), 0, ref.shape[1])
+        lanes.blank_rows(ref, (first, jnp.minimum(first + share, tokens)), 0, ref.shape[1])
     for ring in shared[:3]:
         ring.drain(sent)

@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.call import Attention
 from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs, Mask, key_count
-from pallas_kernels.batch import Batch
+from pallas_kernels.batch import Batch, nan_if
 from pallas_kernels.device import current_device
 from pallas_kernels.fp8 import E4M3
 from pallas_kernels.hopper import blocks, lanes
@@ -38,7 +38,8 @@ _SLOTS = 4
 _SPILLED = 32  # Columns of a consumer's queries for which it has no registers.
 _HEADROOM = 8  # Weights may reach 2⁸ before a row's maximum moves, so the output seldom shrinks.
 _OWN = 8  # A tile folds to so many columns without an exchange between threads.
-_SEEN, _IS_LAST = 0, 1  # A block's notes: a bit for each key, and whether it ends its tile.
+_SEEN, _ENDING = 0, 1  # A block's notes: a bit for each key, and one of the following.
+_MORE, _LAST, _OVERFLOWED = range(3)  # The tile goes on; it ends; or it ends and gets NaN.
 
 _Carry = TypeVar("_Carry")
 
@@ -153,6 +154,8 @@ class _Kernel:
             token, head = self._locate(tile)
             request, low, high = _visible(call, batch, token)
             count = jnp.maximum(cdiv(high - low, KEYS), 1)
+            is_stopped = batch.overflowed(request) & (token < batch.tokens)
+            ending = jnp.where(is_stopped, jnp.int32(_OVERFLOWED), _LAST)
 
             def look_up(i: Index) -> Array:
                 position = low + i * KEYS + lanes.numbers()
@@ -165,7 +168,7 @@ class _Kernel:
                 slot, following = ring.reserve(sent), look_up(i + 1)
                 gather.start(row, ring.buffers.at[slot])
                 shared.notes[slot, _SEEN] = lanes.ballot(row >= 0)
-                shared.notes[slot, _IS_LAST] = jnp.where(i == count - 1, jnp.int32(1), 0)
+                shared.notes[slot, _ENDING] = jnp.where(i == count - 1, ending, _MORE)
                 return sent + 1, following
 
             rows = min(ROWS, call.heads)
@@ -251,7 +254,7 @@ class _Kernel:
 
             def offer(number: Array, part: Array) -> tuple[Array, Array, Array]:
                 shared.exchange.send(number, consumer, part)
-                return number, shared.notes[ring.slot(number), _IS_LAST], part
+                return number, shared.notes[ring.slot(number), _ENDING], part
 
             def fold(carry: Any) -> Any:
                 """A block's parts travel while the next one's scores are multiplied."""
@@ -267,11 +270,11 @@ class _Kernel:
             sums = _Sums(
                 tc.settle(tc.filled(0, width))[0], tc.filled(NO_MAXIMUM), tc.filled(0, _OWN)
             )
-            number, _, part, sums = lax.while_loop(lambda c: c[1] == 0, fold, (*first, sums))
+            number, end, part, sums = lax.while_loop(lambda c: c[1] == _MORE, fold, (*first, sums))
             output, _, total = mix(number, part, sums)
             (output,) = tc.finish(0, output)
             ring.release(ring.slot(number))
-            total = jnp.sum(total, axis=1)
+            total = jnp.sum(total, axis=1) + nan_if(end == _OVERFLOWED)
             output *= across(gain / jnp.where(total == 0, 1, total), width)
             tc.store_rows(out, rows(tile, call.tokens), output.astype(call.dtype), share * width)
             return number + 1

@@ -190,7 +190,8 @@ def _produce(
         order, unit = divide(item, units)
         request = requests - 1 - order  # Schedulers put the long requests last.
         (start, end), slots = batch.rows(request), batch.slots(request)
-        lanes.zero_rows(y, (start, jnp.where(slots.live, start, end)), unit * size, size)
+        unserved = start, jnp.where(slots.live, start, end)
+        lanes.blank_rows(y, unserved, unit * size, size, nan=batch.overflowed(request))
         state = pool.at[slots.source, pl.ds(unit * consumers, consumers)]
         # Short requests queue several deep, and L2 would drop their states before they are read.
         pl.when(slots.resumes & (end - start > _SHORT))(lambda: lanes.prefetch(state))
@@ -221,7 +222,7 @@ def _produce(
 
     share = cdiv(len(y) - batch.tokens, programs)
     first = batch.tokens + program * share
-    lanes.zero_rows(y, (first, jnp.minimum(first + share, len(y))), 0, y.shape[1])
+    lanes.blank_rows(y, (first, jnp.minimum(first + share, len(y))), 0, y.shape[1])
     ring.drain(sent + 1)
 
 

@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
@@ -122,8 +123,7 @@ def paged_attention(
     caches, scales = bind_caches(binding, k_cache, v_cache, k_scale, v_scale)
     options = _options(binding.shapes, causal, window, scale, return_lse)
     out, lse = _PAGED(backend, Inputs(q, *caches, *scales), binding.batch, **options)
-    out = binding.mark_overflow(out)
-    return (out, binding.mark_overflow(lse, axis=1)) if return_lse else out
+    return (out, lse) if return_lse else out
 
 
 def relative_attention(
@@ -163,7 +163,7 @@ def relative_attention(
     out, _ = _RELATIVE(
         backend, Inputs(q, k, v, rel=rel, rel_proj=rel_proj), binding.batch, **options
     )
-    return binding.mark_overflow(out)
+    return jnp.asarray(out)
 
 
 def _inputs(shapes: Shapes, queries: str, keys: str, q: Array, k: Array, v: Array) -> Inputs:

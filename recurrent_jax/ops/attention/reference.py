@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.attention.problem import Inputs, Mask, key_count, most_keys
-from pallas_kernels.batch import Batch, owners
+from pallas_kernels.attention.problem import Inputs, Mask, key_count, most_keys, overflowed
+from pallas_kernels.batch import Batch, nan_if, owners
 from pallas_kernels.tiles import iota
 from recurrent_jax.ops.attention.keys import bias, gather
 from recurrent_jax.ops.packed import float32, keep
@@ -37,7 +37,9 @@ def attention(
         scores = jnp.where(visible[:, None, None] | ~visible.any(), scores, -jnp.inf)
         out = jnp.sum(jax.nn.softmax(scores, axis=0)[..., None] * v[:, :, None], axis=0)
         lse = jnp.where(visible.any(), jax.nn.logsumexp(scores, axis=0), -jnp.inf)
-        return keep(visible.any(), out).reshape(heads, v_dim).astype(inputs.dtype), lse.ravel()
+        mark = nan_if(overflowed(batch, request) & (row < end))
+        out = keep(visible.any(), out).reshape(heads, v_dim) + mark
+        return out.astype(inputs.dtype), lse.ravel() + mark
 
     together = min(tokens, max(1, _GATHERED_ELEMENTS // (span * heads * (qk_dim + v_dim))))
     rows = iota(-(-tokens // together) * together).reshape(-1, together)

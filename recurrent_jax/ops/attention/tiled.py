@@ -9,8 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs, Mask, key_count, most_keys
-from pallas_kernels.batch import Batch
+from pallas_kernels.attention.problem import (
+    NO_MAXIMUM,
+    Inputs,
+    Mask,
+    key_count,
+    most_keys,
+    overflowed,
+)
+from pallas_kernels.batch import Batch, nan_if
 from pallas_kernels.tiles import cdiv, iota
 from recurrent_jax.ops.attention.keys import bias, gather
 from recurrent_jax.ops.packed import (
@@ -157,7 +164,9 @@ def _fill(results: _Results, inputs: Inputs, batch: Batch, mask: Mask, scale: fl
 
         blocks = jnp.where(active, cdiv(jnp.maximum(high - low, 0), block), 0)
         empty = vary(_Softmax.empty(q, inputs.k.shape[1], inputs.v_dim), like=q)
-        return rows, valid, *repeat(blocks, fold, empty).result(q)
+        softmax = repeat(blocks, fold, empty)
+        total = softmax.total + nan_if(overflowed(batch, request))
+        return rows, valid, *softmax._replace(total=total).result(q)
 
     def store(carry: _Results, tile: tuple[Array, ...]) -> _Results:
         (outs, lses), (rows, valid, out, lse) = carry, tile

@@ -187,7 +187,7 @@ def _serve(
         )
     activation = one_of("activation", activation, _ACTIVATIONS)
     y, state = op(backend, inputs, slots, binding.batch, activation=activation)
-    return binding.mark_overflow(y), state
+    return y, state
 
 
 def _dense_kernel(inputs: Inputs, state: Array, *, activation: str | None) -> tuple[Array, Array]:

@@ -8,7 +8,14 @@ from jax import Array, lax
 from pallas_kernels.batch import START, Batch, owners
 from pallas_kernels.conv import Filter, Inputs
 from pallas_kernels.tiles import iota
-from recurrent_jax.ops.packed import every_request, float32, keep, put_histories, without_padding
+from recurrent_jax.ops.packed import (
+    blank_output,
+    every_request,
+    float32,
+    keep,
+    put_histories,
+    without_padding,
+)
 
 
 def dense(inputs: Inputs, state: Array, *, activation: str | None) -> tuple[Array, Array]:
@@ -62,7 +69,7 @@ def _convolve(
     rows = iota(len(x))
     owner = jnp.minimum(owners(batch, rows), batch.requests - 1)
     y = _filter(inputs, activation)([extended(owner, rows - width + j) for j in range(width + 1)])
-    y = keep(slots.live[owner] & (rows < batch.tokens), y)
+    y = jnp.where((slots.live[owner] & (rows < batch.tokens))[:, None], y, blank_output(batch, y))
     return y.astype(pool.dtype).astype(inputs.x.dtype), extended, pool
 
 

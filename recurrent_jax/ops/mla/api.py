@@ -88,7 +88,7 @@ def latent_attention(
     rows = binding.cache("cache", cache, "row", CACHE_DTYPES, page_stride)
     inputs = latent_form(binding.shapes, q, rows, rank, cache_scale)
     options = {"mask": _mask(window), "scale": positive("scale", scale), "with_lse": False}
-    return binding.mark_overflow(_LATENT(backend, inputs, binding.batch, **options)[0])
+    return jnp.asarray(_LATENT(backend, inputs, binding.batch, **options)[0])
 
 
 def mla_decode(
@@ -118,9 +118,7 @@ def mla_decode(
         q, up_projection, cache, plan, rope_dim, scale, cache_scale, page_stride, layer
     )
     binding.check_window(window)
-    return binding.mark_overflow(
-        _DECODE(backend, operands, binding.batch, mask=_mask(window), scale=scale)
-    )
+    return jnp.asarray(_DECODE(backend, operands, binding.batch, mask=_mask(window), scale=scale))
 
 
 def mla_prefill(
@@ -158,7 +156,7 @@ def mla_prefill(
             raise ValueError(f"chunks were planned for {name} {theirs}, but this call's is {ours}")
     refined = with_lengths(chunks.refine(plan.computed), plan.lengths)
     out = _PREFILL(backend, operands, binding.batch, refined, mask=_mask(window), scale=scale)
-    return binding.mark_overflow(out)
+    return jnp.asarray(out)
 
 
 def _bind(

@@ -25,7 +25,6 @@ from recurrent_jax.ops.mla.operands import (
     obstacle,
     projected_form,
 )
-from recurrent_jax.ops.overflow import overflowed_rows, with_nan
 from recurrent_jax.plans.metadata import (
     MAX_POSITION,
     Ints,
@@ -112,7 +111,7 @@ def sparse_mla_rows(
 def _planned_rows(
     indices: Array, plan: Plan, cache: Any, compact: bool, backend: Backend
 ) -> tuple[Array, Array]:
-    capacity, table = plan.capacity, plan.page_table
+    capacity, table, owners = plan.capacity, plan.page_table, plan.owners
     assert capacity.pages
     assert capacity.page_size
     if capacity.window:
@@ -133,9 +132,8 @@ def _planned_rows(
         )
     causal = jnp.where(indices <= plan.positions[:, None], indices, -1)
     options = {"page_size": capacity.page_size, "page_stride": stride, "compact": compact}
-    rows, counts = _ROWS(backend, causal, plan.owners, table, **options)
-    stopped = overflowed_rows(plan)
-    return rows, counts if stopped is None else jnp.where(stopped, -1, counts)
+    rows, counts = _ROWS(backend, causal, owners, table, **options)
+    return rows, jnp.where((owners >= 0) & plan.overflowed[owners], -1, counts)
 
 
 def sparse_latent_attention(
@@ -165,7 +163,7 @@ def sparse_latent_attention(
     inputs = latent_form(shapes, q, flat, rank, cache_scale)
     batch = _selection(shapes, stacks, flat, rows, counts)
     options = {"mask": _EVERY_KEY, "scale": positive("scale", scale), "with_lse": False}
-    return _mark_overflow(_LATENT(backend, inputs, batch, **options)[0], batch)
+    return jnp.asarray(_LATENT(backend, inputs, batch, **options)[0])
 
 
 def sparse_mla(
@@ -186,11 +184,7 @@ def sparse_mla(
     flat, stacks = _cache_rows(shapes, cache, layer)
     operands, scale = projected_form(shapes, q, up_projection, flat, rope_dim, scale, cache_scale)
     batch = _selection(shapes, stacks, flat, rows, counts)
-    return _mark_overflow(_ABSORBED(backend, operands, batch, mask=_EVERY_KEY, scale=scale), batch)
-
-
-def _mark_overflow(out: Array, selection: Selection) -> Array:
-    return with_nan(out, None if selection.counts is None else selection.counts < 0)
+    return jnp.asarray(_ABSORBED(backend, operands, batch, mask=_EVERY_KEY, scale=scale))
 
 
 def _cache_rows(shapes: Shapes, cache: Any, layer: Layer) -> tuple[Array, Stacks]:

@@ -15,6 +15,7 @@ from pallas_kernels.stepwise import Operands
 from pallas_kernels.tiles import cdiv, iota
 from recurrent_jax.ops.packed import (
     Tiling,
+    blank_output,
     every_request,
     float32,
     keep,
@@ -105,7 +106,7 @@ def prefill(
         y, state = scan(y, state, start, jnp.where(slots.live, end, start))
         return y, write_states(pool, slots, state)
 
-    return repeat(batch.count, serve, (jnp.zeros_like(inputs.values), pool))
+    return repeat(batch.count, serve, (blank_output(batch, inputs.values), pool))
 
 
 def _scan(advance: Callable[..., Any], state: Array, chunks: Any, more: Any) -> tuple[Array, Any]:

@@ -152,5 +152,4 @@ class Family:
         self, op: Op, backend: str, binding: Binding, inputs: Operands, pool: Array, rule: Any
     ) -> Any:
         slots = binding.pool("pool", pool, self._dims)
-        y, kept = op(backend, inputs, slots, binding.batch, rule=rule)
-        return binding.mark_overflow(y), kept
+        return op(backend, inputs, slots, binding.batch, rule=rule)

@@ -11,6 +11,7 @@ from pallas_kernels.batch import Batch, owners
 from pallas_kernels.stepwise import Operands, Step
 from pallas_kernels.tiles import iota
 from recurrent_jax.ops.packed import (
+    blank_output,
     float32,
     keep,
     over_requests,
@@ -49,7 +50,7 @@ def packed(
             checkpoint = batch.checkpoint(request)
             pool = put(pool, checkpoint.slot, checkpoint.saves & (row + 1 == checkpoint.row), state)
         pool = put(pool, slots.target, slots.live & (row + 1 == end), state)
-        return (state, pool), keep(slots.live, y).astype(inputs.values.dtype)
+        return (state, pool), jnp.where(slots.live, y, slots.blank).astype(inputs.values.dtype)
 
     blank = jnp.zeros_like(pool[0], jnp.float32)
     (_, pool), y = lax.scan(advance, (blank, pool), iota(len(inputs.values)))
@@ -64,7 +65,7 @@ def decode(
         y, states, _ = _side_by_side(formula, inputs, y, pool, batch, requests, rule, steps=1)
         return y, write_states(pool, batch.slots(requests), states)
 
-    return over_requests(batch, serve, (jnp.zeros_like(inputs.values), pool))
+    return over_requests(batch, serve, (blank_output(batch, inputs.values), pool))
 
 
 def verify(
@@ -80,7 +81,7 @@ def verify(
     (_, heads, rows, columns), (key_heads, decay_size) = pool.shape, inputs.step_sizes
     sizes = (heads, rows), (key_heads, columns), (heads, decay_size)
     blank = Step(*(jnp.zeros((batch.requests, window, *size), jnp.float32) for size in sizes))
-    return over_requests(batch, serve, (jnp.zeros_like(inputs.values), blank))
+    return over_requests(batch, serve, (blank_output(batch, inputs.values), blank))
 
 
 def _side_by_side(
