@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,8 @@ LOG2_E = math.log2(math.e)
 # a decay of 2⁻¹⁵⁰ in float32, so flooring each term there changes no result.
 LOG2_DECAY_FLOOR = -150.0
 
+_Tree = TypeVar("_Tree")
+
 
 def float32_bytes(rows: int) -> int:
     """The shared memory that an element of a float32 operand takes, in a product of so many rows.
@@ -28,9 +31,45 @@ def float32_bytes(rows: int) -> int:
 
 
 def dot(a: Array, b: Array) -> Array:
-    """a·b, accumulated in float32. float32 operands keep their precision, and never become TF32."""
+    """a·b, accumulated in float32.
+
+    Two float32 operands keep their precision, and never become TF32. Operands of different dtypes
+    are each split into bfloat16 parts, which keeps 16 bits of precision and float32's range.
+    """
+    if a.dtype != b.dtype:
+        (a, *a_low), (b, *b_low) = _bfloat16_parts(a), _bfloat16_parts(b)
+        pairs = [*((low, b) for low in a_low), *((a, low) for low in b_low), (a, b)]
+        return functools.reduce(jnp.add, (dot(*pair) for pair in pairs))
     precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else lax.Precision.DEFAULT
     return jnp.dot(a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _bfloat16_parts(x: Array) -> list[Array]:
+    """x rounded to bfloat16, and then what that rounding dropped, if it can drop anything."""
+    if x.dtype == jnp.bfloat16:
+        return [x]
+    high = rounded(x, jnp.bfloat16)
+    return [part.astype(jnp.bfloat16) for part in (high, x.astype(jnp.float32) - high)]
+
+
+def intermediate_dtype(dtype: DTypeLike) -> DTypeLike:
+    """The dtype in which a recurrence multiplies what it has computed, given that of its inputs.
+
+    A state or a product of inputs may leave float16's range although the result fits.
+    """
+    return jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
+
+
+def widened(tree: _Tree) -> _Tree:
+    """A pytree of float arrays, in float32."""
+    wide: _Tree = jax.tree.map(lambda x: x.astype(jnp.float32), tree)
+    return wide
+
+
+def narrowed(tree: _Tree, like: _Tree) -> _Tree:
+    """A pytree of arrays, in the dtypes of another."""
+    narrow: _Tree = jax.tree.map(lambda x, other: x.astype(other.dtype), tree, like)
+    return narrow
 
 
 def fma(a: Array, b: Array, c: Array) -> Array:

@@ -9,10 +9,11 @@ from jax import Array, lax
 
 from pallas_kernels.attention.bias import Bias, relative_bias
 from pallas_kernels.attention.call import Attention, Keys, Outputs, Part, Queries, Tiling
+from pallas_kernels.attention.exponent import Scale
 from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs, overflowed
 from pallas_kernels.batch import Batch, nan_if
 from pallas_kernels.fp8 import widen
-from pallas_kernels.maths import LOG2_E, dot, exp2
+from pallas_kernels.maths import LOG2_E, dot, exp2, fma
 from pallas_kernels.schedule import fill_rows, for_each, sum_over
 from pallas_kernels.tiles import Axis, Index, block, cdiv, div, load, span, store
 
@@ -28,8 +29,8 @@ def attend(
     queries: Queries,
     low: Array,
     high: Array,
-) -> tuple[Array, Array]:
-    """Attention of a tile over its visible keys in [low, high): the output and log₂ Σ exp(score).
+) -> Softmax:
+    """The softmax of a tile over its visible keys in [low, high), not yet normalised.
 
     Keys outside the range are never read, so NaN there is harmless.
     """
@@ -37,7 +38,7 @@ def attend(
     parts = [part for part in call.qk_parts if not tiling.depth or part.first >= call.own_dim]
     q = [widen(load(inputs.q, rows, span(*part)), dtype) for part in parts]
     gain = call.scale * (1.0 if inputs.k_scale is None else inputs.k_scale[0])
-    scale = gain * LOG2_E
+    scale = Scale.of(gain * LOG2_E)
     inner_low, inner_high = call.mask.reach(queries.newest, queries.oldest, queries.keys)
     inner_low, inner_high = jnp.maximum(inner_low, low), jnp.minimum(inner_high, high)
 
@@ -74,8 +75,8 @@ def attend(
             scores = jnp.where(present[None, :], scores, -jnp.inf)
         scores = lax.cond(is_edge, hide, lambda scores: scores, scores)
 
-        peak = jnp.maximum(maximum, jnp.max(scores, axis=1) * scale)
-        weights = exp2(scores * scale - peak[:, None])
+        peak = jnp.maximum(maximum, scale.peak(jnp.max(scores, axis=1)))
+        weights = exp2(fma(scores, scale.at(peak)[:, None], -peak[:, None]))
         shrink = exp2(maximum - peak)
         values = k[0] if call.latent and not tiling.depth else value_tile(keys)
         output = output * shrink[:, None] + dot(weights.astype(dtype), values)
@@ -101,8 +102,9 @@ def attend(
         bias = relative_bias(call, inputs, queries, batch.longest)
         carry = lax.fori_loop(plain, blocks, functools.partial(fold, bias=bias), carry)
     output, maximum, total = carry
-    total += nan_if(overflowed(batch, queries.request))
-    return normalise((output, maximum, total), 1.0 if inputs.v_scale is None else inputs.v_scale[0])
+    if inputs.v_scale is not None:
+        output *= inputs.v_scale[0]
+    return output, scale.restored(maximum), total + nan_if(overflowed(batch, queries.request))
 
 
 def empty_softmax(rows: int, width: int) -> Softmax:
@@ -122,10 +124,10 @@ def write(
     token: Array,
     head: Array,
     valid: Array,
-    result: tuple[Array, Array],
+    softmax: Softmax,
 ) -> None:
     """Stores the output and log₂ sum of each (token, head) row."""
-    output, log2_sum = result
+    output, log2_sum = normalise(softmax)
     rows = Axis(token * call.heads + head, valid)
     store(outputs.out, rows, block(0, call.v_width, call.v_dim), value=output)
     if outputs.lse is not None:

@@ -18,7 +18,6 @@ from pallas_kernels.attention.core import (
     Softmax,
     attend,
     empty_softmax,
-    normalise,
     write,
     write_padding,
 )
@@ -41,8 +40,9 @@ _MERGE_PIECES, _MERGE_ELEMENTS = 16, 256
 class Pieces(NamedTuple):
     """Lane l's piece of a split request, and the lanes that each request was split over."""
 
-    out: Ref  # [lanes, heads, v_dim]
-    log2_sum: Ref  # [lanes, heads]
+    out: Ref  # [lanes, heads, v_dim], not yet normalised.
+    peak: Ref  # [lanes, heads], like `total`. As one LSE, a large peak would swamp the total.
+    total: Ref
     first: Ref  # [requests]
     parts: Ref  # [requests]; 0 for a request that was not split.
 
@@ -62,7 +62,7 @@ def decode(
     budget = _WORKSPACE_BYTES
     if not alone and call.tokens > _DECODE_TOKENS * batch.requests:
         budget = min(budget, outputs.out.nbytes)  # A prefill takes no more than its output's size.
-    spare = (budget - 8 * batch.requests - 1024) // (4 * call.heads * (call.v_dim + 1))
+    spare = (budget - 8 * batch.requests - 1024) // (4 * call.heads * (call.v_dim + 2))
     lanes = max(1, _PROGRAMS_PER_CORE * current_device().cores // width)
     if lanes / 2 < batch.requests < lanes:  # Unsplit, a full batch leaves the last wave part empty.
         lanes *= 2
@@ -121,7 +121,8 @@ def decode(
                     heads = Axis(queries.head, queries.valid & is_piece)
                     columns = block(0, call.v_width, call.v_dim)
                     store(pieces.out, lane, heads, columns, value=result[0])
-                    store(pieces.log2_sum, lane, heads, value=result[1])
+                    store(pieces.peak, lane, heads, value=result[1])
+                    store(pieces.total, lane, heads, value=result[2])
 
         for_each(lane, lanes, taken + batch.count, run)
         if alone:
@@ -129,6 +130,7 @@ def decode(
 
     space = Pieces(
         jax.ShapeDtypeStruct((splits, call.heads, call.v_dim), jnp.float32),
+        jax.ShapeDtypeStruct((splits, call.heads), jnp.float32),
         jax.ShapeDtypeStruct((splits, call.heads), jnp.float32),
         jax.ShapeDtypeStruct((batch.requests,), jnp.int32),
         jax.ShapeDtypeStruct((batch.requests,), jnp.int32),
@@ -147,7 +149,7 @@ def decode(
 
 
 def _merge(call: Attention, batch: Batch, pieces: Pieces, outputs: Outputs) -> Outputs:
-    """Averages each split request's pieces, weighted by their sums."""
+    """Adds up each split request's pieces, each moved to the highest of their peaks."""
     height = max(1, _MERGE_ELEMENTS // call.v_width)
     blocks = pl.cdiv(call.heads, height)
     lanes = count_lanes(batch.requests, blocks, 8)
@@ -162,12 +164,13 @@ def _merge(call: Attention, batch: Batch, pieces: Pieces, outputs: Outputs) -> O
             def fold(i: Array, carry: Softmax) -> Softmax:
                 output, maximum, total = carry
                 some = span(first + i * _MERGE_PIECES, _MERGE_PIECES, first + count)
-                log2_sum = load(pieces.log2_sum, some, heads, other=-jnp.inf)
+                peaks = load(pieces.peak, some, heads, other=-jnp.inf)
+                totals = load(pieces.total, some, heads)
                 parts = load(pieces.out, some, heads, columns)
-                peak = jnp.maximum(maximum, jnp.max(log2_sum, axis=0))
-                weights, shrink = exp2(log2_sum - peak), exp2(maximum - peak)
+                peak = jnp.maximum(maximum, jnp.max(peaks, axis=0))
+                weights, shrink = exp2(peaks - peak), exp2(maximum - peak)
                 output = output * shrink[:, None] + jnp.sum(weights[:, :, None] * parts, axis=0)
-                return output, peak, total * shrink + jnp.sum(weights, axis=0)
+                return output, peak, total * shrink + jnp.sum(weights * totals, axis=0)
 
             @pl.when(count > 0)
             def _() -> None:
@@ -175,7 +178,7 @@ def _merge(call: Attention, batch: Batch, pieces: Pieces, outputs: Outputs) -> O
                 state = lax.fori_loop(jnp.int32(0), cdiv(count, _MERGE_PIECES), fold, empty)
                 token, _ = batch.rows(request)
                 valid = heads.index < call.heads
-                write(call, outputs, token, heads.index, valid, normalise(state))
+                write(call, outputs, token, heads.index, valid, state)
 
         for_each(lane, lanes, batch.count, run)
 

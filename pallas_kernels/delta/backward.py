@@ -20,6 +20,7 @@ from pallas_kernels.delta.channel_gradients import ChannelGradients, span_tables
 from pallas_kernels.delta.chunks import Chunking
 from pallas_kernels.delta.inputs import Inputs, Rule
 from pallas_kernels.delta.key_gradient import key_gradient
+from pallas_kernels.delta.precision import at_enough_precision
 from pallas_kernels.delta.prefill import choose_config
 from pallas_kernels.delta.prepare import prepare
 from pallas_kernels.delta.scalar_gradients import ScalarGradients
@@ -27,6 +28,7 @@ from pallas_kernels.delta.scan import Config
 from pallas_kernels.delta.sweeps import Sweeps
 from pallas_kernels.device import current_device
 from pallas_kernels.launch import Ref, launch
+from pallas_kernels.maths import narrowed, widened
 from pallas_kernels.schedule import fill_rows
 from pallas_kernels.tiles import Axis, block, divide, iota, tile_size
 
@@ -34,7 +36,7 @@ from pallas_kernels.tiles import Axis, block, divide, iota, tile_size
 def choose_configs(inputs: Inputs, batch: Batch, rule: Rule) -> tuple[Config, BlockConfig]:
     """Longer blocks would save fewer states, but their tiles would not fit in registers."""
     scan, roomy = choose_config(inputs, batch, rule), current_device().is_roomy
-    if inputs.v.dtype == jnp.float32:
+    if rule.wide:
         return scan, BlockConfig(tokens=16, channels=32, values=32, warps=1 + inputs.per_channel)
     # These scans also stage the states that they save, which takes registers and shared memory.
     if inputs.k.shape[-1] > 128:
@@ -46,7 +48,7 @@ def choose_configs(inputs: Inputs, batch: Batch, rule: Rule) -> tuple[Config, Bl
         return scan, BlockConfig(tokens=64, channels=64, values=128, warps=4)
     # Four warps take 64 channels. With a bounded gate a loop over them spills little, and then two
     # programs share a core.
-    warps = 8 if inputs.k.shape[-1] > 64 and not rule.bounds_decay(inputs) else 4
+    warps = 8 if inputs.k.shape[-1] > 64 and not rule.bounds_decay else 4
     return scan, BlockConfig(tokens=32, channels=16 * warps, values=128, warps=warps)
 
 
@@ -63,10 +65,29 @@ def backward(
     With `hopper`, a Mosaic kernel takes the blocks if it can.
     """
     (inputs, initial, batch), (d_output, d_final) = arrays, cotangents
+
+    def run(rule: Rule) -> tuple[Inputs, Array]:
+        operands, d_o = widened((inputs, d_output)) if rule.wide else (inputs, d_output)
+        d, d_initial = _gradients(operands, initial, batch, d_o, d_final, rule, hopper)
+        return narrowed(d, like=inputs), d_initial
+
+    return *at_enough_precision(run, inputs, batch, rule), None
+
+
+def _gradients(
+    inputs: Inputs,
+    initial: Array,
+    batch: Batch,
+    d_output: Array,
+    d_final: Array,
+    rule: Rule,
+    hopper: bool,
+) -> tuple[Inputs, Array]:
+    """The kernels of `backward`. q, k, v and `d_output` are in `Rule.operand_dtype`."""
     scan, config = choose_configs(inputs, batch, rule)
     size = config.tokens
     find_gradients: Callable[..., Inputs] = functools.partial(_block_gradients, config=config)
-    if hopper:
+    if hopper and not rule.wide:
         from pallas_kernels.hopper.gradients import kernel
 
         if kernel.takes(inputs):
@@ -80,15 +101,14 @@ def backward(
     def pull(activation: Callable[..., Array], d: Array, raw: Array, *parameters: Any) -> Any:
         """Through the activation of a scalar for each token and head. Padding may hold NaN."""
         used = (iota(len(raw)) < batch.tokens)[:, None]
-        wide = jax.tree.map(lambda x: x.astype(jnp.float32), (jnp.where(used, raw, 0), *parameters))
+        wide = widened((jnp.where(used, raw, 0), *parameters))
         return jax.vjp(activation, *wide)[1](jnp.where(used, d, 0))
 
     d = find_gradients(inputs, batch, swept, rule)._replace(v=d_v)
     if not inputs.per_channel:
         gate, a_log, bias = pull(rule.log_decay, d.gate, inputs.gate, inputs.A_log, inputs.dt_bias)
         d = d._replace(gate=gate, A_log=a_log, dt_bias=bias)
-    d = d._replace(beta=pull(rule.strength, d.beta, inputs.beta)[0])
-    return jax.tree.map(lambda d, x: d.astype(x.dtype), d, inputs), d_initial, None
+    return d._replace(beta=pull(rule.strength, d.beta, inputs.beta)[0]), d_initial
 
 
 def _block_gradients(
@@ -122,7 +142,7 @@ def _block_gradients(
         a_log, bias = jax.tree.map(lambda x: jnp.zeros((items, *x.shape), jnp.float32), parameters)
         gate: Ref = jax.ShapeDtypeStruct(inputs.gate.shape, inputs.gate.dtype)
         out = out._replace(gate=gate, A_log=a_log, dt_bias=bias)
-        tables = span_tables(inputs, rule, config.tokens)
+        tables = span_tables(rule, config.tokens)
     out = launch(
         kernel,
         name=f"delta_{'channel' if per_channel else 'scalar'}_gradients",

@@ -17,8 +17,8 @@ import numpy as np
 from jax import Array
 
 from pallas_kernels.delta.blocks import Block, OverStates, column_products, diagonal
-from pallas_kernels.delta.inputs import Inputs, Rule
-from pallas_kernels.delta.within import halves, small_dtype, to_middle
+from pallas_kernels.delta.inputs import Rule, gate_rate
+from pallas_kernels.delta.within import halves, to_middle
 from pallas_kernels.launch import Ref
 from pallas_kernels.maths import dot, exp2, fma, reciprocal, rounded, sigmoid
 from pallas_kernels.tiles import Axis, all_of, block, iota, load, store
@@ -37,24 +37,24 @@ class _Roles(NamedTuple):
     writer: Array  # β·k̂, where it writes.
 
 
-def _anchored_tokens(inputs: Inputs, rule: Rule) -> int:
+def _anchored_tokens(rule: Rule) -> int:
     """The length of the runs that need no halving, since one anchor serves all their pairs."""
-    return _ANCHORED if rule.bounds_decay(inputs) else 1
+    return _ANCHORED if rule.bounds_decay else 1
 
 
 def _long_halves(size: int, run: int) -> list[int]:
     return [half for half in halves(size) if half >= run]
 
 
-def span_tables(inputs: Inputs, rule: Rule, size: int) -> list[Array]:
+def span_tables(rule: Rule, size: int) -> list[Array]:
     """The weight of gₛ in token t's sum: from the start, to the end, and to each middle.
 
     Its run's anchor comes last. The tokens before it count their sums as negative.
     """
-    (t, s), run = np.indices((size, size)), _anchored_tokens(inputs, rule)
+    (t, s), run = np.indices((size, size)), _anchored_tokens(rule)
     spans = [s <= t, s > t, *(to_middle(t, s, half) for half in _long_halves(size, run))]
     spans.append(to_middle(t, s, run // 2) * np.where(s <= t, 1, -1))
-    return [jnp.asarray(np.stack(spans), dtype) for dtype in (small_dtype(inputs), inputs.v.dtype)]
+    return [jnp.asarray(np.stack(spans), dtype) for dtype in (rule.small_dtype, rule.operand_dtype)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +75,7 @@ class _Span:
 class ChannelGradients(Block):
     def store(self, tables: list[Ref]) -> None:
         inputs, head, dtype, (t, s) = self.inputs, self.head, self.inputs.v.dtype, self.pairs
-        key_head, run = inputs.key_head(head), _anchored_tokens(inputs, self.rule)
+        key_head, run = inputs.key_head(head), _anchored_tokens(self.rule)
         beta, raw = self.strength(head)[None, :], [self.load_parts(x) for x in (inputs.q, inputs.k)]
         over_values, square = self.over_values(), block(0, self.size, self.size)
         from_start, to_end, *to_middles, to_anchor = (
@@ -188,8 +188,7 @@ class ChannelGradients(Block):
         (raw, a_log, bias), bound = gate, self.rule.lower_bound
         d_a_log = d_raw = d_g = jnp.where(self.valid[None, :], d_g, 0)
         if self.rule.activate_gate:
-            raw = raw if bias is None else raw + bias
-            rate = 1.0 if a_log is None else jnp.exp(a_log)
+            raw, rate = self.rule.biased_gate(*gate), gate_rate(a_log)
             if bound is None:
                 d_raw = -rate * sigmoid(raw) * d_g
                 d_a_log = math.log(2) * self.log2_decay(gate, axis=1) * d_g

@@ -10,7 +10,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.batch import CHECKPOINT, CHECKPOINT_ALIGNMENT, Batch
-from pallas_kernels.delta.inputs import Inputs
+from pallas_kernels.delta.inputs import Inputs, Rule
 from pallas_kernels.launch import Ref
 from pallas_kernels.schedule import count_tiles, find_tile, first_tile, for_each, tile_lanes
 from pallas_kernels.tiles import Axis, divide, iota
@@ -87,9 +87,9 @@ class Chunking:
         lanes, most = self.lanes(batch, tokens), self.capacity(batch, tokens)
         for_each(lane, lanes, self.count(batch), run, most)
 
-    def workspace(self, inputs: Inputs, batch: Batch) -> Prepared:
+    def workspace(self, inputs: Inputs, batch: Batch, rule: Rule) -> Prepared:
         tokens, heads, _ = inputs.v.shape
-        key_dim, dtype = inputs.k.shape[-1], inputs.v.dtype
+        key_dim, dtype = inputs.k.shape[-1], rule.operand_dtype
         matrix = jax.ShapeDtypeStruct((heads, tokens, self.size), dtype)
         decayed = jax.ShapeDtypeStruct((heads, tokens), jnp.float32)
         if inputs.per_channel:

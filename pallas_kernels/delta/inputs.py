@@ -12,6 +12,7 @@ from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from pallas_kernels.maths import exp, sigmoid, softplus
@@ -20,6 +21,7 @@ from pallas_kernels.tiles import Axis, div, load_f32
 MAX_KEY_DIM = 256  # A tile of the state spans all its columns.
 LEAST_BOUND = -5.0  # Sixteen tokens of it, e⁻⁸⁰, still fit in float32's range.
 _EPSILON = 1e-6
+_LARGEST_A_LOG = 40.0  # Its exponential, times any gate of a plausible size, is finite.
 
 
 class Inputs(NamedTuple):
@@ -75,10 +77,22 @@ class Rule:
     lower_bound: float | None
     activate_beta: bool
     beta_range: float
+    wide: bool = False  # Chunked kernels multiply in float32; `precision` says when they must.
 
-    def bounds_decay(self, inputs: Inputs) -> bool:
+    @property
+    def operand_dtype(self) -> DTypeLike:
+        """The dtype in which chunked kernels multiply what they have computed."""
+        return jnp.float32 if self.wide else jnp.bfloat16
+
+    @property
+    def small_dtype(self) -> DTypeLike:
+        """The same for values of moderate size, where float16's precision is free."""
+        return jnp.float32 if self.wide else jnp.float16
+
+    @property
+    def bounds_decay(self) -> bool:
         """Whether keys stay in range when 16 tokens' decay multiplies or divides them."""
-        return self.lower_bound is not None and self.normalize and inputs.k.dtype == jnp.bfloat16
+        return self.lower_bound is not None and self.normalize and not self.wide
 
     def inverse_norm(self, squares: Array) -> Array:
         return lax.rsqrt(squares + _EPSILON) if self.normalize else jnp.ones_like(squares)
@@ -91,11 +105,25 @@ class Rule:
     def log_decay(self, gate: Array, a_log: Array | None, bias: Array | None) -> Array:
         if not self.activate_gate:
             return gate
-        gate = gate if bias is None else gate + bias
-        rate = 1.0 if a_log is None else exp(a_log)
+        rate, gate = gate_rate(a_log), self.biased_gate(gate, a_log, bias)
         if self.lower_bound is None:
             return -rate * softplus(gate)
         return self.lower_bound * sigmoid(rate * gate)
 
+    def biased_gate(self, gate: Array, a_log: Array | None, bias: Array | None) -> Array:
+        """gate + dt_bias; and under a softplus, also the part of A_log that `gate_rate` drops.
+
+        At such a rate, the state survives only where softplus(x) ≈ eˣ, and there the two add up.
+        """
+        if a_log is not None and self.lower_bound is None:
+            dropped = jnp.maximum(a_log - _LARGEST_A_LOG, 0)
+            bias = dropped if bias is None else bias + dropped
+        return gate if bias is None else gate + bias
+
     def strength(self, beta: Array) -> Array:
         return self.beta_range * sigmoid(beta) if self.activate_beta else beta
+
+
+def gate_rate(a_log: Array | None) -> Array:
+    """exp(A_log), capped so that it cannot overflow before it meets a zero."""
+    return jnp.float32(1) if a_log is None else exp(jnp.minimum(a_log, _LARGEST_A_LOG))

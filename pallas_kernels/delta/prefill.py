@@ -23,6 +23,7 @@ from pallas_kernels.batch import Batch
 from pallas_kernels.checkpoint import scan_and_store
 from pallas_kernels.delta.chunks import Chunking, Prepared
 from pallas_kernels.delta.inputs import Inputs, Rule
+from pallas_kernels.delta.precision import at_enough_precision
 from pallas_kernels.delta.prepare import prepare
 from pallas_kernels.delta.scan import Config, Scan, Step, scan_grid
 from pallas_kernels.device import current_device
@@ -37,12 +38,10 @@ def choose_config(inputs: Inputs, batch: Batch, rule: Rule) -> Config:
     width = tile_size(inputs.k.shape[-1], 16)
     # With few requests, time goes by the number of steps, so chunks are long and slices thin.
     rows_per_core = batch.requests * heads * value_dim / device.cores
-    if inputs.v.dtype == jnp.float32:
+    if rule.wide:
         is_thin = rows_per_core < 48 or width > 128
         return Config(chunk=16, rows=16 if is_thin else 64, warps=1 if is_thin else 4, stages=2)
-    if inputs.per_channel and not rule.bounds_decay(
-        inputs
-    ):  # Its preparation is too slow on longer chunks.
+    if inputs.per_channel and not rule.bounds_decay:  # It is slow to prepare in longer chunks.
         best = Config(chunk=16, rows=128, warps=4, stages=3)
         if rows_per_core < 160 or width > 128:
             best = Config(chunk=16, rows=32, warps=2, stages=4)
@@ -64,9 +63,16 @@ def prefill(
     *,
     rule: Rule,
 ) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "slots heads value_dim key_dim"]]:
+    return at_enough_precision(
+        lambda rule: scan_chunks(inputs, pool, batch, rule), inputs, batch, rule
+    )
+
+
+def scan_chunks(inputs: Inputs, pool: Array, batch: Batch, rule: Rule) -> tuple[Array, Array]:
+    """`prefill`, once `Rule.wide` is settled."""
     config = choose_config(inputs, batch, rule)
     chunking, grid = Chunking.of(batch, config.chunk), scan_grid(pool, batch, config)
-    tokens, dtype = len(inputs.v), inputs.v.dtype
+    tokens, dtype = len(inputs.v), rule.operand_dtype
 
     def kernel(
         program: Array, inputs: Inputs, batch: Batch, prepared: Prepared, o: Ref, pool: Ref
@@ -79,7 +85,7 @@ def prefill(
             output = step.q.read(entering)
             error = step.error(entering, load(inputs.v, step.rows, head, dims))
             output += dot(error.astype(dtype), step.scores.T)
-            store(o, step.rows, head, dims, value=(rule.scale * output).astype(dtype).T)
+            store(o, step.rows, head, dims, value=(rule.scale * output).astype(o.dtype).T)
             return state * step.decay + step.k_last.write(error)
 
         def run(item: Array) -> None:
@@ -104,7 +110,7 @@ def prefill(
         kernel,
         name="delta_scan",
         inputs={"inputs": inputs, "batch": batch, "prepared": prepared},
-        outputs={"o": jax.ShapeDtypeStruct(inputs.v.shape, dtype), "pool": pool},
+        outputs={"o": jax.ShapeDtypeStruct(inputs.v.shape, inputs.v.dtype), "pool": pool},
         programs=grid.programs,
         warps=config.warps,
         stages=config.stages,

@@ -15,11 +15,10 @@ from pallas_kernels.delta.chunks import Chunking, Prepared
 from pallas_kernels.delta.inputs import Inputs, Rule
 from pallas_kernels.delta.within import Chunk, halves, to_middle
 from pallas_kernels.launch import launch
-from pallas_kernels.maths import dot, exp2
+from pallas_kernels.maths import LOG2_E, dot, exp2
 from pallas_kernels.schedule import for_each
 from pallas_kernels.tiles import Axis, block, divide, iota, load, store, tile_size
 
-_SAFE_TOKENS = 16  # A bounded gate's decay over so many, and its inverse, fit in bfloat16.
 _CHANNELS = 32  # Of a per-channel gate, at a time. More would spill registers.
 
 
@@ -41,10 +40,10 @@ def prepare(inputs: Inputs, batch: Batch, chunking: Chunking, rule: Rule) -> Pre
         kernel,
         name="delta_prepare",
         inputs={"inputs": inputs, "batch": batch},
-        outputs={"out": chunking.workspace(inputs, batch)},
+        outputs={"out": chunking.workspace(inputs, batch, rule)},
         programs=chunking.lanes(batch, tokens) * width,
         warps=1,  # With one warp, the many small products need no barriers.
-        stages=3 if inputs.per_channel and inputs.v.dtype != jnp.float32 else 2,
+        stages=3 if inputs.per_channel and not rule.wide else 2,
     )
     return Prepared(*results["out"])
 
@@ -86,7 +85,7 @@ class _Preparation(Chunk):
         )
         beta = self.strength(head)
         q_norm, k_norm = self.inverse_norm(qs), self.inverse_norm(ks)
-        products = self._one_anchor if rule.bounds_decay(inputs) else self._nested_anchors
+        products = self._one_anchor if rule.bounds_decay else self._nested_anchors
 
         def add(i: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
             """Loading q and k again, from the cache, is cheaper than holding them."""
@@ -108,18 +107,18 @@ class _Preparation(Chunk):
     def _one_anchor(
         self, q: Array, k: Array, g: Array, total: Array, qk: Array, kk: Array
     ) -> tuple[Array, Array, list[Array]]:
-        """Splits exp(Γₜ − Γₛ) at one token. Only entries above the diagonal can overflow."""
-        (t, s), anchor = self.pairs, self.size - _SAFE_TOKENS
-        level = dot(((s <= t).astype(jnp.float32) - (s < anchor)).astype(g.dtype), g)
+        """Splits exp(Γₜ − Γₛ) at half of the lowest Γ that the gate's bound allows.
+
+        Both factors then fit in bfloat16, for up to 32 tokens, and only entries above the diagonal
+        can overflow. The anchor is a constant, so no later gate changes how a token is rounded.
+        """
+        assert self.rule.lower_bound is not None
+        (t, s), shift = self.pairs, round(-self.rule.lower_bound * LOG2_E * self.size / 2)
+        level = dot((s <= t).astype(jnp.float32).astype(g.dtype), g) + shift
         q, k, inverse = q * exp2(level), k * exp2(level), k * exp2(-level)
         right = inverse.astype(jnp.bfloat16).T
         qk, kk = qk + dot(q.astype(right.dtype), right), kk + dot(k.astype(right.dtype), right)
-        if anchor:
-            before = jnp.sum(
-                jnp.where(iota(self.size)[:, None] < anchor, g.astype(jnp.float32), 0), 0
-            )
-            q, k, total = q * exp2(before), k * exp2(before), total - before
-        return qk, kk, [q, k, inverse * exp2(total)]
+        return qk, kk, [q * 2.0**-shift, k * 2.0**-shift, inverse * exp2(total + shift)]
 
     def _nested_anchors(
         self, q: Array, k: Array, g: Array, total: Array, qk: Array, kk: Array
@@ -129,7 +128,7 @@ class _Preparation(Chunk):
         Every exponent is then a plain sum of g's, so nothing overflows and nothing cancels.
         """
         t, s = self.pairs
-        dtype = self.small if self.rule.normalize else self.inputs.v.dtype
+        dtype = self.small if self.rule.normalize else self.rule.operand_dtype
 
         def decay(summed: Array) -> Array:
             return exp2(dot(summed.astype(jnp.float32).astype(g.dtype), g))

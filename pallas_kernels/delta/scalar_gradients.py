@@ -33,7 +33,7 @@ class _Pairs(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class ScalarGradients(Block):
     def store(self, _: None) -> None:
-        inputs, head, dtype, scale = self.inputs, self.head, self.inputs.v.dtype, self.rule.scale
+        inputs, head, scale = self.inputs, self.head, self.rule.scale
         beta, gate = self.strength(head), inputs.load_gate(self.rows, head, self.part(0))
         qs, ks, over_values = *map(self.load_parts, inputs[:2]), self.over_values()
         gamma, is_last = jnp.cumsum(self.log2_decay(gate)), iota(self.size) == self.size - 1
@@ -44,23 +44,20 @@ class ScalarGradients(Block):
         def gradients(part: Axis) -> list[Array]:
             """One product at a time, since registers hold few of their results."""
             q, k = (load(x, self.rows, inputs.key_head(head), part) for x in inputs[:2])
-            with_states, queries, keys = self.with_states(over_values, part), q, k
-            if not self._matrices_take_norms:
-                queries = (q * pairs.q_norm[:, None]).astype(dtype)
-                keys = (k * pairs.k_norm[:, None]).astype(dtype)
+            with_states = self.with_states(over_values, part)
             (carried,) = with_states(lambda _, S, D: [column_products(S, D)])
 
             (of_q,) = with_states(lambda x, S, _: [dot(x.d_output, S)])
             sums = [carried, row_products([q], [of_q])]
-            d_q = (scale * from_start)[:, None] * of_q + dot(pairs.q_from_k, keys)
+            d_q = (scale * from_start)[:, None] * of_q + dot(pairs.q_from_k, k)
             store(self.out.q, self.rows, head, part, value=d_q)
 
             (of_reader,) = with_states(lambda x, S, _: [dot(x.d_v, S)])
             sums.append(row_products([k], [of_reader]))
-            d_k = -from_start[:, None] * of_reader + dot(pairs.k_from_k, keys)
+            d_k = -from_start[:, None] * of_reader + dot(pairs.k_from_k, k)
             (of_writer,) = with_states(lambda x, _, D: [dot(x.error, D)])
             sums.append(row_products([k], [of_writer]))
-            d_k = fma((beta * to_end)[:, None], of_writer, d_k) + dot(pairs.k_from_q, queries)
+            d_k = fma((beta * to_end)[:, None], of_writer, d_k) + dot(pairs.k_from_q, q)
             store(self.out.k, self.rows, head, part, value=d_k)
             return sums
 
@@ -71,11 +68,6 @@ class ScalarGradients(Block):
         first = jnp.sum(read) + jnp.sum(carried) * exp2(last)
         store(self.out.gate, self.rows, head, value=first + (d_gamma - jnp.cumsum(d_gamma)))
         store(self.out.beta, self.rows, head, value=pairs.d_beta + written)
-
-    @property
-    def _matrices_take_norms(self) -> bool:
-        """Then q and k are operands as they are. A small key's factor would overflow float16."""
-        return self.inputs.v.dtype != jnp.float16
 
     def _pairs(
         self, qs: list[Array], ks: list[Array], over_values: OverValues, beta: Array, gamma: Array
@@ -94,7 +86,7 @@ class ScalarGradients(Block):
         decay = exp2(jnp.where(row < column, steps, -steps))
 
         def operand(matrix: Array, norm: Array) -> Array:
-            return (matrix * norm[None, :] if self._matrices_take_norms else matrix).astype(dtype)
+            return (matrix * norm[None, :]).astype(dtype)
 
         # Above the diagonal, a row's token writes and a column's reads.
         (d_kk,) = over_values(lambda x: [dot(x.error, x.d_v.T)])

@@ -4,12 +4,14 @@ Everything is transposed, so that the state is a left operand and stays in regis
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from pallas_kernels.batch import Batch
 from pallas_kernels.delta.chunks import Chunking, Prepared
@@ -40,6 +42,7 @@ def scan_grid(states: Array, batch: Batch, config: Config) -> StateGrid:
 class Keys(NamedTuple):
     """A chunk's decayed queries or keys: a tile, times a factor for each token if there is one."""
 
+    dtype: DTypeLike  # `Rule.operand_dtype`.
     tile: Array
     factor: Array | None = None
 
@@ -50,12 +53,8 @@ class Keys(NamedTuple):
 
     def write(self, values: Array) -> Array:
         """values·keys, for float32 values with a column for each token."""
-        tile, dtype = self.tile, self.tile.dtype
-        if self.factor is not None and dtype == jnp.float16:
-            tile = (tile * self.factor[:, None]).astype(dtype)  # A small key's factor is huge.
-        elif self.factor is not None:
-            values *= self.factor[None, :]
-        return dot(values.astype(dtype), tile)
+        weighted = values if self.factor is None else values * self.factor[None, :]
+        return dot(weighted.astype(self.dtype), self.tile)
 
 
 class Step(NamedTuple):
@@ -73,7 +72,7 @@ class Step(NamedTuple):
     def error(self, entering: Array, v: Array) -> Array:
         """Eᵀ, from the state that enters the chunk."""
         residual = staged(v, self.rows).T.astype(jnp.float32) - self.k.read(entering)
-        return dot(residual.astype(v.dtype), self.solve.T)
+        return dot(residual.astype(self.solve.dtype), self.solve.T)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +98,7 @@ class Scan:
         origin = chunking.origin(self.batch, self.request)
         first_item = chunking.first_item(self.batch, self.request)
         first, stop = div(span[0] - origin, size), cdiv(span[1] - origin, size)
-        square = block(0, size, size)
+        square, keys = block(0, size, size), functools.partial(Keys, prepared.solve.dtype)
 
         def locate(turn: Array) -> tuple[Array, Axis]:
             number = jnp.maximum(first + stop - 1 - turn, first) if backwards else turn
@@ -118,11 +117,11 @@ class Scan:
             number, rows = locate(turn)
             following = [] if inputs.per_channel else fetch(turn + 1)
             if inputs.per_channel:
-                q, k, k_last = (Keys(load(ref, head, rows, columns)) for ref in prepared.decayed)
+                q, k, k_last = (keys(load(ref, head, rows, columns)) for ref in prepared.decayed)
             else:
                 key_head = inputs.key_head(head)
                 raw_q, raw_k = (load(ref, rows, key_head, columns) for ref in (inputs.q, inputs.k))
-                q, k, k_last = map(Keys, (raw_q, raw_k, raw_k), factors)
+                q, k, k_last = map(keys, (raw_q, raw_k, raw_k), factors)
             solve, scores = (load(x, head, rows, square) for x in (prepared.solve, prepared.scores))
             state = advance(Step(number, rows, q, k, k_last, solve, scores, decay), state)
             # A vector of decays is fetched into the registers that the last one has just left. If

@@ -37,7 +37,7 @@ class Chunk:
 
     @property
     def small(self) -> DTypeLike:
-        return small_dtype(self.inputs)
+        return self.rule.small_dtype
 
     def apart(self, half: int) -> Array:
         """The pairs with one token in each half of one block of 2·half."""
@@ -79,11 +79,6 @@ def square_indices(size: int) -> tuple[Array, Array]:
     """The row and the column of each entry of a `[size, size]` matrix."""
     row, column = (lax.broadcast_in_dim(iota(size), (size, size), (d,)) for d in (0, 1))
     return row, column
-
-
-def small_dtype(inputs: Inputs) -> DTypeLike:
-    """The operand type for values of moderate size, where float16's precision is free."""
-    return jnp.float32 if inputs.v.dtype == jnp.float32 else jnp.float16
 
 
 def halves(size: int) -> list[int]:

@@ -9,6 +9,8 @@ from jax import Array
 
 from pallas_kernels.attention.problem import Inputs, Mask
 from pallas_kernels.batch import Batch
+from pallas_kernels.delta.inputs import Rule
+from pallas_kernels.delta.precision import is_always_wide
 from pallas_kernels.device import current_device
 from pallas_kernels.stepwise import Operands
 
@@ -30,13 +32,14 @@ def ssd_is_faster(inputs: Operands, _: Array, batch: Batch, **__: Any) -> bool:
     return batch.longest > 1 and len(inputs.values) > _TILE
 
 
-def delta_is_faster(inputs: Any, _: Array, batch: Batch, **__: Any) -> bool:
+def delta_is_faster(inputs: Any, _: Array, batch: Batch, *, rule: Rule) -> bool:
     """A core prepares only what it scans. With a gate by channel, that is most of the work, so a
     few heads of long requests are better spread over all the cores."""
     tokens, heads, value_dim = inputs.v.shape
     is_narrow = batch.requests * heads * value_dim // _TILE <= current_device().cores // 4
     is_long = tokens >= _LONG_TOKENS * batch.requests
-    return batch.longest > 1 and not (inputs.per_channel and is_narrow and is_long)
+    is_spread = inputs.per_channel and is_narrow and is_long
+    return batch.longest > 1 and not is_spread and not is_always_wide(inputs, rule)
 
 
 def latent_is_faster(inputs: Inputs, batch: Batch, *, mask: Mask, **_: Any) -> bool:

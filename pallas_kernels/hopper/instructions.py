@@ -151,7 +151,11 @@ def load_row(ref: Ref, first: Index = 0, width: int | None = None) -> Array:
 
 
 def copy_rows(strip: Ref, ref: Ref, row: Array, first: Array, count: Array) -> None:
-    """`ref[row:, first:]` in global memory takes the first rows of a strip."""
+    """`ref[row:, first:]` in global memory takes the first rows of a strip.
+
+    A proxy fence follows its reads, so the strip can then be released to TMA. Placed after the
+    stores to global memory, that fence would wait for them.
+    """
     if not compiling_mosaic():
         index = jnp.where(row_numbers() < count, row + row_numbers(), -1)
         store_rows(ref, index, strip[...], first)
@@ -166,6 +170,7 @@ def copy_rows(strip: Ref, ref: Ref, row: Array, first: Array, count: Array) -> N
         pieces = [vector([f"x{4 * i + j}" for j in range(4)]) for i in range(4)]
         for i, x in enumerate(pieces):
             code += f"ld.shared.v4.b32 {x}, [{at} + {2048 * i}];"
+        code += "fence.proxy.async.shared::cta;"
         for i, x in enumerate(pieces):
             code += f"setp.gt.s32 live, {left}, {16 * i};"
             code += f"@live st.global.v4.b32 [to + {16 * i * pitch}], {x};"

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.launch import Ref
-from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, dot, exp2, silu
+from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, dot, exp2, intermediate_dtype, silu
 from pallas_kernels.ssd.inputs import Head, Inputs, StepSize
 from pallas_kernels.tiles import Axis, cdiv, iota, load, load_f32, span, staged, store
 
@@ -43,7 +43,7 @@ def scan(
     head, dims, columns = tile
     params = Head.load(inputs, head, dims)
     rate = params.A * LOG2_E
-    dtype = inputs.x.dtype
+    dtype = intermediate_dtype(inputs.x.dtype)
     step = iota(chunk)
 
     def load_dt(i: Array) -> Array:
@@ -92,7 +92,5 @@ def scan(
 
 
 def outer_sum(x: Array, weight: Array, b: Array) -> Array:
-    """Σₛ weightₛ·xₛ bₛᵀ, multiplied in the dtype of `b`."""
-    if b.dtype == jnp.float16:  # Δ·x could overflow. Weighting B is slower: it leaves registers.
-        return dot(x.T.astype(b.dtype), (b * weight[:, None]).astype(b.dtype))
-    return dot((x.T * weight[None, :]).astype(b.dtype), b)
+    """Σₛ weightₛ·xₛ bₛᵀ."""
+    return dot((x.T * weight[None, :]).astype(intermediate_dtype(b.dtype)), b)

@@ -18,6 +18,7 @@ from pallas_kernels.maths import softplus
 from pallas_kernels.tiles import Axis, div, load_f32
 
 MAX_STATE = 512  # A tile of the state spans all its columns.
+LEAST_RATE = -1e30
 
 
 class Inputs(NamedTuple):
@@ -65,6 +66,11 @@ class StepSize:
         return delta if self.high == math.inf else jnp.where(delta > self.high, self.high, delta)
 
 
+def decay_rate(A: Array) -> Array:
+    """A in float32, and finite, so that A·Δ is 0 where Δ is, even if exp(A_log) has overflowed."""
+    return jnp.maximum(A.astype(jnp.float32), LEAST_RATE)
+
+
 class Head(NamedTuple):
     """One head's parameters in float32, inside a kernel."""
 
@@ -80,7 +86,7 @@ class Head(NamedTuple):
             skip = load_f32(inputs.D, head, *([dims] if inputs.D.ndim == 2 else []))
         return cls(
             group=div(head, inputs.x.shape[1] // inputs.B.shape[1]),
-            A=load_f32(inputs.A, head),
+            A=decay_rate(load_f32(inputs.A, head)),
             D=skip,
             dt_bias=None if inputs.dt_bias is None else load_f32(inputs.dt_bias, head),
         )

@@ -211,6 +211,13 @@ def _cumsum(step: Step, x: Value) -> Value:
     return step.result(step.narrowed(f"tl.cumsum({step.whole(x)}, {options})"))
 
 
+def _bitcast(step: Step, x: Value) -> Value:
+    dtype = np.dtype(step.params["new_dtype"])
+    if dtype.itemsize != x.dtype.itemsize:
+        raise Untranslatable(f"it takes dtypes of one size, got {x.dtype} to {dtype}")
+    return step.result(f"tl.cast({x.as_tensor()}, {type_name(dtype)}, bitcast=True)", x.shape)
+
+
 def _dot(step: Step, a: Value, b: Value) -> Value:
     """A product on the tensor cores, summed in float32.
 
@@ -298,6 +305,7 @@ RULES: dict[str, Rule] = {
     **{name: functools.partial(_elementwise, text) for name, text in _ELEMENTWISE.items()},
     **{name: functools.partial(_special, text) for name, text in _SPECIAL.items()},
     **{name: functools.partial(_reduce, text) for name, text in _REDUCTIONS.items()},
+    "bitcast_convert_type": _bitcast,
     "broadcast_in_dim": _broadcast_in_dim,
     "broadcast_to": _broadcast_to,
     "convert_element_type": _convert,

@@ -22,6 +22,8 @@ from recurrent_jax.ops.dispatch import Backend
 from recurrent_jax.ops.norm import gated_rms_norm
 from recurrent_jax.ops.ssd.api import ssd, ssd_decode, ssd_prefill, ssd_verify
 
+_LARGEST_A_LOG = 80.0  # A larger one would overflow, and make its gradient 0 × ∞.
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Mamba2(Recurrent):
@@ -76,7 +78,7 @@ class Mamba2(Recurrent):
 
     def _operands(self, weights: Arrays, x: Array, *streams: Array) -> Operands:
         values, B, C = map(split_heads, streams, (self.heads, self.groups, self.groups))
-        A = -jnp.exp(weights["A_log"].astype(jnp.float32))
+        A = -jnp.exp(jnp.minimum(weights["A_log"].astype(jnp.float32), _LARGEST_A_LOG))
         options = {"D": weights["D"], "dt_bias": weights["dt_bias"], "dt_limit": self.dt_limit}
         return (values, project(weights, "dt_proj", x), A, B, C), options | {"dt_softplus": True}
 

@@ -102,7 +102,9 @@ def with_intrinsics(a, b):
 
 
 def casts(a, _):
-    return [a.astype(dtype) for dtype in (F32, BF16, F16, I32, bool)]
+    bits = lax.bitcast_convert_type(jnp.where(a > 0, a, 1).astype(F32), I32)
+    recast = bits, lax.bitcast_convert_type(jnp.min(bits) + 1, F32)
+    return [*(a.astype(dtype) for dtype in (F32, BF16, F16, I32, bool)), *recast]
 
 
 def reductions(a, b):

@@ -18,6 +18,7 @@ class Operands(NamedTuple):
     k: Ref  # [key_tokens, kv_heads, qk_dim]
     v: Ref  # [key_tokens, kv_heads, v_dim]
     d_out: Ref  # [tokens · heads, v_dim]
+    gain: Ref  # [1], from `score_gain`; None unless the operands are float16.
 
 
 class Sums(NamedTuple):
@@ -25,6 +26,33 @@ class Sums(NamedTuple):
 
     log2_sum: Ref
     mean: Ref  # Σⱼ Pⱼ·dPⱼ − dLSE
+
+
+def score_gain(v: Array, d_out: Array, d_lse: Array | None) -> Array | None:
+    """The power of two that moves dS to the top of float16's range, if that is its dtype.
+
+    dS is a product of operands, so it could overflow or vanish although the gradients fit.
+    """
+    if v.dtype != jnp.float16:
+        return None
+
+    def largest(x: Array) -> Array:
+        """Rows that are not in use may hold anything."""
+        return jnp.max(jnp.abs(x), where=jnp.isfinite(x), initial=0).astype(jnp.float32)
+
+    bound = 2 * v.shape[-1] * largest(v) * largest(d_out)
+    _, exponent = jnp.frexp(bound if d_lse is None else bound + largest(d_lse))
+    return jnp.ldexp(jnp.ones(1, jnp.float32), jnp.clip(15 - exponent, -100, 100))
+
+
+def score_gradients(call: Attention, operands: Operands, p: Array, excess: Array) -> Array:
+    """dS = P ⊙ (dP − mean) as an operand, times any gain."""
+    return (p * (excess if operands.gain is None else excess * operands.gain[0])).astype(call.dtype)
+
+
+def final_scale(call: Attention, operands: Operands) -> Array | float:
+    """The factor on a sum of products with `score_gradients`."""
+    return call.scale if operands.gain is None else call.scale / operands.gain[0]
 
 
 def products(left: Sequence[Array], right: Sequence[Array]) -> Array:

@@ -11,7 +11,7 @@ from typing import Any
 from jax import Array
 
 from pallas_kernels.attention.backward import keys, queries
-from pallas_kernels.attention.backward.core import Operands
+from pallas_kernels.attention.backward.core import Operands, score_gain
 from pallas_kernels.attention.backward.tuning import choose_sweeps
 from pallas_kernels.attention.call import Attention, Outputs
 from pallas_kernels.attention.flash import sizes
@@ -47,7 +47,9 @@ def gradients(
     (inputs, batch), (out, lse), (d_out, d_lse) = arrays, results, cotangents
     call = Attention.of(inputs, mask, scale)
     q, out, d_out = (x.reshape(-1, x.shape[-1]) for x in (inputs.q, out, d_out))
-    operands, outputs = Operands(q, inputs.k, inputs.v, d_out), Outputs(out, lse.ravel())
+    assert inputs.v is not None
+    operands = Operands(q, inputs.k, inputs.v, d_out, score_gain(inputs.v, d_out, d_lse))
+    outputs = Outputs(out, lse.ravel())
     sweeps = choose_sweeps(call)
     assert sweeps is not None, "`obstacle` refuses such a call"
     d_lse = d_lse.ravel() if d_lse is not None else None

@@ -10,7 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.attention.backward.core import Operands, Sums, products, weights
+from pallas_kernels.attention.backward.core import (
+    Operands,
+    Sums,
+    final_scale,
+    products,
+    score_gradients,
+    weights,
+)
 from pallas_kernels.attention.backward.tuning import Sweep
 from pallas_kernels.attention.call import Attention, Keys
 from pallas_kernels.attention.problem import Mask, key_count
@@ -77,7 +84,7 @@ def pull(
                 if "v" in d:
                     d_v += dot(p.astype(call.dtype), d_out)
                 if "k" in d:
-                    d_scores = (p * (d_p - mean)).astype(call.dtype)
+                    d_scores = score_gradients(call, operands, p, d_p - mean)
                     d_k = [total + dot(d_scores, x) for total, x in zip(d_k, q, strict=True)]
                 return d_k, d_v
 
@@ -86,7 +93,9 @@ def pull(
             d_k, d_v = lax.fori_loop(jnp.int32(0), blocks, add_block, zeros)
             if "k" in d:
                 for part, total in zip(parts, d_k, strict=True):
-                    store(d["k"], keys.rows, kv_head, part, value=total * call.scale)
+                    store(
+                        d["k"], keys.rows, kv_head, part, value=total * final_scale(call, operands)
+                    )
             if "v" in d:
                 store(d["v"], keys.rows, kv_head, columns, value=d_v)
 

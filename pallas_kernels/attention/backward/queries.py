@@ -4,7 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.attention.backward.core import Operands, Sums, products, weights
+from pallas_kernels.attention.backward.core import (
+    Operands,
+    Sums,
+    final_scale,
+    products,
+    score_gradients,
+    weights,
+)
 from pallas_kernels.attention.backward.tuning import Sweep
 from pallas_kernels.attention.call import Attention, Keys, Outputs, Queries
 from pallas_kernels.batch import Batch
@@ -62,14 +69,14 @@ def pull(
                 if call.mask.ahead != 0:  # A causal mask already hides what is past the last key.
                     visible &= keys.wanted
                 p = weights(call, scores, log2_sum[:, None], visible)
-                d_scores = (p * (d_p - mean[:, None])).astype(call.dtype)
+                d_scores = score_gradients(call, operands, p, d_p - mean[:, None])
                 return [total + dot(d_scores, x) for total, x in zip(totals, k, strict=True)]
 
             blocks = cdiv(jnp.maximum(high - low, 0), sweep.block)
             zeros = [jnp.zeros(x.shape, jnp.float32) for x in q]
             totals = lax.fori_loop(jnp.int32(0), blocks, add_block, zeros)
             for part, total in zip(parts, totals, strict=True):
-                store(d_q, rows, part, value=total * call.scale)
+                store(d_q, rows, part, value=total * final_scale(call, operands))
 
         tiles.visit(batch, lane, run, backwards=True)
         for part in parts:

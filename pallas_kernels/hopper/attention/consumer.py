@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.call import Outputs
+from pallas_kernels.attention.exponent import Scale
 from pallas_kernels.attention.problem import NO_MAXIMUM
 from pallas_kernels.batch import Batch, nan_if
 from pallas_kernels.hopper import instructions as tc
@@ -35,6 +36,7 @@ class _State(NamedTuple):
 
 def consume(layout: Layout, shared: Shared, outputs: Outputs, consumer: Array) -> None:
     call, size = layout.call, layout.keys
+    scale = Scale.of(call.scale * LOG2_E)
 
     def own_rows() -> tuple[Array, Array]:
         """Each row's token and head within the tile."""
@@ -90,9 +92,9 @@ def consume(layout: Layout, shared: Shared, outputs: Outputs, consumer: Array) -
         if layout.paged:
             hide = functools.partial(_hide_holes, layout, notes.holes)
             scores = lax.cond(notes.holes != 0, hide, lambda x: x, scores)
-        scale, maximum = call.scale * LOG2_E, tc.filled(NO_MAXIMUM) if ended else state.maximum
-        peak = jnp.maximum(maximum, jnp.max(scores, axis=1) * scale)
-        weights = jnp.exp2(scores * scale - across(peak, size))
+        maximum = tc.filled(NO_MAXIMUM) if ended else state.maximum
+        peak = jnp.maximum(maximum, scale.peak(jnp.max(scores, axis=1)))
+        weights = jnp.exp2(scores * across(scale.at(peak), size) - across(peak, size))
         weights, total = lax.optimization_barrier((weights, jnp.sum(weights, axis=1)))
 
         # This wait is a loop, which also keeps ptxas from moving the next one above the softmax.
@@ -125,7 +127,7 @@ def consume(layout: Layout, shared: Shared, outputs: Outputs, consumer: Array) -
             out = (state.output * across(gain, call.v_dim)).astype(call.dtype)
             tc.store_rows(outputs.out, jnp.where(real, token * call.heads + head, -1), out)
             if outputs.lse is not None:
-                lse = state.maximum / LOG2_E + jnp.log(total)
+                lse = scale.restored(state.maximum) / LOG2_E + jnp.log(total)
                 tc.store_each(outputs.lse, jnp.where(real, head * call.tokens + token, -1), lse)
             shared.tiles.release(slot)
 

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.batch import Batch
 from pallas_kernels.delta.blocks import Swept
-from pallas_kernels.delta.inputs import Inputs, Rule
+from pallas_kernels.delta.inputs import Inputs, Rule, gate_rate
 from pallas_kernels.device import current_device
 from pallas_kernels.hopper import lanes
 from pallas_kernels.hopper.gradients.layout import (
@@ -27,7 +27,7 @@ from pallas_kernels.hopper.instructions import ROWS
 from pallas_kernels.hopper.lanes import LANES
 from pallas_kernels.hopper.launch import CONSUMERS, Ring, Role, in_one_warp, launch
 from pallas_kernels.launch import Ref
-from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, exp
+from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E
 from pallas_kernels.tiles import cdiv, iota
 
 BLOCK_TOKENS = ROWS
@@ -139,7 +139,7 @@ def _produce(
                 g = jnp.where(real, jnp.where(g < LOG2_DECAY_FLOOR, LOG2_DECAY_FLOOR, g), 0)
                 sums.append(lanes.running_sum(g) + (lanes.take(sums[-1], LANES - 1) if sums else 0))
         if per_channel:
-            slope = -LOG2_E * (jnp.float32(1) if a_log is None else exp(a_log))
+            slope = -LOG2_E * gate_rate(a_log)
             early.append((shared.channels.at[SLOPE], 0, slope))
             for first in range(0, DIM, LANES):
                 bias = read(inputs.dt_bias, head, first + lane)

@@ -89,12 +89,14 @@ class Exchange:
             plgpu.barrier_wait(self.barriers.at[number & 1])
             return tile + jnp.asarray(self.parts[number & 1, 1 - consumer])
         part_bytes = 4 * tile.size
+        scope = "cluster" if self.parts.shape[1] > CONSUMERS else "cta"  # That of the senders.
 
         def write(out: list[str], tile: list[str], *scalars: str) -> str:
             base, barrier, consumer, phase = scalars
             code = f"""
                 .reg .b32 at; .reg .f32 x<4>; .reg .pred done;
-                WAIT: mbarrier.try_wait.parity.shared.b64 done, [{barrier}], {phase};
+                WAIT:
+                mbarrier.try_wait.parity.acquire.{scope}.shared.b64 done, [{barrier}], {phase};
                 @!done bra WAIT;
                 mad.lo.s32 at, {consumer}, {-part_bytes}, {base};
             """

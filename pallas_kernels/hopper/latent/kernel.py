@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.call import Attention
+from pallas_kernels.attention.exponent import Scale
 from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs, Mask, key_count
 from pallas_kernels.batch import Batch, nan_if
 from pallas_kernels.device import current_device
@@ -186,10 +187,10 @@ class _Kernel:
         call, ring, width = self.call, shared.keys, self.width // CONSUMERS
         (team, member), rope = divide(program, self.cluster), STRIP // (CONSUMERS * self.cluster)
         share, strips = member * CONSUMERS + consumer, width // STRIP
-        scale, gain = (
+        key_gain, gain = (
             jnp.float32(1) if x is None else x[0] for x in (inputs.k_scale, inputs.v_scale)
         )
-        scale *= call.scale * LOG2_E
+        scale = Scale.of(key_gain * (call.scale * LOG2_E))
         shared.exchange.open(False)
         pl.when(consumer == 1)(lambda: tc.pass_turn(consumer))
 
@@ -232,19 +233,22 @@ class _Kernel:
             tc.pass_turn(consumer)
             return scores
 
+        def exponents(scores: Array, peak: Array) -> Array:
+            return scores * across(scale.at(peak), scores.shape[1]) - across(peak, scores.shape[1])
+
         def mix(number: Array, part: Array, sums: _Sums) -> _Sums:
             """Starts to add a block's values."""
             seen = shared.notes[ring.slot(number), _SEEN]
             scores = shared.exchange.receive(number, consumer, part)
             scores = lax.cond(seen == -1, lambda x: x, lambda x: _hide(seen, x), scores)
-            excess = _fold(jnp.maximum, scores) * scale - across(sums.peak, _OWN)
+            excess = exponents(_fold(jnp.maximum, scores), sums.peak)
             sums = lax.cond(
                 tc.any_in_warp(excess > _HEADROOM),
-                lambda sums: sums.raised(jnp.max(scores, axis=1) * scale),
+                lambda sums: sums.raised(scale.peak(jnp.max(scores, axis=1))),
                 lambda sums: sums,
                 sums,
             )
-            weights = jnp.exp2(scores * scale - across(sums.peak, KEYS))
+            weights = jnp.exp2(exponents(scores, sums.peak))
             total = sums.total + _fold(jnp.add, weights)
             weights, output = tc.settle(weights.astype(call.dtype), sums.output)
             return _Sums(tc.multiply(output, [(weights, keys(number))]), sums.peak, total)

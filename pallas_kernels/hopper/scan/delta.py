@@ -19,7 +19,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.batch import Batch
-from pallas_kernels.delta.inputs import Inputs, Rule
+from pallas_kernels.delta.inputs import Inputs, Rule, gate_rate
+from pallas_kernels.delta.precision import at_enough_precision
+from pallas_kernels.delta.prefill import scan_chunks
 from pallas_kernels.hopper import blocks, lanes
 from pallas_kernels.hopper import instructions as tc
 from pallas_kernels.hopper.blocks import BLOCK, BLOCKS, Place
@@ -29,7 +31,7 @@ from pallas_kernels.hopper.launch import STRIP, operand
 from pallas_kernels.hopper.scan import pipeline
 from pallas_kernels.hopper.scan.pipeline import Part, Stage
 from pallas_kernels.launch import Ref
-from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, exp, reciprocal
+from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, reciprocal
 from pallas_kernels.tiles import Index, cdiv, div
 
 # A chunk's Γ reaches −116 in base 2. Adding half of that to it, and taking as much from the state's
@@ -60,6 +62,15 @@ def obstacle(inputs: Inputs, *_: Any, rule: Rule) -> str | None:
 
 
 def prefill(inputs: Inputs, pool: Array, batch: Batch, *, rule: Rule) -> tuple[Array, Array]:
+    """Reflections need more precision than this kernel has, and take the Triton kernels."""
+
+    def run(rule: Rule) -> tuple[Array, Array]:
+        return (scan_chunks if rule.wide else _scan)(inputs, pool, batch, rule)
+
+    return at_enough_precision(run, inputs, batch, rule)
+
+
+def _scan(inputs: Inputs, pool: Array, batch: Batch, rule: Rule) -> tuple[Array, Array]:
     (tokens, heads, value_dim), (_, key_heads, width) = inputs.v.shape, inputs.k.shape
     consumers = pipeline.count_consumers(inputs.v, batch, value_dim)
     units = value_dim // (consumers * ROWS)
@@ -134,7 +145,7 @@ class _DeltaRule:
                 rest = lanes.take(sums, lane | (BLOCK - 1)) - sums
                 vectors += [(_SUMS, first, sums), (_REST, first, rest)]
         if self.per_channel:
-            slope = -LOG2_E * (jnp.float32(1) if a_log is None else exp(a_log))
+            slope = -LOG2_E * gate_rate(a_log)
             channels.append((BLOCKS + 1, 0, slope))
             for first in range(0, self.width, LANES):
                 bias = read(refs.dt_bias, head, first + lane)

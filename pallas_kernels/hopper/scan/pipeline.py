@@ -278,7 +278,6 @@ def _consume(recurrence: Recurrence, shared: _Shared, half: Array, y: Ref, pool:
         state = recurrence.advance(own, values.at[half], half, stage.tokens, state)
 
         stage = shared.stage(slot)
-        tc.fence()  # Later, it would wait for the stores to global memory.
         tc.meet()
         column = (stage.unit * recurrence.consumers + half) * ROWS
         tc.copy_rows(values.at[half], y, stage.row, column, stage.tokens)

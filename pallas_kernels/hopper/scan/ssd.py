@@ -23,7 +23,7 @@ from pallas_kernels.hopper.scan import pipeline
 from pallas_kernels.hopper.scan.pipeline import Part, Stage
 from pallas_kernels.launch import Ref
 from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, exp2
-from pallas_kernels.ssd.inputs import Inputs, StepSize
+from pallas_kernels.ssd.inputs import Inputs, StepSize, decay_rate
 from pallas_kernels.tiles import div
 
 # A head's vectors: Δ, a, exp a, exp(a_last − a)·Δ, and D.
@@ -94,7 +94,7 @@ class _Mamba2:
             for head in heads
         ]
         for half, head in enumerate(heads):
-            rate = inputs.A[head].astype(jnp.float32) * LOG2_E
+            rate = decay_rate(inputs.A[head]) * LOG2_E
             bias = None if inputs.dt_bias is None else inputs.dt_bias[head]
             last, found = jnp.float32(0), []
             for step, dt in zip(steps, raw[half], strict=True):

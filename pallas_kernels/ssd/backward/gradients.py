@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.batch import Batch
-from pallas_kernels.maths import silu
+from pallas_kernels.maths import narrowed, silu, widened
 from pallas_kernels.ssd.backward import across, boundaries, steps, within
 from pallas_kernels.ssd.backward.layout import Layout
 from pallas_kernels.ssd.inputs import Inputs, StepSize
@@ -21,6 +21,9 @@ def gradients(
 ) -> tuple[Inputs, Array, None]:
     """Request i starts from state i, and ends in it."""
     (inputs, initial, batch), (dy, d_final) = arrays, cotangents
+    if inputs.x.dtype == jnp.float16:  # The states and the products may leave its range.
+        wide = gradients((widened(inputs), initial, batch), None, (widened(dy), d_final), rule=rule)
+        return narrowed(wide[0], like=inputs), wide[1], None
     z, d_z, inputs = inputs.z, None, inputs._replace(z=None)
     if z is not None:
         dy, d_z = _pull_gate(prefill(inputs, initial, batch, rule=rule)[0], z, dy, batch)

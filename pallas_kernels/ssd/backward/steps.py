@@ -16,7 +16,7 @@ from pallas_kernels.launch import Ref, launch
 from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, exp2, sigmoid
 from pallas_kernels.schedule import fill_rows, find_tile
 from pallas_kernels.ssd.backward.layout import Across, Layout, Steps, Within
-from pallas_kernels.ssd.inputs import Inputs, StepSize
+from pallas_kernels.ssd.inputs import Inputs, StepSize, decay_rate
 from pallas_kernels.tiles import block, divide, iota, load, load_f32, span, store
 
 _HEADS = 16  # In one program.
@@ -37,7 +37,8 @@ def prepare(layout: Layout, inputs: Inputs, batch: Batch, rule: StepSize) -> Ste
         tokens = span(first, layout.chunk, end)
         shift = None if bias is None else load(bias, heads)[:, None]
         delta = jnp.where(tokens.index[None] < end, rule(load(dt, tokens, heads).T, shift), 0)
-        terms = jnp.maximum(load_f32(A, heads)[:, None] * LOG2_E * delta, LOG2_DECAY_FLOOR)
+        rate = decay_rate(load_f32(A, heads))[:, None]
+        terms = jnp.maximum(rate * LOG2_E * delta, LOG2_DECAY_FLOOR)
         a = jnp.cumsum(terms, axis=1)
         for ref, value in ((steps.delta, delta), (steps.a, a), (steps.until, exp2(_last(a) - a))):
             store(ref, chunk, heads, layout.steps, value=value)
@@ -97,7 +98,7 @@ def pull(
         from_state = exp2(_last(a)) * jnp.sum(carried, axis=1, keepdims=True) + jnp.sum(
             recalled, axis=1, keepdims=True
         )
-        change, rate = delta * leaving - recalled, load_f32(A, heads)[:, None]
+        change, rate = delta * leaving - recalled, decay_rate(load_f32(A, heads))[:, None]
         d_terms = crossing + (from_state + (jnp.cumsum(change, axis=1) - change))
         d_terms = jnp.where(real & (rate * LOG2_E * delta >= LOG2_DECAY_FLOOR), d_terms, 0)
 

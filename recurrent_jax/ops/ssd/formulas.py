@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E
-from pallas_kernels.ssd.inputs import Inputs, StepSize
+from pallas_kernels.ssd.inputs import Inputs, StepSize, decay_rate
 from pallas_kernels.stepwise import Step
 from recurrent_jax.ops.packed import einsum, float32, keep
 from recurrent_jax.ops.recurrence.segments import segment_sums
@@ -17,7 +17,7 @@ from recurrent_jax.ops.transforms import Implementation
 def token(inputs: Inputs, state: Array, rule: StepSize) -> tuple[Array, Array, Step]:
     b, c = (repeat_heads(x, len(inputs.A))[..., None, :] for x in (inputs.B, inputs.C))
     delta = rule(inputs.dt, inputs.dt_bias)
-    update, decay = delta[..., None] * inputs.x, jnp.exp(inputs.A * delta)[..., None]
+    update, decay = delta[..., None] * inputs.x, jnp.exp(decay_rate(inputs.A) * delta)[..., None]
     state = decay[..., None] * state + update[..., None] * b
     return _skip_and_gate(inputs, jnp.sum(state * c, axis=-1)), state, Step(update, inputs.B, decay)
 
@@ -36,7 +36,7 @@ def chunk(inputs: Inputs, valid: Array, state: Array, rule: StepSize) -> tuple[A
         return v.T.reshape(groups, -1, size)
 
     delta = keep(valid, rule(inputs.dt, inputs.dt_bias))
-    terms = jnp.maximum(float32(inputs.A) * delta, LOG2_DECAY_FLOOR / LOG2_E)
+    terms = jnp.maximum(decay_rate(inputs.A) * delta, LOG2_DECAY_FLOOR / LOG2_E)
     a, delta = by_head(jnp.cumsum(terms, axis=0)), by_head(delta)
     causal = jnp.tri(size, dtype=jnp.bool_)
     decay = jnp.exp(segment_sums(terms.T[..., None])).reshape(groups, -1, size, size)
@@ -57,7 +57,7 @@ def across(
 ) -> tuple[Array, Array]:
     """The state S that enters this part adds exp(Σ_{s≤t} A·Δₛ)·S Cₜ to token t, before the gate."""
     y, own = run(inputs, jnp.zeros_like(initial))
-    decay = jnp.exp(float32(inputs.A) * jnp.cumsum(rule(inputs.dt, inputs.dt_bias), axis=1))
+    decay = jnp.exp(decay_rate(inputs.A) * jnp.cumsum(rule(inputs.dt, inputs.dt_bias), axis=1))
     entering, final = axis.pass_states(initial, own, decay[:, -1, :, None, None], jnp.multiply)
     grouped = entering.reshape(len(y), inputs.C.shape[2], -1, *entering.shape[2:])
     recalled = einsum("btgn,bghpn->btghp", inputs.C, grouped, like=y).reshape(y.shape)
