@@ -30,7 +30,7 @@ def attend(
     low: Array,
     high: Array,
 ) -> Softmax:
-    """The softmax of a tile over its visible keys in [low, high), not yet normalised.
+    """The normalised softmax of a tile over its visible keys in [low, high).
 
     Keys outside the range are never read, so NaN there is harmless.
     """
@@ -92,7 +92,8 @@ def attend(
         return widen(load(ref, keys, queries.kv_head, span(call.v_first, call.v_width, end)), dtype)
 
     blocks = jnp.where(high > low, cdiv(high - origin, size), jnp.int32(0))
-    carry, plain = empty_softmax(tiling.rows, call.v_width), blocks
+    output, maximum, total = empty_softmax(tiling.rows, call.v_width)
+    carry, plain = (output, maximum, total + nan_if(overflowed(batch, queries.request))), blocks
     if call.extent:  # Only the last blocks lie within the extent of a query.
         near = jnp.maximum(queries.oldest - (call.extent - 1) - origin, 0)
         plain = jnp.minimum(div(near, size), blocks)
@@ -102,9 +103,8 @@ def attend(
         bias = relative_bias(call, inputs, queries, batch.longest)
         carry = lax.fori_loop(plain, blocks, functools.partial(fold, bias=bias), carry)
     output, maximum, total = carry
-    if inputs.v_scale is not None:
-        output *= inputs.v_scale[0]
-    return output, scale.restored(maximum), total + nan_if(overflowed(batch, queries.request))
+    gain = 1.0 if inputs.v_scale is None else inputs.v_scale[0]
+    return normalise((output, scale.restored(maximum), total), gain)
 
 
 def empty_softmax(rows: int, width: int) -> Softmax:
@@ -112,10 +112,10 @@ def empty_softmax(rows: int, width: int) -> Softmax:
     return jnp.zeros((rows, width), jnp.float32), zeros + NO_MAXIMUM, zeros
 
 
-def normalise(softmax: Softmax, gain: Array | float = 1.0) -> tuple[Array, Array]:
-    """The output and log₂ sum. A row with no visible key gives 0 and −∞."""
+def normalise(softmax: Softmax, gain: Array | float = 1.0) -> Softmax:
+    """Divides the weighted values by the sum of the weights. A row with no visible key gives 0."""
     output, maximum, total = softmax
-    return output * (gain / jnp.where(total == 0, 1, total))[:, None], maximum + jnp.log2(total)
+    return output * (gain / jnp.where(total == 0, 1, total))[:, None], maximum, total
 
 
 def write(
@@ -126,12 +126,13 @@ def write(
     valid: Array,
     softmax: Softmax,
 ) -> None:
-    """Stores the output and log₂ sum of each (token, head) row."""
-    output, log2_sum = normalise(softmax)
+    """Stores the output and the LSE of each (token, head) row of a normalised softmax."""
+    output, maximum, total = softmax
     rows = Axis(token * call.heads + head, valid)
     store(outputs.out, rows, block(0, call.v_width, call.v_dim), value=output)
     if outputs.lse is not None:
-        store(outputs.lse, Axis(head * call.tokens + token, valid), value=log2_sum / LOG2_E)
+        lse = (maximum + jnp.log2(total)) / LOG2_E
+        store(outputs.lse, Axis(head * call.tokens + token, valid), value=lse)
 
 
 def write_padding(call: Attention, outputs: Outputs, batch: Batch, lane: Array, lanes: int) -> None:

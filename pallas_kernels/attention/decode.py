@@ -18,6 +18,7 @@ from pallas_kernels.attention.core import (
     Softmax,
     attend,
     empty_softmax,
+    normalise,
     write,
     write_padding,
 )
@@ -40,7 +41,7 @@ _MERGE_PIECES, _MERGE_ELEMENTS = 16, 256
 class Pieces(NamedTuple):
     """Lane l's piece of a split request, and the lanes that each request was split over."""
 
-    out: Ref  # [lanes, heads, v_dim], not yet normalised.
+    out: Ref  # [lanes, heads, v_dim]
     peak: Ref  # [lanes, heads], like `total`. As one LSE, a large peak would swamp the total.
     total: Ref
     first: Ref  # [requests]
@@ -149,7 +150,7 @@ def decode(
 
 
 def _merge(call: Attention, batch: Batch, pieces: Pieces, outputs: Outputs) -> Outputs:
-    """Adds up each split request's pieces, each moved to the highest of their peaks."""
+    """Averages each split request's pieces, weighted by their sums."""
     height = max(1, _MERGE_ELEMENTS // call.v_width)
     blocks = pl.cdiv(call.heads, height)
     lanes = count_lanes(batch.requests, blocks, 8)
@@ -168,9 +169,9 @@ def _merge(call: Attention, batch: Batch, pieces: Pieces, outputs: Outputs) -> O
                 totals = load(pieces.total, some, heads)
                 parts = load(pieces.out, some, heads, columns)
                 peak = jnp.maximum(maximum, jnp.max(peaks, axis=0))
-                weights, shrink = exp2(peaks - peak), exp2(maximum - peak)
+                weights, shrink = totals * exp2(peaks - peak), exp2(maximum - peak)
                 output = output * shrink[:, None] + jnp.sum(weights[:, :, None] * parts, axis=0)
-                return output, peak, total * shrink + jnp.sum(weights * totals, axis=0)
+                return output, peak, total * shrink + jnp.sum(weights, axis=0)
 
             @pl.when(count > 0)
             def _() -> None:
@@ -178,7 +179,7 @@ def _merge(call: Attention, batch: Batch, pieces: Pieces, outputs: Outputs) -> O
                 state = lax.fori_loop(jnp.int32(0), cdiv(count, _MERGE_PIECES), fold, empty)
                 token, _ = batch.rows(request)
                 valid = heads.index < call.heads
-                write(call, outputs, token, heads.index, valid, state)
+                write(call, outputs, token, heads.index, valid, normalise(state))
 
         for_each(lane, lanes, batch.count, run)
 

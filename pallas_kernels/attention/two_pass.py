@@ -126,7 +126,7 @@ def two_pass(call: Attention, passes: Passes, inputs: Inputs, batch: Batch) -> O
 
             zeros = jnp.zeros((passes.rows, width), jnp.float32)
             output = lax.fori_loop(jnp.int32(0), used, add, zeros)
-            output, _ = normalise((output, peak, total), gain)
+            output, *_ = normalise((output, peak, total), gain)
             store(outputs.out, rows, block(number, width, call.v_dim), value=output)
 
         # The keys that the first pass read last are still in L2.

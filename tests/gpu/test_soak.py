@@ -1,0 +1,173 @@
+"""Each Hopper kernel on hundreds of random ragged batches, with NaN in all that it must not read.
+
+Every batch runs twice, must give the same bits, and is compared with `xla` in float32. One capacity
+holds them all, so each case compiles once. `SOAK_BATCHES=2` makes it short enough for
+compute-sanitizer.
+"""
+
+import dataclasses
+import functools
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import recurrent_jax as rj
+from tests.support import BF16, F32, FP8, distance, normal, page_table, same_bits
+
+pytestmark = [pytest.mark.gpu, pytest.mark.mosaic]
+
+BATCHES = int(os.environ.get("SOAK_BATCHES", "200"))
+TOKENS, REQUESTS, SLOTS, PAGE, WIDTH, PAGES = 640, 12, 30, 16, 64, 600
+PACKED = rj.Capacity(tokens=TOKENS, requests=REQUESTS)
+POOLED = dataclasses.replace(PACKED, slots=SLOTS, checkpoints=True)
+PAGED = dataclasses.replace(PACKED, pages=PAGES, page_size=PAGE, pages_per_request=WIDTH)
+
+
+def draw_lengths(rng):
+    """Empty requests, decodes, lengths around a tile, and long ones."""
+    count = rng.integers(1, REQUESTS + 1)
+    kinds = [0, 1, 1, *(16 * rng.integers(1, 9, 2) + rng.integers(-1, 2, 2))]
+    lengths = [rng.choice([*kinds, *rng.integers(2, 400, 3)]) for _ in range(count)]
+    return np.diff(np.minimum(np.cumsum([0, *lengths]), TOKENS))
+
+
+def packed_batch(rng):
+    """A plan, and which rows of each kind of array it may read."""
+    lengths = draw_lengths(rng)
+    return rj.plan_batch(lengths, capacity=PACKED), {TOKENS: np.arange(TOKENS) < lengths.sum()}
+
+
+def pooled_batch(rng):
+    lengths = draw_lengths(rng)
+    count = len(lengths)
+    slots, spare = rng.permutation(SLOTS)[: 2 * count].reshape(2, count)
+    slots = np.where(rng.random(count) < 0.1, -1, slots)
+    computed = rng.integers(0, 2, count) * 32
+    offsets = np.where(slots >= 0, 16 * rng.integers(0, lengths // 16 + 1), 0)
+    saved = {"checkpoint_offsets": offsets, "checkpoint_slots": np.where(offsets, spare, -1)}
+    plan = rj.plan_batch(lengths, computed=computed, slots=slots, **saved, capacity=POOLED)
+    rows = np.zeros(TOKENS, bool)
+    rows[: lengths.sum()] = np.repeat(slots >= 0, lengths)
+    return plan, {TOKENS: rows, SLOTS: np.isin(range(SLOTS), slots[computed * lengths > 0])}
+
+
+def paged_batch(rng, window=None):
+    lengths = draw_lengths(rng)
+    computed = rng.integers(0, 2, len(lengths)) * rng.integers(0, 600, len(lengths))
+    table = page_table(rng, lengths + computed, PAGE, PAGES)
+    cached = np.zeros((PAGES, PAGE), bool)
+    for pages, length, before in zip(table, lengths, computed, strict=True):
+        seen = np.arange(max(0, before + 1 - (window or np.inf)), (before + length) * (length > 0))
+        cached[np.array(pages, int)[seen // PAGE], seen % PAGE] = True
+    plan = rj.plan_batch(lengths, computed=computed, page_table=table, capacity=PAGED)
+    return plan, {TOKENS: np.arange(TOKENS) < lengths.sum(), PAGES: cached}
+
+
+def relative(q, features, projection, **rest):
+    return rj.relative_attention(q, rj.RelativeFeatures(features, projection), **rest)
+
+
+def sparse(q, cache, plan, backend, **options):
+    chosen = (plan.positions[:, None] + 1) * jnp.arange(-3, 67) // 64  # Some lie out of reach.
+    rows, counts = rj.sparse_mla_rows(chosen, plan, cache, backend="xla")
+    return rj.sparse_latent_attention(q, cache, rows, counts, backend=backend, **options)
+
+
+def delta_gradients(cotangent, plan, backend, lower_bound=None, **arrays):
+    run = functools.partial(rj.packed_delta_rule, plan=plan, lower_bound=lower_bound)
+    return jax.vjp(lambda x: run(**x, backend=backend)[0], arrays)[1](cotangent)
+
+
+def by_token(**shapes):
+    return {name: (TOKENS, *shape) for name, shape in shapes.items()}
+
+
+def by_page(*shape):
+    return PAGES, PAGE, *shape
+
+
+def delta(key_heads, heads, *channels):
+    keys = key_heads, 128
+    return by_token(q=keys, k=keys, v=(heads, 128), gate=(heads, *channels), beta=(heads,))
+
+
+def ssd(heads):
+    shapes = by_token(x=(heads, 64), dt=(heads,), B=(2, 128), C=(2, 128))
+    options = {"A": -np.geomspace(0.01, 4, heads, dtype=F32), "dt_softplus": True}
+    return rj.ssd_prefill, pooled_batch, shapes | {"pool": (SLOTS, heads, 64, 128)}, options
+
+
+def delta_prefill(key_heads, heads, *channels, **options):
+    shapes = delta(key_heads, heads, *channels) | {"pool": (SLOTS, heads, 128, 128)}
+    return rj.delta_rule_prefill, pooled_batch, shapes, options
+
+
+def cached(op, shapes, **options):
+    return op, functools.partial(paged_batch, window=options.get("window")), shapes, options
+
+
+def latent(op, heads, rank, **options):
+    shapes = by_token(q=(heads, rank + 64)) | {"cache": by_page(rank + 64)}
+    return cached(op, shapes, rank=rank, scale=rank**-0.5, **options)
+
+
+def gradients(key_heads, heads, *channels, **options):
+    shapes = delta(key_heads, heads, *channels) | by_token(cotangent=(heads, 128))
+    return delta_gradients, packed_batch, shapes, options
+
+
+QKV = by_token(q=(8, 128), k=(2, 128), v=(2, 128))
+CACHED = by_token(q=(8, 128)) | dict.fromkeys(("k_cache", "v_cache"), by_page(2, 128))
+FEATURES = by_token(features=(8, 16)) | {"projection": (16, 200)}
+CASES = {
+    "packed attention": (rj.packed_attention, packed_batch, QKV, {"window": 100}),
+    "paged attention": cached(rj.paged_attention, CACHED, return_lse=True),
+    "relative logits": cached(rj.relative_attention, CACHED | by_token(rel=(8, 64)), window=300),
+    "relative features": cached(relative, CACHED | FEATURES),
+    "latent": latent(rj.latent_attention, 16, 512),
+    "latent in a cluster": latent(rj.latent_attention, 8, 1024, window=200),
+    "sparse fp8": latent(sparse, 8, 256, cache_scale=0.5),
+    # With few heads the scans have one consumer and two preparers, and otherwise the reverse.
+    "ssd, few heads": ssd(4),
+    "ssd": ssd(16),
+    "gdn": delta_prefill(4, 8),
+    "kda, few heads": delta_prefill(2, 2, 128, lower_bound=-5.0),
+    "kda": delta_prefill(6, 6, 128, lower_bound=-5.0),
+    "gdn gradients": gradients(2, 4),
+    "kda gradients": gradients(2, 2, 128, lower_bound=-5.0),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_random_batches(name):
+    op, draw_batch, shapes, options = CASES[name]
+    rng = np.random.default_rng(0)
+    dtypes = {"pool": F32, "cache": FP8 if "cache_scale" in options else BF16}
+    values = {
+        key: normal(rng, *shape, dtype=dtypes.get(key, BF16)) for key, shape in shapes.items()
+    }
+    values = jax.device_put(values)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(backend, values, plan, readable):
+        def poisoned(x):
+            x = x.astype(F32) if backend == "xla" and x.dtype == BF16 else x
+            if (rows := readable.get(len(x))) is None:
+                return x
+            return jnp.where(jnp.expand_dims(rows, range(rows.ndim, x.ndim)), x, jnp.nan)
+
+        arrays = jax.tree.map(poisoned, values)
+        return jax.tree.leaves(op(**arrays, plan=plan, **options, backend=backend))
+
+    for number in range(BATCHES):
+        batch = draw_batch(rng)
+        runs = (run(backend, values, *batch) for backend in ("mosaic", "mosaic", "xla"))
+        for got, again, expected in zip(*jax.device_get(list(runs)), strict=True):
+            assert same_bits(got, again), number
+            finite = np.isfinite(expected)  # Untouched slots hold NaN, and padding's LSE is −∞.
+            assert (np.isfinite(got) == finite).all(), number
+            got, expected = (np.where(finite, x.astype(F32), 0) for x in (got, expected))
+            assert distance(got, expected) <= (5e-2 if "gradients" in name else 1.5e-2), number
