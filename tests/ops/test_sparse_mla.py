@@ -29,9 +29,8 @@ def test_conversion_keeps_the_order_and_drops_what_has_no_row(backend, k):
     rng = np.random.default_rng(0)
     indices, table = rng.integers(-9, 60, (6, k)), rng.integers(-1, 9, (3, 10))
     table[0, 1], owners = 2**31 // 7, [2, 0, -1, 1, 3, 0]
-    rows, counts = rj.sparse_mla_rows(
-        indices, owners, table, page_size=5, page_stride=7, backend=backend
-    )
+    op = jitted(rj.sparse_mla_rows, page_size=5, page_stride=7, backend=backend)
+    rows, counts = op(indices, np.array(owners), table)
     for token, owner in enumerate(owners):
         pages = [
             (table[owner, x // 5], x % 5) for x in indices[token] if 0 <= x < 50 and 0 <= owner < 3
@@ -110,6 +109,18 @@ def test_a_fully_masked_first_block_does_not_poison_the_softmax(backend, dtype):
     rows[0, -2:] = 3, 5
     op = jitted(rj.sparse_latent_attention, rank=16, scale=1.0, backend=backend)
     assert op(np.zeros((2, 1, 16), dtype), cache, rows).tolist() == [[[4] * 16], [[0] * 16]]
+
+
+def test_requests_may_share_a_prefix_and_pad_their_tables_with_zeros():
+    indices, table = [[1, 5], [2, 6], [8, 9]], [[3, 1, 0], [3, 2, 0]]
+    rows, _ = rj.sparse_mla_rows(indices, [0, 1, -1], table, page_size=4, backend="xla")
+    assert rows.tolist() == [[13, 5], [14, 10], [-1, -1]]
+
+
+def test_rows_after_the_count_may_hold_anything():
+    q, cache = np.zeros((1, 1, 16), F32), np.ones((8, 16), F32)
+    out = rj.sparse_latent_attention(q, cache, [[7, 99]], [1], rank=16, scale=1.0, backend="xla")
+    assert out.tolist() == [[[1] * 16]]
 
 
 CAPACITY = rj.Capacity(tokens=3, requests=1, pages=3, page_size=4, pages_per_request=1)

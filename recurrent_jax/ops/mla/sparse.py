@@ -3,6 +3,7 @@
 from typing import Any, overload
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
@@ -32,7 +33,11 @@ from recurrent_jax.plans.metadata import (
     Table,
     device_table,
     device_vector,
+    first_where,
     integer,
+    integer_array,
+    is_traced,
+    vector,
 )
 from recurrent_jax.plans.plan import Plan
 
@@ -104,9 +109,43 @@ def sparse_mla_rows(
     requests = device_vector("owners", owners, len(positions), "the rows of indices")
     size = integer("page_size", page_size, 1, MAX_POSITION)
     stride = size if page_stride is None else integer("page_stride", page_stride, size, 2**31 - 1)
+    _check_vllm_arrays(indices, owners, page_table, len(table), size, stride)
     options = {"page_size": size, "page_stride": stride, "compact": compact}
     rows, counts = _ROWS(backend, positions, requests, table, **options)
     return rows, counts
+
+
+def _check_vllm_arrays(
+    indices: Table, owners: Ints, page_table: Table, requests: int, size: int, stride: int
+) -> None:
+    """Refuses the faults that show in those of the arrays that are not traced."""
+    if is_traced(owners):
+        return
+    owner = vector("owners", owners)
+    if (i := first_where(owner >= requests)) is not None:
+        raise ValueError(f"owners[{i}] is {owner[i]}, but page_table has {requests} rows")
+    if is_traced((indices, page_table)):
+        return
+    table = integer_array("page_table", page_table, 2).astype(np.int64)
+    columns = integer_array("indices", indices, 2).astype(np.int64) // size
+    token, entry = np.nonzero((columns >= 0) & (columns < table.shape[1]) & (owner >= 0)[:, None])
+    chosen = np.zeros(table.shape, np.bool_)
+    chosen[owner[token], columns[token, entry]] = True
+    request, column = np.nonzero(chosen & (table >= 0))
+    order = table[request, column].argsort(kind="stable")
+    request, column = request[order], column[order]
+    page = table[request, column]
+    if (i := first_where(page > (2**31 - size) // stride)) is not None:
+        raise ValueError(
+            f"page_table[{request[i]}][{column[i]}] is {page[i]}, whose rows do not fit in int32"
+        )
+    # Requests that share a prefix hold its pages at the same columns.
+    if (i := first_where((page[1:] == page[:-1]) & (column[1:] != column[:-1]))) is not None:
+        raise ValueError(
+            f"indices reach page {page[i]} as page_table[{request[i]}][{column[i]}] and as "
+            f"page_table[{request[i + 1]}][{column[i + 1]}], but a page holds one run of "
+            "positions. Make the indices past a request's tokens negative, or pass a plan"
+        )
 
 
 def _planned_rows(
@@ -209,7 +248,16 @@ def _selection(
     if len(table) != tokens:
         raise ValueError(f"rows must have shape [tokens={tokens}, k], as q does; got {table.shape}")
     given = None if counts is None else device_vector("counts", counts, tokens, "the rows of q")
-    return Selection.of(table, given, stacks.index(), stacks.layers, len(cache) // stacks.layers)
+    size = len(cache) // stacks.layers
+    if not is_traced((rows, counts)):
+        known = integer_array("rows", rows, 2)
+        outside = known >= size
+        if counts is not None:
+            outside &= np.arange(known.shape[1]) < vector("counts", counts)[:, None]
+        if outside.any():
+            i, j = np.argwhere(outside)[0]
+            raise ValueError(f"rows[{i}][{j}] is {known[i, j]}, past the {size} rows of cache")
+    return Selection.of(table, given, stacks.index(), stacks.layers, size)
 
 
 def _convert(

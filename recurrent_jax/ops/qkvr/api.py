@@ -13,8 +13,10 @@ from recurrent_jax.ops.attention.api import RelativeFeatures
 from recurrent_jax.ops.binding import Layer, Stacks
 from recurrent_jax.ops.checks import INTEGERS, Shapes, as_array, flag, number, one_of, positive
 from recurrent_jax.ops.dispatch import BACKENDS, Backend, Op
+from recurrent_jax.ops.overflow import with_nan
 from recurrent_jax.ops.qkvr import formula
-from recurrent_jax.plans.metadata import device_table, device_vector, integer
+from recurrent_jax.ops.qkvr.token_checks import refuse_faults, stop_faults
+from recurrent_jax.plans.metadata import device_table, device_vector, integer, is_traced
 from recurrent_jax.plans.plan import Plan, tokens_of
 from recurrent_jax.plans.tokens import TokenMetadata
 
@@ -52,7 +54,7 @@ def qkvr_prep(
         k_weight, v_weight: channels is kv_heads × dim. The last tap is the current token's.
         rel_proj: In the dtype of `qkvr`.
         conv_cache, k_cache, v_cache: Donate them to update them in place.
-        plan: One with a `conv_table`, or vLLM's arrays, whose values nothing checks.
+        plan: One with a `conv_table`, or vLLM's arrays.
         logits: If False, `rel` is the `RelativeFeatures` τ·R and `rel_proj`, never multiplied out.
         log_scaling: τ, from `log_scaling_factors`; 1 by default.
         k_offset, v_offset: The first columns of K and V in the conv cache; 0 and dim by default.
@@ -94,7 +96,13 @@ def qkvr_prep(
     rows = (layout.tokens, layout.heads)
     q_shape, rel_shape = (*rows, layout.dim), (*rows, shapes["extent" if logits else "features"])
     if layout.tokens:
+        stopped = None
+        if isinstance(plan, TokenMetadata) and is_traced(plan):
+            tokens, stopped = stop_faults(tokens, layout)
+        elif isinstance(plan, TokenMetadata):
+            refuse_faults(plan, layout)
         q, rel, caches = _PREPARE(backend, inputs, tokens, caches, layout=layout)
+        q = with_nan(q.reshape(q_shape), stopped)
     else:
         one_of("backend", backend, BACKENDS)
         q = rel = jnp.zeros(0, x.dtype)
