@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from recurrent_jax.plans.metadata import MAX_POSITION, IntArray, integer
+from recurrent_jax.plans.metadata import MAX_POSITION, IntArray, integer, largest
 
 MAX_TOKENS = 2**24
 MAX_REQUESTS = 8192
@@ -125,7 +125,7 @@ def check_fits(lengths: IntArray, capacity: Capacity) -> None:
     check_bound("len(lengths)", len(lengths), "requests", capacity.requests)
     check_bound("sum(lengths)", lengths.sum(), "tokens", capacity.tokens)
     if (limit := capacity.tokens_per_request) is not None:
-        check_bound("max(lengths)", lengths.max(initial=0), "tokens_per_request", limit)
+        check_bound("max(lengths)", largest(lengths), "tokens_per_request", limit)
 
 
 def check_bound(what: str, value: int | np.integer, field: str, limit: int) -> None:

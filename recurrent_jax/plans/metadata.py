@@ -81,7 +81,8 @@ def counts(name: str, values: Ints, size: int | None = None) -> IntArray:
     """One number of tokens for each request."""
     array = vector(name, values, size)
     # Seen as unsigned, a negative count is huge. Planning time goes by the number of NumPy calls.
-    if (i := first_where(array.view(np.uint64) > MAX_POSITION)) is not None:
+    if largest(unsigned := array.view(np.uint64)) > MAX_POSITION:
+        i = (unsigned > MAX_POSITION).argmax()
         raise ValueError(f"{name}[{i}] must be from 0 to {MAX_POSITION}, got {array[i]}")
     return array
 
@@ -114,6 +115,16 @@ def as_int32(values: jax.Array | NDArray[np.integer]) -> jax.Array:
     if limits.max >= 2**31:
         values = values.clip(max(limits.min, -(2**31)), 2**31 - 1)
     return jnp.asarray(values.astype(np.int32))
+
+
+def largest(values: NDArray[np.integer]) -> int:
+    """Returns the largest entry, or 0 if there is none. `max` takes 3 times as long to call."""
+    return values.item(values.argmax()) if values.size else 0
+
+
+def smallest(values: NDArray[np.integer]) -> int:
+    """Returns the smallest entry, or 0 if there is none."""
+    return values.item(values.argmin()) if values.size else 0
 
 
 def first_where(condition: NDArray[np.bool_]) -> int | None:

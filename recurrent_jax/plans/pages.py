@@ -4,30 +4,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recurrent_jax.plans.capacity import Capacity
-from recurrent_jax.plans.metadata import IntArray, first_repeat, first_where
+from recurrent_jax.plans.metadata import IntArray, first_repeat, first_where, largest, smallest
 from recurrent_jax.plans.tables import Rows, check_covers
 
 _BUCKETS_PER_PAGE = 256  # Of the filter in `_candidates`, for each page that is written.
 _MOST_BUCKETS = 2**24
 
 
-def fill_page_table(
-    out: NDArray[np.int32], name: str, rows: Rows, ends: IntArray, capacity: Capacity
-) -> None:
+def fill_page_table(out: NDArray[np.int32], name: str, rows: Rows, capacity: Capacity) -> Rows:
     """Copies the `page_table` or the `conv_table` into `out`, in which every hole is −1."""
     prefix = "conv_" if name == "conv_table" else ""
-    count, size = getattr(capacity, f"{prefix}pages"), getattr(capacity, f"{prefix}page_size")
-    pages = rows.entries
-    if pages.max(initial=0) >= count:
+    count, pages = getattr(capacity, f"{prefix}pages"), rows.entries
+    if largest(pages) >= count:
         i, j = np.argwhere(pages >= count)[0]
         raise ValueError(
             f"{name}[{i}][{j}] is {pages[i, j]}, past the cache's {count} pages "
             f"(capacity.{prefix}pages)"
         )
-    if pages.min(initial=0) < -1:
+    if smallest(pages) < -1:
         pages = np.maximum(pages, -1)  # A hole must not wrap to a real page in 32 bits.
     out[: len(pages), : pages.shape[1]] = pages
-    check_covers(name, Rows(out[: len(pages)], rows.widths), ends, size)
+    return Rows(out[: len(pages)], rows.widths)
 
 
 def plan_pages(
@@ -37,16 +34,21 @@ def plan_pages(
     assert capacity.page_size
     size, totals = capacity.page_size, computed + lengths
     ends = totals * (lengths > 0)
-    fill_page_table(out, "page_table", rows, ends, capacity)
+    filled = fill_page_table(out, "page_table", rows, capacity)
     pages = out[: len(lengths), : rows.entries.shape[1]]
 
-    # Request i writes its columns from first[i] up to end[i]. Only a null row can be too short.
-    first, end = computed // size, np.minimum((ends + (size - 1)) // size, pages.shape[1])
+    # Request i writes its columns from first[i] up to end[i]. The table can be short only if those
+    # pass its width or hold a hole, so most batches skip `check_covers`.
+    first, end = computed // size, (ends + (size - 1)) // size
+    if largest(end) > pages.shape[1]:
+        check_covers("page_table", filled, ends, size)
+        end = np.minimum(end, pages.shape[1])
     spans = np.maximum(end - first, 0)
     writer = np.arange(len(spans)).repeat(spans)
-    column = np.arange(len(writer)) + (end - spans.cumsum())[writer]
-    written = pages[writer, column]
-    if written.min(initial=0) < 0:
+    column = np.arange(len(writer)) + (end - np.add.accumulate(spans))[writer]
+    written = out.take(writer * out.shape[1] + column)
+    if smallest(written) < 0:
+        check_covers("page_table", filled, ends, size)
         writer, column, written = (x[written >= 0] for x in (writer, column, written))
     if (page := first_repeat(written)) is not None:
         a, b = writer[written == page][:2]
@@ -89,5 +91,5 @@ def _candidates(
     marked = np.zeros(mask + 1, np.bool_)
     if capacity.pages > mask:  # Otherwise each page has a bucket, and holes take the last.
         pages, written = pages & mask, written & mask
-    marked[written] = True
-    return marked.take(pages, mode="wrap")
+    marked.put(written, True)
+    return marked.take(pages)

@@ -11,6 +11,8 @@ from recurrent_jax.plans.metadata import (
     first_where,
     integer,
     is_among,
+    largest,
+    smallest,
     vector,
 )
 from recurrent_jax.plans.tables import Rows, entries_at
@@ -30,11 +32,11 @@ class Numbering:
     def clean(self, name: str, values: np.ndarray) -> np.ndarray:
         """A signed table keeps its width, since widening it would be most of the work."""
         slots = values.astype(np.int64) if values.dtype.kind == "u" else values
-        if slots.min(initial=0) < -1:
+        if smallest(slots) < -1:
             slots = np.maximum(slots, -1)
         if self.null_slot is not None:
             slots = np.where(slots == integer("null_slot", self.null_slot, -(2**63)), -1, slots)
-        if slots.max(initial=0) >= self.slots:
+        if largest(slots) >= self.slots:
             place = np.argwhere(slots >= self.slots)[0]
             raise ValueError(
                 f"{name}{''.join(f'[{i}]' for i in place)} is {slots[tuple(place)]}, past the "

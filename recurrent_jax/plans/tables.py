@@ -55,9 +55,10 @@ def check_row_count(name: str, table: Sized, requests: int) -> None:
 
 def entries_at(table: NDArray[np.integer], columns: IntArray) -> IntArray:
     """One entry of each row; −1 for a column outside the table."""
-    inside = columns.view(np.uint64) < table.shape[1]  # Seen as unsigned, −1 is huge.
-    entries = table.take(np.arange(len(columns)) * table.shape[1] + columns * inside)
-    return np.where(inside, entries, np.int64(-1))
+    width, unsigned = table.shape[1], columns.view(np.uint64)  # Seen as unsigned, −1 is huge.
+    entries = table.take(np.arange(0, table.size, width) + columns, mode="clip").astype(np.int64)
+    entries[unsigned >= width] = -1
+    return entries
 
 
 def check_covers(name: str, rows: Rows, ends: IntArray, size: int) -> None:

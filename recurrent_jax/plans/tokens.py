@@ -11,9 +11,17 @@ from pallas_kernels.batch import COMPUTED, FIELDS, Batch, owners
 from pallas_kernels.qkvr.problem import CONV_SLOT, CONV_TABLE, FIRST_ROW, POSITION, REQUEST, SLOT
 from pallas_kernels.tiles import divide, iota
 from recurrent_jax.plans.capacity import Capacity
-from recurrent_jax.plans.metadata import IntArray, Ints, Table, first_repeat, first_where, is_among
+from recurrent_jax.plans.metadata import (
+    IntArray,
+    Ints,
+    Table,
+    first_repeat,
+    first_where,
+    is_among,
+    smallest,
+)
 from recurrent_jax.plans.pages import fill_page_table
-from recurrent_jax.plans.tables import Rows
+from recurrent_jax.plans.tables import Rows, check_covers
 
 
 class TokenMetadata(NamedTuple):
@@ -64,7 +72,8 @@ def plan_tokens(
     fields = table[first:last].reshape(CONV_TABLE, -1)
     conv_pages = table[last:].reshape(capacity.requests, -1)
     ends = (computed + lengths) * (lengths > 0)
-    fill_page_table(conv_pages, "conv_table", conv_table, ends, capacity)
+    filled = fill_page_table(conv_pages, "conv_table", conv_table, capacity)
+    check_covers("conv_table", filled, ends, capacity.conv_page_size)
 
     request = np.arange(len(lengths)).repeat(lengths)
     first_row = (lengths.cumsum() - lengths)[request]
@@ -112,7 +121,9 @@ def _check_hazards(
     assert capacity.conv_page_size
     assert capacity.conv_width
     size, history = capacity.conv_page_size, capacity.conv_width - 1
-    position, request, _, written = tokens[: CONV_SLOT + 1].compress(tokens[CONV_SLOT] >= 0, 1)
+    if smallest(tokens[CONV_SLOT]) < 0:
+        tokens = tokens.compress(tokens[CONV_SLOT] >= 0, axis=1)
+    position, request, written = tokens[POSITION], tokens[REQUEST], tokens[CONV_SLOT]
 
     def place(slot: int) -> str:
         return f"offset {slot % size} of page {slot // size}"
