@@ -128,7 +128,7 @@ class Layer(Config, abc.ABC):
 
         Args:
             mixed: Whether the batch may also hold other requests. False spares a recurrent layer
-                its prefill kernels, and makes any such request null.
+                its prefill kernels, and gives any such request NaN.
 
         Returns:
             The output, the cache, and a pytree of records for `commit`. An attention layer needs

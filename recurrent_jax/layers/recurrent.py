@@ -14,9 +14,10 @@ from recurrent_jax.layers.weights import Arrays, Parameter, Parameters, linear, 
 from recurrent_jax.ops.checks import flag
 from recurrent_jax.ops.conv.api import causal_conv, conv_decode, conv_prefill, conv_verify
 from recurrent_jax.ops.dispatch import Backend
+from recurrent_jax.ops.overflow import with_nan
 from recurrent_jax.ops.recurrence.commit import recoverssm_commit
 from recurrent_jax.plans.metadata import Ints, integer
-from recurrent_jax.plans.plan import Plan, batch_of
+from recurrent_jax.plans.plan import Plan, batch_of, speculative_flags
 
 
 class Forms(NamedTuple):
@@ -82,7 +83,8 @@ class Recurrent(Layer):
             y, records[name] = pools.call(forms.verify, name, operands)
             return y + others
 
-        return self._mix(weights, x, run, backend), pools.cache, records
+        y = self._mix(weights, x, run, backend)
+        return with_nan(y, None if mixed else _ordinary_rows(plan)), pools.cache, records
 
     def commit(
         self,
@@ -153,6 +155,12 @@ class Recurrent(Layer):
 
         y = run(self._FORMS, "state", self._operands(weights, x, *map(stream, self._streams())))
         return self._project_out(weights, self._gate(weights, x, y, backend))
+
+
+def _ordinary_rows(plan: Plan) -> Array:
+    """Flags the packed rows of the requests that are not speculative."""
+    owners = plan.owners
+    return (owners >= 0) & ~speculative_flags(plan)[owners]
 
 
 class _Pools(NamedTuple):

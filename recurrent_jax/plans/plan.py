@@ -52,8 +52,8 @@ class Plan:
     def overflowed(self) -> Bool[Array, " requests"]:
         """Whether `advance` has stopped each request, because this step does not fit its tables.
 
-        Such a request writes nothing, and its `computed` stays at the tokens that were served. It
-        remains stopped in every later step.
+        Such a request gets NaN from the ops and writes nothing, and its `computed` stays at the
+        tokens that were served. It remains stopped in every later step.
         """
         return overflowed(batch_of(self))
 
@@ -102,7 +102,7 @@ class Plan:
     @property
     def speculative_rows(self) -> Int[Array, " requests"]:
         """The numbers of the speculative requests, ascending, and then −1."""
-        flags = batch_of(self).column(fields.SPECULATIVE)
+        flags = speculative_flags(self)
         return jnp.flatnonzero(flags, size=len(flags), fill_value=-1).astype(jnp.int32)
 
     def advance(self, accepted: Ints | None = None) -> "Plan":
@@ -184,6 +184,10 @@ def tokens_of(plan: Plan) -> Tokens:
     starts = offsets(capacity)
     arrays = (batch_of(plan).table,) * len(starts)
     return Tokens(arrays, starts, capacity.requests, capacity.conv_pages_per_request)
+
+
+def speculative_flags(plan: Plan) -> Bool[Array, " requests"]:
+    return batch_of(plan).column(fields.SPECULATIVE) > 0
 
 
 def accepted_counts(plan: Plan, accepted: Ints) -> Array:

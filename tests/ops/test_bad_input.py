@@ -259,6 +259,18 @@ def test_strict_promotion_rules_are_no_obstacle(op, backend):
         assert rj.backends_of(op, **arguments, backend=backend) == [(op.__name__, backend)]
 
 
+def test_verify_gives_nan_to_a_request_that_mixed_false_rules_out():
+    layer = rj.layers.Mamba2(hidden=4, heads=1, dim=2, state=2)
+    capacity = rj.Capacity(tokens=5, requests=2, slots=2, speculative_tokens=2)
+    batch = {"computed": [0, 0], "slots": [0, 1], "speculative": [False, True]}
+    plan = rj.plan_batch([2, 2], **batch, capacity=capacity)
+    shapes = jax.eval_shape(layer.init_weights, jax.random.key(0)), layer.init_cache(capacity)
+    weights, cache = jax.tree.map(lambda x: ones(*x.shape), shapes)
+    verify = jax.jit(functools.partial(layer.verify, mixed=False, backend="xla"))
+    y, _, _ = verify(weights, ones(5, 4), cache, plan)
+    assert np.isnan(y[:, 0]).tolist() == [True, True, False, False, False]
+
+
 def test_decode_ops_refuse_a_plan_that_allows_prefills():
     for op, like in ((rj.conv_decode, rj.conv_prefill), (rj.ssd_decode, rj.ssd_prefill)):
         with pytest.raises(ValueError, match="tokens_per_request=1"):

@@ -195,7 +195,7 @@ def sparse_latent_attention(
 
     Args:
         cache: `[pages, page_stride, row]`, or with `layer` a stack of those; or `[rows, row]`.
-        rows: `[tokens, k]`, from `sparse_mla_rows`. Entries outside the cache are skipped.
+        rows: `[tokens, k]`, from `sparse_mla_rows`. Negative entries are skipped.
         counts: How many of each token's first entries to read; all by default. A negative count,
             as of a request that has overflowed, gives NaN.
     """

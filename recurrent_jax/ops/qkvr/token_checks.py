@@ -31,8 +31,8 @@ def refuse_faults(metadata: TokenMetadata, layout: Layout) -> None:
 def stop_faults(tokens: Tokens, layout: Layout) -> tuple[Tokens, Array]:
     """Returns the metadata with −1 for the slots of every faulty request, and those tokens."""
     arrays = list(tokens.arrays)
-    table = arrays[-1].reshape(tokens.requests, -1)
-    faults = [faulty for _, faulty, _ in _faults(jnp, layout, *arrays[:-1], table)]
+    fields = [*arrays[:-1], arrays[-1].reshape(tokens.requests, -1)]
+    faults = [faulty for _, faulty, _ in _faults(jnp, layout, *fields)]
     faulty, request = jnp.stack(faults).any(axis=0), arrays[REQUEST]
     # Padding rows name request 0 too, and are told apart by their slots.
     writes = (arrays[CONV_SLOT] >= 0) | (arrays[SLOT] >= 0)
