@@ -106,7 +106,7 @@ def make_weights(sizes: Sizes, rng: np.random.Generator) -> Arrays:
 
 
 def make_projections(sizes: Sizes, rng: np.random.Generator, *rows: int) -> Arrays:
-    """Random stand-ins for what a model's input projections would give."""
+    """Draws random stand-ins for what a model's input projections would give."""
     heads, kv_heads, dim = sizes.heads, sizes.kv_heads, sizes.head_dim
     return {
         "xBC": normal(rng, *rows, sizes.conv_channels),

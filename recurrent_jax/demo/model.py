@@ -29,7 +29,10 @@ class Step:
     writes: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     def run(self, chunks: rj.MLAChunkPlan | None) -> None:
-        """A prefill has chunks. Attention needs nothing new to speculate, so that step skips it."""
+        """Runs every family's ops for this step. Only a prefill has `chunks`.
+
+        A speculative step skips attention, which needs no op of its own to speculate.
+        """
         self._recurrences()
         if self.plan.capacity.speculative_tokens is None:
             self._attention()

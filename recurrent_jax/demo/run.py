@@ -21,7 +21,7 @@ _TIMED_RUNS = 5
 
 
 def main() -> int:
-    """The exit status: 1 if any op is further than `TOLERANCE` from the reference."""
+    """Runs the demo. It returns 1 if any op is further than `TOLERANCE` from the reference."""
     device = jax.devices()[0]
     sizes = arrays.FULL if device.platform == "gpu" else arrays.SMALL
     print(f"Device: {device.device_kind}, with JAX {jax.__version__}")
@@ -64,7 +64,7 @@ def main() -> int:
 
 
 def _phases(sizes: Sizes) -> list[tuple[str, tuple[rj.Plan, rj.MLAChunkPlan | None], int]]:
-    """Each phase's name, first plans and number of steps."""
+    """Lists each phase's name, first plans and number of steps."""
     count, width = len(sizes.prompts), sizes.pages_per_request
     table = np.random.default_rng(1).permutation(count * width).reshape(count, width)
 
@@ -126,7 +126,7 @@ def _serve(
 
 
 def _compile(program: jax.stages.Lowered, cpu_level: int) -> jax.stages.Compiled:
-    """On a CPU, LLVM's higher optimisation levels take seconds and gain nothing at these sizes."""
+    """Compiles a program. On a CPU, LLVM's higher levels take seconds and gain nothing here."""
     on_cpu = jax.default_backend() == "cpu"
     return program.compile({"xla_backend_optimization_level": cpu_level} if on_cpu else None)
 
@@ -136,7 +136,7 @@ def _check(reference: Callable[..., Any], results: Any, *arguments: Any) -> Any:
 
 
 def distance(got: Array, expected: Array) -> Array:
-    """The worst relative L2 error over the leading axis. NaN is infinitely wrong."""
+    """Returns the worst relative L2 error over the leading axis. NaN is infinitely wrong."""
     got, expected = (x.astype(jnp.float32).reshape(len(x), -1) for x in (got, expected))
     error, size = (jnp.linalg.norm(x, axis=1) for x in (got - expected, expected))
     typical = jnp.sqrt(jnp.mean(size**2)) / 2 + 1e-30  # Small rows are judged against the others.
@@ -146,7 +146,7 @@ def distance(got: Array, expected: Array) -> Array:
 def _time(
     serve: Callable[..., Any], weights: Arrays, inputs: Arrays, pools: Arrays, *plans: Any
 ) -> tuple[float, Any]:
-    """The median seconds for a phase, and its results."""
+    """Returns the median seconds for a phase, and its results."""
     times = []
     for _ in range(1 + _TIMED_RUNS):
         donated = jax.block_until_ready(jax.device_put(pools, may_alias=False))

@@ -6,6 +6,7 @@ import jax
 from jax import Array
 
 from recurrent_jax.layers.base import Cache, CacheShapes, Layer, LayerIndex
+from recurrent_jax.layers.docstrings import LAYERS
 from recurrent_jax.layers.rope import Rope, dense_positions, rotate
 from recurrent_jax.layers.weights import (
     Arrays,
@@ -20,6 +21,7 @@ from recurrent_jax.layers.weights import (
 from recurrent_jax.ops.attention.api import attention, paged_attention
 from recurrent_jax.ops.attention.cache import write_kv_cache
 from recurrent_jax.ops.dispatch import Backend
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.plan import Plan
 
 
@@ -43,17 +45,37 @@ class GroupedHeads(Layer):
         return dict.fromkeys("kv", ("pages", "page_size", self.kv_heads, self.dim))
 
 
+@documented(LAYERS)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Attention(GroupedHeads):
-    """Causal grouped-query attention, as in Llama, Mistral and Qwen3.5.
+    """Causal grouped-query attention, as in Llama, Mistral and Qwen3.5. Its plans need pages.
 
     Attributes:
-        heads, kv_heads, dim: The heads of queries, those of keys and values, and their size.
-        window: Counts the query's own token. No bound by default.
-        rope: It turns the first channels of each head. None leaves positions out.
-        bias: Whether the projections have biases.
-        qk_norm, eps: Whether each head's query and key get an RMSNorm before RoPE, and its eps.
-        gated: Whether a sigmoid gate scales each channel before the output projection.
+        $hidden
+        $grouped_heads
+        rope: A `Rope`, which rotates the first channels of each head. None, the default, leaves
+            positions out.
+        bias: Whether the projections have biases. False by default.
+        qk_norm: Whether each head's query and key get an RMSNorm before RoPE. False by default.
+        eps: The epsilon of those norms; 1e-6 by default.
+        gated: Whether a sigmoid gate scales each channel before the output projection. False by
+            default.
+
+    Weights:
+        q_proj: `[hidden, heads × dim]`.
+        k_proj, v_proj: `[hidden, kv_heads × dim]`.
+        z_proj: `[hidden, heads × dim]`, if `gated`.
+        q_norm, k_norm: `[dim]`, if `qk_norm`.
+        out_proj: `[heads × dim, hidden]`.
+        q_proj_bias, k_proj_bias, v_proj_bias, z_proj_bias, out_proj_bias: A value for each column
+            of that matrix, if `bias`.
+
+    Cache:
+        $kv_cache
+
+    References:
+        Ainslie et al., "GQA: Training Generalized Multi-Query Transformer Models from Multi-Head
+        Checkpoints", 2023. https://arxiv.org/abs/2305.13245
     """
 
     rope: Rope | None = None

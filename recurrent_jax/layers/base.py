@@ -12,11 +12,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from recurrent_jax.layers.config import Config
+from recurrent_jax.layers.docstrings import LAYERS
 from recurrent_jax.layers.weights import Arrays, Parameters, along, project
 from recurrent_jax.ops.binding import Layer as LayerIndex
 from recurrent_jax.ops.checks import FLOATS, Shapes, check_array, float_dtype, one_of
 from recurrent_jax.ops.dispatch import BACKENDS, Backend
 from recurrent_jax.plans.capacity import Capacity
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import Ints, integer
 from recurrent_jax.plans.plan import Plan
 
@@ -25,16 +27,28 @@ Cache: TypeAlias = dict[str, Array]
 CacheShapes: TypeAlias = dict[str, tuple[int | str, ...]]
 
 
+@documented(LAYERS)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Layer(Config, abc.ABC):
-    """A token mixer, from its input projections to its output projection.
+    """A model's token mixer, from its input projections to its output projection.
 
-    It holds only sizes and options, and is hashable. Weights and caches are dictionaries of arrays
-    that its methods take and return. They compute in the dtype of `x`.
+    A layer holds only sizes and options, and is hashable. Weights and caches are dictionaries of
+    arrays that its methods take and return, and each subclass lists its own. A matrix is
+    `[inputs, outputs]`. The methods compute in the dtype of `x`.
 
     Attributes:
-        hidden: The channels of its input and output.
-        heads_axis: Set by `Shards`: the mesh axis along which other devices hold the other heads.
+        $hidden
+
+    Example:
+        The same weights train through `dense`, and serve through `step`.
+
+        >>> layer = rj.layers.Attention(hidden=8, heads=2, kv_heads=1, dim=4)
+        >>> weights, x = layer.init_weights(jax.random.key(0)), jnp.eye(3, 8)
+        >>> capacity = rj.Capacity(tokens=3, requests=1, pages=1, page_size=4, pages_per_request=1)
+        >>> plan = rj.plan_batch([3], page_table=[[0]], capacity=capacity)
+        >>> y, cache = jax.jit(layer.step)(weights, x, layer.init_cache(capacity), plan)
+        >>> bool(jnp.allclose(y, jax.jit(layer.dense)(weights, x[None])[0], atol=1e-5))
+        True
     """
 
     hidden: int
@@ -43,7 +57,15 @@ class Layer(Config, abc.ABC):
     _HEAD_FIELDS: ClassVar[tuple[str, ...]]  # The sizes that `Shards` divides.
 
     def init_weights(self, key: Array, *, dtype: DTypeLike = jnp.float32) -> dict[str, Array]:
-        """Random weights to train from. Matrices take `dtype`, and the rest are float32."""
+        """Draws random weights to train from.
+
+        Args:
+            key: A key from `jax.random.key`.
+            dtype: That of the matrices; float32 by default. The other weights are always float32.
+
+        Returns:
+            A dictionary of the arrays that the layer's class lists as its weights.
+        """
         matrices, parameters = float_dtype("dtype", dtype), self._parameters()
         keys = jax.random.split(key, len(parameters))
         return {
@@ -51,6 +73,7 @@ class Layer(Config, abc.ABC):
             for own, (name, parameter) in zip(keys, parameters.items(), strict=True)
         }
 
+    @documented(LAYERS)
     def init_cache(
         self,
         capacity: Capacity,
@@ -59,12 +82,14 @@ class Layer(Config, abc.ABC):
         dtype: DTypeLike = jnp.float32,
         state_dtype: DTypeLike = jnp.float32,
     ) -> Cache:
-        """Empty pools and pages for plans of this capacity.
+        """Makes the empty pools or paged caches that `step` needs.
 
         Args:
-            layers: Makes a stack for so many layers, which the other methods index by `layer`.
-            dtype: That of keys, values and conv histories; usually that of `x`.
-            state_dtype: That of a recurrent state.
+            capacity: Gives the number of slots, or the number and size of the pages.
+            $cache_options
+
+        Returns:
+            A dictionary of zeros, with the arrays that the layer's class lists as its cache.
         """
         if not isinstance(capacity, Capacity):
             raise TypeError(f"capacity must be a Capacity, got {type(capacity).__name__}")
@@ -81,13 +106,24 @@ class Layer(Config, abc.ABC):
             for name, dims in self._cache_shapes().items()
         }
 
+    @documented(LAYERS)
     def dense(
         self, weights: Arrays, x: Float[Array, "batch time hidden"], *, backend: Backend = "auto"
     ) -> Float[Array, "batch time hidden"]:
-        """Whole sequences from their first token, with no plan or cache. It is differentiable."""
+        """Runs whole sequences from their start, with no plan or cache. It is differentiable.
+
+        Args:
+            $weights
+            x: `[batch, time, hidden]`, in bfloat16, float16 or float32: the inputs.
+            $backend
+
+        Returns:
+            The output, with the shape and dtype of `x`.
+        """
         one_of("backend", backend, BACKENDS)  # Some dense calls use no op.
         return self._dense(*self._checked(Shapes(), weights, x, "batch time"), backend)
 
+    @documented(LAYERS)
     def step(
         self,
         weights: Arrays,
@@ -98,19 +134,20 @@ class Layer(Config, abc.ABC):
         layer: LayerIndex = None,
         backend: Backend = "auto",
     ) -> tuple[Float[Array, "tokens hidden"], Cache]:
-        """A prefill, decode or mixed batch. A capacity with `tokens_per_request=1` decodes faster.
+        """$step
 
         Args:
-            weights: This layer's alone, even if the cache is a stack.
-            cache: Donate it to update it in place.
-            layer: Which cache to use, if it is a stack. It may be traced.
+            $step_arrays
+            $layer
+            $backend
 
         Returns:
-            The output, whose padding rows mean nothing, and the cache.
+            $step_result
         """
         weights, x = self._checked_step(weights, x, cache, plan)
         return self._step(weights, x, cache, plan, layer, backend)
 
+    @documented(LAYERS)
     def verify(
         self,
         weights: Arrays,
@@ -122,20 +159,20 @@ class Layer(Config, abc.ABC):
         layer: LayerIndex = None,
         backend: Backend = "auto",
     ) -> tuple[Float[Array, "tokens hidden"], Cache, Any]:
-        """`step` for a plan with speculative requests, whose states then wait for `commit`.
-
-        The batch's other requests move on at once, as in `step`, so call it once for each step.
+        """$verify
 
         Args:
-            mixed: Whether the batch may also hold other requests. False spares a recurrent layer
-                its prefill kernels, and gives any such request NaN.
+            $step_arrays
+            $mixed
+            $layer
+            $backend
 
         Returns:
-            The output, the cache, and a pytree of records for `commit`. An attention layer needs
-            none, since the next step overwrites rejected keys.
+            $verify_result
         """
         return *self.step(weights, x, cache, plan, layer=layer, backend=backend), {}
 
+    @documented(LAYERS)
     def commit(
         self,
         records: Any,
@@ -146,12 +183,20 @@ class Layer(Config, abc.ABC):
         layer: LayerIndex = None,
         backend: Backend = "auto",
     ) -> Cache:
-        """Moves each speculative request past its accepted tokens, as `recoverssm_commit` does.
+        """Moves each speculative request's states past its accepted tokens.
 
         Args:
             records: From `verify`. For a stack of caches they are stacked, as `lax.scan` returns
                 them, unless `layer` is given.
-            accepted: Each request's accepted drafts + 1.
+            cache: The cache that `verify` returned. Donate it to update it in place.
+            plan: The plan that `verify` took.
+            $accepted
+            layer: An integer, which may be traced: the one layer of a stack to commit. By default
+                every layer is committed.
+            $backend
+
+        Returns:
+            The cache. An attention layer's is unchanged.
         """
         self._check_names("records", records, ())
         return cache
@@ -177,7 +222,7 @@ class Layer(Config, abc.ABC):
     ) -> tuple[Array, Cache]: ...
 
     def _fused_widths(self) -> dict[str, tuple[int, ...]]:
-        """The parts of each matrix whose columns hold several projections side by side."""
+        """Returns the widths of the parts of each matrix that holds several projections."""
         return {}
 
     def _project_out(self, weights: Arrays, y: Array) -> Array:
@@ -208,7 +253,7 @@ class Layer(Config, abc.ABC):
     def _checked_step(
         self, weights: Arrays, x: Array, cache: Cache, plan: Plan
     ) -> tuple[Arrays, Array]:
-        """The ops check the shapes of the cache."""
+        """Checks a step's arguments, except for the cache's shapes, which the ops check."""
         if not isinstance(plan, Plan):
             raise TypeError(f"plan must be a Plan from plan_batch, got {type(plan).__name__}")
         self._check_names("cache", cache, self._cache_shapes())

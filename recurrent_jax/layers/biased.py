@@ -24,7 +24,7 @@ def biased_attention(
     scale: float,
     window: int | None = None,
 ) -> Array:
-    """`attention`, a tile of queries at a time. Gradients recompute each tile's scores.
+    """Runs causal attention a tile of queries at a time. Gradients recompute each tile's scores.
 
     Args:
         bias: Takes a tile's rows of `of_queries`, its sequence's entry of `of_sequence`, and the

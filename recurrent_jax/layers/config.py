@@ -9,7 +9,7 @@ from recurrent_jax.plans.metadata import integer
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """Sizes and options. Integers and floats are positive; subclasses check their own tuples."""
+    """The base of all configs. Integers and floats must be positive; subclasses check tuples."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

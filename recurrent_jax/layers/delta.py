@@ -6,6 +6,7 @@ from typing import ClassVar, Literal
 
 from jax import Array
 
+from recurrent_jax.layers.docstrings import LAYERS
 from recurrent_jax.layers.recurrent import Forms, Operands, Recurrent
 from recurrent_jax.layers.weights import (
     Arrays,
@@ -20,11 +21,12 @@ from recurrent_jax.layers.weights import (
 from recurrent_jax.ops.delta import api
 from recurrent_jax.ops.dispatch import Backend
 from recurrent_jax.ops.norm import gated_rms_norm
+from recurrent_jax.plans.docstrings import documented
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _DeltaRule(Recurrent):
-    """The two differ in how they make the decay's gate and the output's, z."""
+    """The base of KDA and Gated DeltaNet, which differ in their decay gate and output gate, z."""
 
     heads: int
     key_dim: int
@@ -89,15 +91,29 @@ class _DeltaRule(Recurrent):
         return merge_heads(normed)
 
 
+@documented(LAYERS)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GatedDeltaNet(_DeltaRule):
-    """Convolves q, k and v, runs `delta_rule` with a decay for each head, and gates by silu.
+    """The Gated DeltaNet mixer, as in Qwen3.5. Its plans need slots.
+
+    It convolves q, k and v, runs `delta_rule` with a decay for each head, normalises each head's
+    output, and gates it by silu.
 
     Attributes:
-        heads, key_dim, value_dim: The sizes of `delta_rule`'s arrays.
-        key_heads: The heads of q and k; `heads` by default.
-        taps: The width of the convolution.
-        eps: That of the norm over each head's output.
+        $delta_attributes
+
+    Weights:
+        $delta_weights
+        gate_proj: `[hidden, heads]`, for the decay.
+        dt_bias: `[heads]`.
+        z_proj: `[hidden, heads × value_dim]`, for the output gate.
+
+    Cache:
+        $delta_cache
+
+    References:
+        Yang, Kautz and Hatamizadeh, "Gated Delta Networks: Improving Mamba2 with Delta Rule", 2024.
+        https://arxiv.org/abs/2412.06464
     """
 
     _ACTIVATION = "silu"
@@ -110,11 +126,31 @@ class GatedDeltaNet(_DeltaRule):
         }
 
 
+@documented(LAYERS)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class KDA(_DeltaRule):
-    """`GatedDeltaNet` with a decay for each key channel, and a sigmoid output gate.
+    """The Kimi Delta Attention mixer, as in Kimi-Linear. Its plans need slots.
 
-    Both gates go through a projection of rank `value_dim`. The sizes are those of `GatedDeltaNet`.
+    It convolves q, k and v, runs `delta_rule` with a decay for each key channel, normalises each
+    head's output, and gates it by a sigmoid. Both gates go through a projection of rank
+    `value_dim`.
+
+    Attributes:
+        $delta_attributes
+
+    Weights:
+        $delta_weights
+        gate_down, z_down: `[hidden, value_dim]`: the first factors of the two gates.
+        gate_proj: `[value_dim, heads × key_dim]`, for the decay.
+        dt_bias: `[heads, key_dim]`.
+        z_proj: `[value_dim, heads × value_dim]`, for the output gate.
+
+    Cache:
+        $delta_cache
+
+    References:
+        Kimi Team, "Kimi Linear: An Expressive, Efficient Attention Architecture", 2025.
+        https://arxiv.org/abs/2510.26692
     """
 
     _ACTIVATION = "sigmoid"

@@ -22,24 +22,32 @@ from recurrent_jax.layers.weights import (
     rms_norm,
     split_heads,
 )
+from recurrent_jax.ops.mla.docstrings import MLA
 from recurrent_jax.ops.packed import narrow_einsum, put, repeat
 from recurrent_jax.ops.varying import vary
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.plan import Plan, batch_of
 
-_QUERIES = 64  # Scored at once.
+_QUERIES = 64  # The queries that are scored at once.
 _EPS = 1e-6
 
 
+@documented(MLA)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Indexer(Config):
-    """Gives key j the score Σₕ wₕ·relu(qₕ·kⱼ), and keeps each token's best keys.
+    """Chooses the keys of a sparse `MLA` layer, by giving key j the score Σₕ wₕ·relu(qₕ·kⱼ).
 
-    The choice has no gradient, so a loss on the layer's output does not train the indexer.
+    The choice has no gradient, so a loss on the layer's output does not train the indexer. Its
+    weights and its cache are among those of the `MLA` layer.
 
     Attributes:
-        heads, dim: The heads of its queries, and their size. They share one key.
-        top_k: How many keys a token keeps.
-        rope: It turns the first channels of queries and keys.
+        heads: The number of its query heads, which share one key.
+        dim: The size of a query and of the key.
+        top_k: How many of the best keys a token keeps.
+        rope: A `Rope`, which rotates the first channels of queries and keys. None, the default,
+            leaves positions out.
+
+    $sparse_paper
     """
 
     heads: int
@@ -71,7 +79,7 @@ def parameters(indexer: Indexer, hidden: int, q_rank: int) -> Parameters:
 def operands(
     indexer: Indexer, weights: Arrays, x: Array, q_latent: Array, positions: Array
 ) -> tuple[Queries, Array]:
-    """The queries, and the keys `[*tokens, dim]`. Scores are only ranked, so none is scaled."""
+    """Projects the queries, and keys `[*tokens, dim]`. Scores are only ranked, so are unscaled."""
     q = split_heads(project(weights, "index_q_proj", q_latent), indexer.heads)
     k = project(weights, "index_k_proj", x).astype(jnp.float32)
     k = rms_norm(k - k.mean(axis=-1, keepdims=True), weights["index_k_norm"], _EPS)
@@ -81,7 +89,7 @@ def operands(
 
 
 def choose(top_k: int, queries: Queries, keys: Array, seen: Array) -> Array:
-    """The best of the keys that each query sees, as `[queries, k]`; −1 where they run out."""
+    """Returns the best keys that each query sees, as `[queries, k]`; −1 where they run out."""
     q, weights = queries
     products = narrow_einsum("qhd,kd->qhk", q, keys.astype(q.dtype))
     scores = jnp.sum(weights.astype(jnp.float32)[..., None] * jax.nn.relu(products), axis=1)
@@ -90,7 +98,7 @@ def choose(top_k: int, queries: Queries, keys: Array, seen: Array) -> Array:
 
 
 def dense_bias(top_k: int, queries: Queries, keys: Array, distance: Array) -> Array:
-    """For `biased_attention`: 0 on the chosen keys, and −∞ on the others."""
+    """Returns the bias for `biased_attention`: 0 on the chosen keys, and −∞ on the others."""
     chosen = choose(top_k, queries, keys, distance >= 0)
     place = iota(len(chosen))[:, None], jnp.where(chosen < 0, len(keys), chosen)
     return jnp.full(distance.shape, -jnp.inf, jnp.float32).at[place].set(0, mode="drop")[None]
@@ -99,7 +107,7 @@ def dense_bias(top_k: int, queries: Queries, keys: Array, distance: Array) -> Ar
 def choose_paged(
     top_k: int, queries: Queries, cache: Array, plan: Plan, layer: LayerIndex
 ) -> Array:
-    """`choose` for each packed token, over the whole width of its request's page table.
+    """Runs `choose` for each packed token, over the whole width of its request's page table.
 
     Requests are cut into tiles of queries, each of which gathers its keys once.
     """

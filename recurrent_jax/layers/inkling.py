@@ -8,6 +8,7 @@ from jax import Array
 from recurrent_jax.layers.attention import GroupedHeads
 from recurrent_jax.layers.base import Cache, CacheShapes, LayerIndex
 from recurrent_jax.layers.biased import biased_attention
+from recurrent_jax.layers.docstrings import LAYERS
 from recurrent_jax.layers.rope import dense_positions
 from recurrent_jax.layers.weights import (
     Arrays,
@@ -25,23 +26,41 @@ from recurrent_jax.ops.conv.api import causal_conv
 from recurrent_jax.ops.dispatch import Backend
 from recurrent_jax.ops.packed import einsum
 from recurrent_jax.ops.qkvr.api import log_scaling_factors, qkvr_prep
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import integer
 from recurrent_jax.plans.plan import Plan
 
 
+@documented(LAYERS)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Inkling(GroupedHeads):
-    """`qkvr_prep` and `relative_attention`. Its plans need a `conv_table`.
+    """Inkling's attention, local or global. Its plans need pages and a `conv_table`.
+
+    It convolves keys and values in `qkvr_prep`, and in place of RoPE gives each score a learned
+    bias for its distance in `relative_attention`. A local layer has a window, and a global one
+    none.
 
     Attributes:
-        heads, kv_heads, dim: The heads of queries, those of keys and values, and their size.
+        $hidden
+        $grouped_heads
         extent: How many distances have a bias. A local layer's is its window.
-        window: Counts the query's own token. A global layer has none.
-        features: The relative features of each head.
-        taps: The width of the convolutions of keys and values.
-        log_floor, log_alpha: The `floor` and `alpha` of `log_scaling_factors`. No floor means no
-            scaling.
-        eps: That of the norms of queries and keys.
+        features: The relative features of each head; 16 by default.
+        $taps
+        log_floor: The length from which queries and biases are scaled up, by 1 +
+            log_alpha·ln(length / log_floor). By default they never are.
+        log_alpha: The factor in that formula; 0.1 by default.
+        eps: The epsilon of the norms of queries and keys; 1e-6 by default.
+
+    Weights:
+        qkvr_proj: `[hidden, (heads + 2 × kv_heads) × dim + heads × features]`: Q, K, V and R.
+        k_conv, v_conv: `[kv_heads × dim, taps]`.
+        q_norm, k_norm: `[dim]`.
+        rel_proj: `[features, extent]`.
+        out_proj: `[heads × dim, hidden]`.
+
+    Cache:
+        $kv_cache
+        conv: `[conv_pages, kv_heads, conv_page_size, 2 × dim]`: the raw keys and values.
     """
 
     extent: int
@@ -55,7 +74,7 @@ class Inkling(GroupedHeads):
         integer(self._name("taps"), self.taps, 2)
 
     def _widths(self) -> tuple[int, int, int, int]:
-        """The columns of Q, K, V and R."""
+        """Returns the numbers of columns of Q, K, V and R."""
         shared = self.kv_heads * self.dim
         return self.heads * self.dim, shared, shared, self.heads * self.features
 
@@ -64,7 +83,8 @@ class Inkling(GroupedHeads):
 
     def _parameters(self) -> Parameters:
         conv = Parameter("filter", (self.kv_heads * self.dim, self.taps))
-        # A shard's has another rank, so columns that `Shards.place` has not sorted are refused.
+        # A shard's projection has one more axis, so that one which did not go through
+        # `Shards.place`, and has its columns in the wrong order, is refused.
         shard = () if self.heads_axis is None else (1,)
         return {
             "qkvr_proj": Parameter("matrix", (self.hidden, *shard, sum(self._widths()))),

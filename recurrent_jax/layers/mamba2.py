@@ -6,6 +6,7 @@ import math
 import jax.numpy as jnp
 from jax import Array
 
+from recurrent_jax.layers.docstrings import LAYERS
 from recurrent_jax.layers.recurrent import Forms, Operands, Recurrent
 from recurrent_jax.layers.weights import (
     Arrays,
@@ -21,18 +22,48 @@ from recurrent_jax.ops.checks import number
 from recurrent_jax.ops.dispatch import Backend
 from recurrent_jax.ops.norm import gated_rms_norm
 from recurrent_jax.ops.ssd.api import ssd, ssd_decode, ssd_prefill, ssd_verify
+from recurrent_jax.ops.ssd.docstrings import SSD
+from recurrent_jax.plans.docstrings import documented
 
 
+@documented(LAYERS, SSD)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Mamba2(Recurrent):
-    """Convolves x, B and C, runs `ssd`, and gates the result in an RMSNorm over each group.
+    """The Mamba-2 mixer. Its plans need slots.
+
+    It convolves x, B and C, runs `ssd`, and gates the result in an RMSNorm over each group.
 
     Attributes:
-        heads, dim, state, groups: The sizes of `ssd`'s arrays.
-        taps: The width of the convolution.
-        dt_limit: The bounds of the step size.
-        bias, conv_bias: Whether the projections, and the convolution, have biases.
-        eps: The norm's.
+        $hidden
+        heads: The number of heads.
+        dim: The size of a head's input and output.
+        state: The size of B and C. A head's state is `[dim, state]`.
+        groups: The number of B and C vectors of a token, which divides `heads`; 1 by default.
+        $taps
+        dt_limit: The bounds (low, high) of the step size; (0, ∞) by default.
+        bias: Whether the projections have biases. False by default.
+        conv_bias: Whether the convolutions have biases. True by default.
+        eps: The epsilon of the norm; 1e-5 by default.
+
+    Weights:
+        x_proj, z_proj: `[hidden, heads × dim]`.
+        B_proj, C_proj: `[hidden, groups × state]`.
+        dt_proj: `[hidden, heads]`.
+        x_conv: `[heads × dim, taps]`.
+        B_conv, C_conv: `[groups × state, taps]`.
+        dt_bias, A_log, D: `[heads]`.
+        norm: `[heads × dim]`.
+        out_proj: `[heads × dim, hidden]`.
+        x_proj_bias, z_proj_bias, B_proj_bias, C_proj_bias, dt_proj_bias, out_proj_bias: A value for
+            each column of that matrix, if `bias`.
+        x_conv_bias, B_conv_bias, C_conv_bias: A value for each row of that filter, if `conv_bias`.
+
+    Cache:
+        x_conv: `[slots, taps − 1, heads × dim]`: the convolution's last inputs.
+        B_conv, C_conv: `[slots, taps − 1, groups × state]`: the same for B and C.
+        state: `[slots, heads, dim, state]`: the recurrent states.
+
+    $paper
     """
 
     heads: int

@@ -13,6 +13,7 @@ from jaxtyping import Float
 from recurrent_jax.layers import indexer as indexing
 from recurrent_jax.layers.base import Cache, CacheShapes, Layer, LayerIndex
 from recurrent_jax.layers.biased import biased_attention
+from recurrent_jax.layers.docstrings import LAYERS
 from recurrent_jax.layers.indexer import Indexer
 from recurrent_jax.layers.rope import Rope, dense_positions, rotate
 from recurrent_jax.layers.weights import (
@@ -28,7 +29,9 @@ from recurrent_jax.layers.weights import (
 from recurrent_jax.ops.attention.api import attention
 from recurrent_jax.ops.dispatch import Backend
 from recurrent_jax.ops.mla.api import mla_decode, mla_prefill, write_latent_cache
+from recurrent_jax.ops.mla.docstrings import MLA as MLA_OPS
 from recurrent_jax.ops.mla.sparse import sparse_mla, sparse_mla_rows
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.mla_chunks import MLAChunkPlan
 from recurrent_jax.plans.plan import Plan
 
@@ -40,22 +43,55 @@ class _Projected(NamedTuple):
     indexed: tuple[indexing.Queries, Array] | None
 
 
+@documented(LAYERS, MLA_OPS)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MLA(Layer):
-    """Latent attention, as in DeepSeek-V3.2, Dots3 NOTE and Kimi-Linear.
+    """Multi-head latent attention, as in DeepSeek-V3.2, Dots3 NOTE and Kimi-Linear.
+
+    It caches one latent and one rotary key for each token, which all heads share. Its plans need
+    pages.
 
     Attributes:
-        heads, rank, nope_dim, rope_dim, v_dim: The sizes of `mla_decode`'s arrays.
-        q_rank: The size of the queries' own normed latent, if they have one.
-        rope: It turns the `rope_dim` channels. None leaves positions out.
-        window: Makes it a sliding layer. It counts the query's own token.
-        indexer: Makes it a sparse layer.
-        scale: That of the scores; 1 / √(nope_dim + rope_dim) by default.
-        bias: Whether the projections down to the latents, and the output's, have biases.
-        rescale: Whether each normed latent is multiplied by √(hidden / its size).
-        rope_key_norm: Whether the rotary key gets an RMSNorm.
-        gated: Whether a sigmoid gate scales each head before the output projection.
-        eps: That of the RMSNorms.
+        $hidden
+        heads: The number of heads.
+        rank: The size of the cached latent.
+        nope_dim: The channels of a head's query and key that RoPE leaves alone.
+        rope_dim: The channels of a head's query, and of the shared key, that RoPE rotates.
+        v_dim: The size of a head's value.
+        q_rank: The size of the queries' own normed latent. By default they have none.
+        rope: A `Rope` of `rope_dim` channels. None, the default, leaves positions out.
+        window: Makes it a sliding layer, whose queries see so many positions, counting their own.
+            No bound by default.
+        indexer: An `Indexer`, which makes it a sparse layer. None by default.
+        scale: The factor on the scores; 1 / √(nope_dim + rope_dim) by default.
+        bias: Whether the projections down to the latents, and the output's, have biases. False by
+            default.
+        rescale: Whether each normed latent is multiplied by √(hidden / its size). False by default.
+        rope_key_norm: Whether the rotary key gets an RMSNorm. False by default.
+        gated: Whether a sigmoid gate scales each head before the output projection. False by
+            default.
+        eps: The epsilon of the RMSNorms; 1e-6 by default.
+
+    Weights:
+        q_down, q_norm: `[hidden, q_rank]` and `[q_rank]`, with a `q_rank`.
+        q_proj: `[q_rank or hidden, heads × (nope_dim + rope_dim)]`.
+        kv_down: `[hidden, rank + rope_dim]`.
+        kv_norm: `[rank]`.
+        kv_proj: `[rank, heads × (nope_dim + v_dim)]`: the up-projection.
+        rope_key_norm: `[rope_dim]`, if that option is set.
+        z_proj: `[hidden, heads]`, if `gated`.
+        out_proj: `[heads × v_dim, hidden]`.
+        q_down_bias, kv_down_bias, out_proj_bias: A value for each column of that matrix, if `bias`.
+        index_q_proj: `[q_rank or hidden, indexer.heads × indexer.dim]`, with an `indexer`.
+        index_k_proj: `[hidden, indexer.dim]`, with an `indexer`.
+        index_k_norm, index_k_norm_bias: `[indexer.dim]`, with an `indexer`.
+        index_weight_proj: `[hidden, indexer.heads]`, with an `indexer`.
+
+    Cache:
+        latent: `[pages, page_size, rank + rope_dim]`: each token's latent and rotary key.
+        index: `[pages, page_size, indexer.dim]`: the indexer's keys, with an `indexer`.
+
+    $paper
     """
 
     heads: int
@@ -83,6 +119,7 @@ class MLA(Layer):
         if self.indexer and self.window:
             raise ValueError("MLA takes a window or an indexer, not both")
 
+    @documented(LAYERS)
     def step(
         self,
         weights: Arrays,
@@ -94,17 +131,23 @@ class MLA(Layer):
         layer: LayerIndex = None,
         backend: Backend = "auto",
     ) -> tuple[Float[Array, "tokens hidden"], Cache]:
-        """`Layer.step`, with one more option.
+        """$step
 
         Args:
-            chunks: From `plan_mla_chunks`, with this layer's window. They make prefills take the
-                expanded form, which is faster. A sparse layer has no such form.
+            $step_arrays
+            $chunks
+            $layer
+            $backend
+
+        Returns:
+            $step_result
         """
         if chunks is not None and self.indexer:
             raise ValueError("chunks are for dense and sliding layers, and this one has an indexer")
         weights, x = self._checked_step(weights, x, cache, plan)
         return self._step(weights, x, cache, plan, layer, backend, chunks)
 
+    @documented(LAYERS)
     def verify(
         self,
         weights: Arrays,
@@ -117,7 +160,18 @@ class MLA(Layer):
         layer: LayerIndex = None,
         backend: Backend = "auto",
     ) -> tuple[Float[Array, "tokens hidden"], Cache, Any]:
-        """`Layer.verify`, with the `chunks` of `step`."""
+        """$verify
+
+        Args:
+            $step_arrays
+            $chunks
+            $mixed
+            $layer
+            $backend
+
+        Returns:
+            $verify_result
+        """
         return *self.step(weights, x, cache, plan, chunks=chunks, layer=layer, backend=backend), {}
 
     def _parameters(self) -> Parameters:

@@ -1,4 +1,4 @@
-"""What the recurrent layers share: project, convolve, recur, gate, and project again."""
+"""The steps that recurrent layers share: project, convolve, recur, gate, and project again."""
 
 import abc
 import dataclasses
@@ -36,9 +36,10 @@ _CONV = Forms(causal_conv, conv_prefill, conv_decode, conv_verify)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recurrent(Layer):
-    """Each convolved stream has its own projection, filter and pool.
+    """The base of the recurrent layers. A stream is an operand that is convolved, such as q or B.
 
-    Kernels read whole arrays, so the parts of one fused stream would have to be copied out.
+    Each stream has its own projection, filter and pool. Kernels read whole arrays, so the parts of
+    one fused stream would have to be copied out.
     """
 
     taps: int = 4
@@ -51,7 +52,7 @@ class Recurrent(Layer):
 
     @abc.abstractmethod
     def _streams(self) -> dict[str, int]:
-        """The channels of each convolved stream."""
+        """Returns the number of channels of each convolved stream."""
 
     @abc.abstractmethod
     def _state_shape(self) -> tuple[int, int, int]: ...
@@ -61,7 +62,7 @@ class Recurrent(Layer):
 
     @abc.abstractmethod
     def _gate(self, weights: Arrays, x: Array, y: Array, backend: Backend) -> Array:
-        """The output projection's input, from the recurrence's output `y`."""
+        """Computes the output projection's input from the recurrence's output, `y`."""
 
     def verify(
         self,

@@ -13,15 +13,24 @@ from recurrent_jax.ops.checks import positive
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Rope(Config):
-    """Turns pair i of a head's channels by position × theta^(−2i / dim) / stretch[i].
+    """Rotary position embeddings (RoPE), as an option of a layer.
+
+    Pair i of a head's channels is rotated by the angle position × theta^(−2i / dim) / stretch[i].
 
     Attributes:
-        dim: How many channels turn. The others pass through.
-        theta: The base of the wavelengths.
-        interleaved: Whether a pair is two neighbours, or channels i and i + dim / 2.
-        stretch: A factor on each pair's wavelength, which expresses linear, Llama-3 and YaRN
-            scaling. Ones by default.
-        gain: A factor on the turned channels, as YaRN has.
+        dim: How many channels are rotated, an even number. The others pass through.
+        theta: The base of the wavelengths; 10,000 by default.
+        interleaved: Whether a pair is two neighbours. By default it is channels i and i + dim / 2.
+        stretch: `dim / 2` factors, one on each pair's wavelength, which express linear, Llama-3 and
+            YaRN scaling. Ones by default.
+        gain: A factor on the rotated channels, as YaRN has; 1 by default.
+
+    References:
+        Su et al., "RoFormer: Enhanced Transformer with Rotary Position Embedding", 2021.
+        https://arxiv.org/abs/2104.09864
+
+        Peng et al., "YaRN: Efficient Context Window Extension of Large Language Models", 2023.
+        https://arxiv.org/abs/2309.00071
     """
 
     dim: int
@@ -49,9 +58,9 @@ def frequencies(dim: int, theta: float) -> np.ndarray:
 
 
 def rotate(rope: Rope | None, x: Array, positions: Array, start: int = 0) -> Array:
-    """Turns the channels from `start` on of `x`, `[*positions.shape, heads, channels]`.
+    """Rotates the channels from `start` on of `x`, which is `[*positions.shape, heads, channels]`.
 
-    The pairs come out in two halves even if they were interleaved, which no dot product notices.
+    The pairs come out in two halves even if they were interleaved, which changes no dot product.
     """
     if rope is None:
         return x
@@ -71,7 +80,7 @@ def rotate(rope: Rope | None, x: Array, positions: Array, start: int = 0) -> Arr
 
     if not start:
         return joined(x, *halves)
-    # Most of an MLA query does not turn. Once the reads have ended, XLA writes the rest in place.
+    # RoPE rotates little of an MLA query. After the barrier, XLA writes that part in place.
     # On a CPU it drops the barrier, and JAX 0.10.2 may then write one half of each pair before it
     # has read that half for the other.
     result: Array = lax.platform_dependent(x, *halves, cpu=joined, default=in_place)
@@ -79,5 +88,5 @@ def rotate(rope: Rope | None, x: Array, positions: Array, start: int = 0) -> Arr
 
 
 def dense_positions(x: Array) -> Array:
-    """The positions of `[batch, time, …]`, as `[1, time]`."""
+    """Returns the positions of the tokens of `[batch, time, …]`, as `[1, time]`."""
     return jnp.arange(x.shape[1], dtype=jnp.int32)[None]

@@ -1,7 +1,6 @@
 """A layer on a mesh, with its heads or its requests split over devices."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -9,20 +8,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from recurrent_jax.layers.base import Cache, Layer
+from recurrent_jax.layers.docstrings import LAYERS
 from recurrent_jax.layers.weights import Arrays
 from recurrent_jax.ops.checks import flag
 from recurrent_jax.plans.capacity import Capacity
+from recurrent_jax.plans.docstrings import documented
 
 
 class Shards:
-    """What `jax.shard_map` needs to run a layer: the part for each device, and the specs.
+    """Splits a layer over a mesh: it gives `jax.shard_map` each device's layer, and the specs.
 
     Args:
+        layer: The whole layer.
+        mesh: The `jax.sharding.Mesh` to run on.
         heads: The mesh axis that splits the heads. Its size must divide their number, and that of
-            the groups, key heads or KV heads.
+            the groups, key heads or KV heads. By default they are not split.
         requests: The mesh axis that splits the batch. Each shard has its own slots, pages and plan.
+            By default it is not split.
 
     Attributes:
         local: The layer to call inside `shard_map`. It sums its output over the `heads` axis.
@@ -58,8 +63,16 @@ class Shards:
         doubled: dict[str, Any] = {field: 2 * size for field, size in sizes.items()}
         self._wider = dataclasses.replace(self.local, **doubled)
 
+    @documented(LAYERS)
     def weight_specs(self, *, stacked: bool = False) -> dict[str, PartitionSpec]:
-        """The spec of each array from `place`. `stacked` is for a leading axis of layers."""
+        """Gives the `shard_map` specs of the weights that `place` returns.
+
+        Args:
+            $stacked
+
+        Returns:
+            A `PartitionSpec` for each weight's name.
+        """
         wider, stack = self._wider._parameters(), [None] * flag("stacked", stacked)
         return {
             name: PartitionSpec(*stack, None, self._heads, None)
@@ -68,18 +81,33 @@ class Shards:
             for name, own in self.local._parameters().items()
         }
 
+    @documented(LAYERS)
     def cache_specs(self, *, stacked: bool = False) -> dict[str, PartitionSpec]:
-        """The spec of each array from `init_cache`."""
+        """Gives the `shard_map` specs of the cache that `init_cache` returns.
+
+        Args:
+            $stacked
+
+        Returns:
+            A `PartitionSpec` for the name of each array of the cache.
+        """
         wider, stack = self._wider._cache_shapes(), [None] * flag("stacked", stacked)
         return {
             name: PartitionSpec(*stack, self._requests, *map(self._axis, wider[name][1:], own[1:]))
             for name, own in self.local._cache_shapes().items()
         }
 
+    @documented(LAYERS)
     def place(self, weights: Arrays, *, stacked: bool = False) -> dict[str, Array]:
         """Puts the whole layer's weights on the mesh.
 
-        A projection that fuses several, as Inkling's does, becomes `[hidden, shards, columns]`.
+        Args:
+            weights: The whole layer's dictionary of arrays.
+            $stacked
+
+        Returns:
+            The sharded weights. A projection that fuses several, as Inkling's does, becomes
+            `[hidden, shards, columns]`.
         """
         self._whole._check_weights(weights, stacked=flag("stacked", stacked))
         placed = {}
@@ -93,8 +121,17 @@ class Shards:
             placed[name] = jax.device_put(array, NamedSharding(self._mesh, spec))
         return placed
 
+    @documented(LAYERS)
     def collect(self, weights: Arrays, *, stacked: bool = False) -> dict[str, Array]:
-        """Undoes `place`, for weights or their gradients. Every device gets the whole of each."""
+        """Undoes `place`, for instance to save the weights.
+
+        Args:
+            weights: A dictionary from `place`, or its gradients.
+            $stacked
+
+        Returns:
+            The arrays in the whole layer's layout. Every device holds the whole of each.
+        """
         self._whole._check_names("weights", weights, self._whole._parameters())
         whole = jax.device_put(dict(weights), NamedSharding(self._mesh, PartitionSpec()))
         for name, widths in self._fused.items():
@@ -108,13 +145,32 @@ class Shards:
         self._whole._check_weights(whole, stacked=flag("stacked", stacked))
         return dict(whole)
 
-    def init_cache(self, capacity: Capacity, **options: Any) -> Cache:
-        """`Layer.init_cache`, with each device making its own part. `capacity` is one shard's."""
+    @documented(LAYERS)
+    def init_cache(
+        self,
+        capacity: Capacity,
+        *,
+        layers: int | None = None,
+        dtype: DTypeLike = jnp.float32,
+        state_dtype: DTypeLike = jnp.float32,
+    ) -> Cache:
+        """Makes the layer's empty cache on the mesh, with each device making its own part.
+
+        Args:
+            capacity: That of one shard of the requests. It gives the number of slots, or the number
+                and size of the pages.
+            $cache_options
+
+        Returns:
+            A dictionary of zeros, sharded as `cache_specs` says.
+        """
         make = jax.shard_map(
-            functools.partial(self.local.init_cache, capacity, **options),
+            lambda: self.local.init_cache(
+                capacity, layers=layers, dtype=dtype, state_dtype=state_dtype
+            ),
             mesh=self._mesh,
             in_specs=(),
-            out_specs=self.cache_specs(stacked=options.get("layers") is not None),
+            out_specs=self.cache_specs(stacked=layers is not None),
         )
         return dict(jax.jit(make)())
 

@@ -1,4 +1,4 @@
-"""What a layer's weights are, how they start, and the plain arithmetic on them."""
+"""Declares and initialises a layer's weights, and applies them in projections and norms."""
 
 import math
 from collections.abc import Mapping
@@ -12,13 +12,13 @@ Arrays: TypeAlias = Mapping[str, Array]
 
 
 class Parameter(NamedTuple):
-    """A matrix is `[inputs, …]`, and a filter `[channels, taps]`."""
+    """A weight's kind and shape. A matrix is `[inputs, …]`, and a filter `[channels, taps]`."""
 
     kind: Literal["matrix", "filter", "gain", "bias", "log_rate", "step_bias"]
     shape: tuple[int, ...]
 
     def dtype(self, matrices: Any) -> Any:
-        """All but matrices stay float32: they are small, and decays are sensitive to rounding."""
+        """Keeps all but matrices in float32: they are small, and rounding harms decays."""
         return matrices if self.kind == "matrix" else jnp.float32
 
     def draw(self, key: Array) -> Array:
@@ -48,13 +48,14 @@ def gains(**sizes: int) -> Parameters:
 
 
 def precision(x: Array) -> lax.Precision | None:
-    """float32 products never go through TF32."""
+    """Returns the matmul precision that keeps float32 products from going through TF32."""
     return lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
 
 
 def project(weights: Arrays, name: str, x: Array) -> Array:
-    """x·W + b, in the dtype of `x`."""
-    # Or XLA merges the projections of one `x`, which copies their weights and then their outputs.
+    """Computes x·W + b in the dtype of `x`, with the matrix of that name and any bias it has."""
+    # The barrier stops XLA from merging the projections of one `x`, which would copy their weights
+    # and then their outputs.
     x, matrix = lax.optimization_barrier((x, weights[name].astype(x.dtype)))
     y = jnp.matmul(x, matrix, precision=precision(x))
     bias = weights.get(f"{name}_bias")
@@ -68,7 +69,7 @@ def rms_norm(x: Array, gain: Array, eps: float) -> Array:
 
 
 def along(vector: Array, x: Array) -> Array:
-    """`vector` with the rank of `x`, since a program may forbid implicit rank promotion."""
+    """Gives `vector` the rank of `x`, since a program may forbid implicit rank promotion."""
     return lax.broadcast_to_rank(vector, x.ndim)
 
 

@@ -29,14 +29,14 @@ class Stacks:
         return self._shapes["layers"] if self._stacked else 1
 
     def merge(self, name: str, value: Any, dims: str, dtypes: Sequence[Any] = FLOATS) -> Array:
-        """`value` with its layers laid end to end along the first of `dims`."""
+        """Checks a pool or cache, and lays its layers end to end along the first of `dims`."""
         if not self._stacked and getattr(value, "ndim", 0) == len(dims.split()) + 1:
             raise ValueError(f"{name} of shape {value.shape} is a stack, so layer must be given")
         array = self._shapes.array(name, value, "layers " * self._stacked + dims, dtypes)
         return array.reshape(-1, *array.shape[1 + self._stacked :])
 
     def index(self) -> Array | None:
-        """The layer as int32 `[1]`."""
+        """Returns the layer's number as int32 `[1]`, or None if no layer was given."""
         layer: Any = self._layer
         if layer is None:
             return None
@@ -49,7 +49,10 @@ class Stacks:
 
 
 class Binding:
-    """One call's use of a plan. `shapes` knows the plan's `tokens` and `page_size`."""
+    """Ties a plan to one call: it checks the call's pools and caches, and notes them in `batch`.
+
+    `shapes` starts out knowing the plan's `tokens`.
+    """
 
     def __init__(
         self,
@@ -75,13 +78,13 @@ class Binding:
         self._stacks = Stacks(self.shapes, layer, stacked=stacked)
 
     def states(self, initial_state: Any, dims: str, dtype: Any) -> Array:
-        """A state for each request, in place of a pool. They are zeros of `dtype` by default."""
+        """Checks a state for each request, in place of a pool. The default is zeros of `dtype`."""
         self.shapes.fix("requests", self.capacity.requests, "plan.capacity.requests")
         self.batch = self.batch.with_own_slots()
         return self.shapes.or_zeros("initial_state", initial_state, f"requests {dims}", dtype)
 
     def pool(self, name: str, pool: Any, dims: str) -> Array:
-        """A pool of `[slots, *dims]`, or a stack of them, as one run of slots."""
+        """Checks a pool of `[slots, *dims]`, or a stack, and flattens it to one axis of slots."""
         if self.capacity.slots is None:
             raise ValueError(f"plan has no slots, which {name} needs: give plan_batch `slots`")
         array = self._stacks.merge(name, pool, f"slots {dims}")
@@ -91,7 +94,10 @@ class Binding:
     def cache(
         self, name: str, cache: Any, dims: str, dtypes: Sequence[Any], stride: int | None = None
     ) -> Array:
-        """A cache of `[pages, stride or page_size, *dims]`, or a stack, as one run of rows."""
+        """Checks a cache of `[pages, stride or page_size, *dims]`, or a stack, and flattens it.
+
+        The result has one row for each token's place.
+        """
         pages, page_size = self.capacity.pages, self.capacity.page_size
         if pages is None or page_size is None:
             raise ValueError(f"plan has no pages, which {name} needs: give plan_batch `page_table`")
@@ -115,7 +121,7 @@ class Binding:
             )
 
     def mark_overflow(self, out: Array, axis: int = 0) -> Array:
-        """An output with its tokens along `axis`, and NaN for the requests that have overflowed."""
+        """Puts NaN in the rows of `out`, along `axis`, whose requests have overflowed."""
         return with_nan(out, overflowed_rows(self._plan), axis)
 
     def _place(self, name: str, unit: str, needed: int) -> None:

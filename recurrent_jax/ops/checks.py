@@ -35,7 +35,10 @@ class Shapes:
     def array(
         self, name: str, value: Any, dims: str, dtypes: Sequence[Any] = FLOATS, empty: str = ""
     ) -> Array:
-        """`value` as a JAX array. `dims` names its dimensions, and only `empty` may be 0."""
+        """Checks `value` and returns it as a JAX array.
+
+        `dims` names its dimensions, and only the one named by `empty` may be 0.
+        """
         array = as_array(name, value, dtypes)
         names = dims.split()
         if array.ndim != len(names):

@@ -8,10 +8,13 @@ from jaxtyping import Float
 from pallas_kernels import norm as kernels
 from recurrent_jax.ops.checks import FLOATS, Shapes, as_array, flag, number, one_of
 from recurrent_jax.ops.dispatch import Backend, Op
+from recurrent_jax.ops.docstrings import COMMON
 from recurrent_jax.ops.packed import float32
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import integer
 
 
+@documented(COMMON)
 def gated_rms_norm(
     x: Float[Array, "*rows channels"],
     gate: Float[Array, "*rows channels"],
@@ -23,15 +26,39 @@ def gated_rms_norm(
     norm_before_gate: bool = False,
     backend: Backend = "auto",
 ) -> Float[Array, "*rows channels"]:
-    """weight ⊙ rms(x ⊙ φ(gate)), or weight ⊙ rms(x) ⊙ φ(gate), with rms(u) = u / √(mean(u²) + eps).
+    """Normalises and gates the last axis, as recurrent layers do. It is differentiable.
 
-    The defaults give Mamba-2's form. Gated DeltaNet sets `norm_before_gate`, and KDA also sets
-    `activation="sigmoid"`. The result has the dtype of `x`.
+    With rms(u) = u / √(mean(u²) + eps) and φ the activation::
+
+        weight ⊙ rms(x ⊙ φ(gate))    by default, as in Mamba-2
+        weight ⊙ rms(x) ⊙ φ(gate)    with norm_before_gate, as in Gated DeltaNet and KDA
+
+    $dtypes
 
     Args:
+        x: `[..., channels]`: the inputs.
+        gate: `[..., channels]`, with the shape of `x`.
+        weight: `[channels]`: the gain.
         group_size: The mean is over runs of this many channels; over all of them by default.
-        activation: φ.
-        norm_before_gate: Whether the gate applies after the norm.
+        eps: A number that is not negative; 1e-5 by default.
+        activation: φ: "silu" by default, or "sigmoid" as in KDA.
+        norm_before_gate: Whether the gate applies after the norm. False by default.
+        $backend
+
+    Returns:
+        An array with the shape and dtype of `x`.
+
+    Example:
+        The norm makes the inputs ±1, and σ(0) halves them.
+
+        >>> x, gate, weight = jnp.array([4.0, -4.0]), jnp.zeros(2), jnp.array([2.0, 6.0])
+        >>> y = rj.gated_rms_norm(x, gate, weight, activation="sigmoid", norm_before_gate=True)
+        >>> y.round().tolist()
+        [1.0, -3.0]
+
+    References:
+        Zhang and Sennrich, "Root Mean Square Layer Normalization", 2019.
+        https://arxiv.org/abs/1910.07467
     """
     shapes = Shapes()
     rank = as_array("x", x, FLOATS).ndim

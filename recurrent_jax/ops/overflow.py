@@ -18,7 +18,7 @@ def overflowed_rows(plan: Plan) -> Array | None:
 
 
 def with_nan(out: Array, rows: Array | None, axis: int = 0) -> Array:
-    """`out`, with NaN at the flagged `rows` along its token axis."""
+    """Puts NaN in the flagged `rows` of `out`, whose tokens lie along `axis`."""
     if rows is None:
         return out
     others = [i for i in range(out.ndim) if i != axis]

@@ -1,4 +1,4 @@
-"""Pools and packed rows in plain `jax.numpy`, for the `reference` and `xla` backends."""
+"""Reads and writes pools and packed rows in `jax.numpy`, for `reference` and `xla`."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -16,22 +16,22 @@ _GROUP = 8
 
 
 def keep(mask: Array, x: Array) -> Array:
-    """`x` where `mask` holds along the leading axes, else 0. A product would keep NaN."""
+    """Zeroes `x` where `mask`, over its leading axes, is false. A product would keep NaN."""
     return jnp.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), x, 0)
 
 
 def take(x: Array, rows: Array, valid: Array) -> Array:
-    """The valid rows of `x`, and zeros for the others, whose indices may be anything."""
+    """Gathers the valid rows of `x`, and zeros for the others, whose indices may be anything."""
     return keep(valid, jnp.take(x, rows, axis=0, mode="clip"))
 
 
 def put(x: Array, rows: Array, valid: Array, values: Array) -> Array:
-    """`x` with its valid rows replaced."""
+    """Scatters `values` into the valid rows of `x`, and drops the others."""
     return x.at[jnp.where(valid, rows, len(x))].set(values.astype(x.dtype), mode="drop")
 
 
 def put_histories(pool: Array, slots: Array, valid: Array, values: Array) -> Array:
-    """`put` for a conv pool, whose slots may have more rows than `values`."""
+    """Scatters as `put` does into a conv pool, whose slots may have more rows than `values`."""
     place = jnp.where(valid, slots, len(pool)), slice(values.shape[1])
     return pool.at[place].set(values.astype(pool.dtype), mode="drop")
 
@@ -49,7 +49,7 @@ def every_request(batch: Batch) -> Array:
 
 
 def repeat(count: Array, body: Callable[[Array, _Carry], _Carry], carry: _Carry) -> _Carry:
-    """A loop whose length is known only on the device."""
+    """Runs a loop whose length is known only on the device."""
     first, carry = vary((jnp.int32(0), carry), like=count)
     result: _Carry = lax.fori_loop(first, count.astype(jnp.int32), body, carry)
     return result
@@ -58,7 +58,7 @@ def repeat(count: Array, body: Callable[[Array, _Carry], _Carry], carry: _Carry)
 def scan_some(
     body: Callable[[_Carry, Any], tuple[_Carry, Any]], carry: _Carry, tree: Any, scanned: Any
 ) -> tuple[_Carry, Any]:
-    """`lax.scan` over the leaves of `tree` that `scanned` flags. `body` gets the others whole."""
+    """Scans over the leaves of `tree` that `scanned` flags. `body` gets the others whole."""
     leaves, structure = jax.tree.flatten(tree)
     pieces = [x if flag else None for x, flag in zip(leaves, jax.tree.leaves(scanned), strict=True)]
 
@@ -83,14 +83,14 @@ def over_requests(batch: Batch, body: Callable[[Array, _Carry], _Carry], carry: 
 
 
 def without_padding(batch: Batch, x: Array) -> Array:
-    """`x` with zeros in its padding rows, where NaN would reach the parameters' gradients."""
+    """Zeroes the padding rows of `x`, from which NaN would reach the parameters' gradients."""
     return keep(iota(len(x)) < batch.tokens, x)
 
 
 class Tiling(NamedTuple):
-    """Each request's rows in tiles of its own, as many as the capacity could need.
+    """A cut of each request's rows into tiles of its own, as many as the capacity could need.
 
-    So a loop over them has a static length, which reverse-mode differentiation needs.
+    A loop over the tiles has a static length, which reverse-mode differentiation needs.
     """
 
     request: Array  # [tiles]. Spare tiles get the table's last column, which is empty.
@@ -122,7 +122,7 @@ class Tiling(NamedTuple):
 
 
 def split_time(x: Array, size: int) -> Array:
-    """`[time, ...]` as `[tiles, size, ...]`, padded with zeros."""
+    """Reshapes `[time, ...]` to `[tiles, size, ...]`, and pads the last tile with zeros."""
     padded = jnp.pad(x, [(0, -len(x) % size)] + [(0, 0)] * (x.ndim - 1))
     return padded.reshape(-1, size, *x.shape[1:])
 
@@ -132,12 +132,12 @@ def _precision(like: Array) -> lax.Precision:
 
 
 def einsum(formula: str, *operands: Array, like: Array) -> Array:
-    """A float32 product. It is exact for float32 data; 16-bit data can afford a GPU's TF32."""
+    """Multiplies in float32. A GPU may use TF32 only if `like` is a 16-bit array."""
     return jnp.einsum(formula, *float32(operands), precision=_precision(like))
 
 
 def narrow_einsum(formula: str, a: Array, b: Array) -> Array:
-    """A float32 product that multiplies in its operands' dtype.
+    """Multiplies in the operands' dtype, and accumulates in float32.
 
     A CPU widens them first, which changes no product. Without AVX-512, JAX 0.12.1 aborts the
     process when it compiles some transposes of bfloat16, such as one of 5 or 6 rows.

@@ -1,4 +1,4 @@
-"""One sequence cut over the devices of a mesh axis, in order.
+"""Runs a recurrence on one sequence that is cut over the devices of a mesh axis, in order.
 
 A part of a recurrence maps the state that enters it to S·transition + own. Such maps compose, so
 each device runs its part from zeros, and a prefix scan over the devices finds the entering states.
@@ -29,22 +29,25 @@ class Axis(NamedTuple):
         )
 
     def shift(self, x: Array, otherwise: Array | float = 0, steps: int = 1) -> Array:
-        """The `x` of the device so many steps earlier; `otherwise` where there is none."""
+        """Receives `x` from the device `steps` earlier, or takes `otherwise` if there is none."""
         pairs = [(i, (i + steps) % self.size) for i in range(self.size)]
         earlier = lax.ppermute(x, self.name, pairs)
         return jnp.where(lax.axis_index(self.name) >= steps, earlier, otherwise)
 
     def last(self, x: Array) -> Array:
-        """The last device's `x`, on all of them."""
+        """Broadcasts the last device's `x` to all of them."""
         is_last = lax.axis_index(self.name) == self.size - 1
         return jnp.asarray(lax.psum(jnp.where(is_last, x, 0), self.name))
 
     def pass_states(
         self, initial: Array, own: Array, transition: Array, apply: Callable[[Array, Array], Array]
     ) -> tuple[Array, Array]:
-        """The state that enters this device's part, and the one that ends the sequence.
+        """Returns the state that enters this device's part, and the one that ends the sequence.
 
         Args:
+            initial: The state before the whole sequence.
+            own: The state that this device's part leaves if it starts from zeros.
+            transition: What this device's part does to an entering state.
             apply: Multiplies a state, or an earlier transition, by a transition.
         """
         is_first = lax.axis_index(self.name) == 0

@@ -20,7 +20,7 @@ MapBatch: TypeAlias = Callable[..., tuple[Any, ...]]
 
 @contextlib.contextmanager
 def usual_promotion() -> Iterator[None]:
-    """JAX's default promotion of ranks and dtypes, whatever the caller has set."""
+    """Restores JAX's default promotion of ranks and dtypes, whatever the caller has set."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
 
@@ -47,9 +47,9 @@ class Backward(NamedTuple):
 def with_backward(
     run: Implementation, forward: Implementation, backward: Implementation, reason: str
 ) -> Implementation:
-    """`run`, with the two halves of a `Backward`. All three must come from `with_vmap`.
+    """Gives `run` a custom VJP from the two halves of a `Backward`.
 
-    Forward mode and higher derivatives raise, with `reason`.
+    All three must come from `with_vmap`. Forward mode and higher derivatives raise, with `reason`.
     """
     forward, backward = (without_derivatives(half, reason) for half in (forward, backward))
 
@@ -63,10 +63,10 @@ def with_backward(
 
 
 def with_derivatives(run: Implementation, formula: Implementation) -> Implementation:
-    """`run`, differentiated as `formula` is. `run` must come from `with_vmap`.
+    """Gives `run`, which must come from `with_vmap`, the derivatives of `formula`.
 
-    Under `vmap`, JAX takes it on trust that a function and its rule put the mapped axis in the same
-    place. They do, since the rule's values are those of `run`, which always puts it first.
+    Under `vmap`, JAX assumes that a function and its rule put the mapped axis in the same place.
+    They do, since the rule's values are those of `run`, which always puts it first.
     """
     wrapped = jax.custom_jvp(lambda *arrays: run(*arrays))
 
@@ -88,13 +88,13 @@ def without_derivatives(run: Implementation, reason: str) -> Implementation:
 def with_vmap(
     kernel: Implementation, map_batch: MapBatch | None, fits: Callable[..., bool]
 ) -> Implementation:
-    """`kernel`, mapped as one larger batch where it can be, and otherwise one entry at a time.
+    """Gives `kernel` a `vmap` rule: one larger batch if possible, or else one entry at a time.
 
     So a mapped kernel is the same program as any other, which Pallas's own rule would not give.
 
     Args:
         map_batch: None if the op has no batch axis. Otherwise every result has it too.
-        fits: Whether the kernel takes arrays of some shapes.
+        fits: Says whether the kernel takes arrays of some shapes.
     """
     wrapped = jax.custom_batching.custom_vmap(lambda *arrays: kernel(*arrays))
 
@@ -128,7 +128,7 @@ def _refuse(*_: Any, reason: str) -> Any:
 
 
 def _reverse_only(x: Array, reason: str) -> Array:
-    """`x`, whose tangent can only be transposed. JAX's own error would name no way out."""
+    """Passes `x` through, and makes forward mode raise `reason`: JAX's error names no remedy."""
     return _PRIMAL.bind(x, reason=reason) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 

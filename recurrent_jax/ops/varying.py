@@ -1,4 +1,4 @@
-"""The mesh axes over which arrays differ, as `jax.shard_map` checks them.
+"""Tracks the mesh axes over which arrays differ, as `jax.shard_map` checks them.
 
 Outside `shard_map`, or with its checks off, there are none, and these functions change nothing.
 """
@@ -14,13 +14,13 @@ _Tree = TypeVar("_Tree")
 
 
 def _axes(tree: Any) -> frozenset[Any]:
-    """The axes over which any leaf varies."""
+    """Returns the mesh axes over which any leaf varies."""
     types = (jax.typeof(leaf).manual_axis_type for leaf in jax.tree.leaves(tree))
     return frozenset().union(*(kind.varying for kind in types))
 
 
 def vary(tree: _Tree, like: Any) -> _Tree:
-    """`tree`, marked as varying wherever `like` does. A loop's carry must start as it ends."""
+    """Marks `tree` as varying wherever `like` does, since a loop's carry must start as it ends."""
     axes = _axes(like)
 
     def mark(leaf: Any) -> Any:
@@ -32,7 +32,7 @@ def vary(tree: _Tree, like: Any) -> _Tree:
 
 
 def unmarked(tree: _Tree) -> _Tree:
-    """`tree`, typed as if it varied over no axis. `vary` must mark all that is computed from it.
+    """Types `tree` as if it varied over no axis. `vary` must mark all that is computed from it.
 
     Kernels need this: Mosaic GPU's warps and Pallas's interpreter both refuse varying operands.
     """

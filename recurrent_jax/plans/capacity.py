@@ -55,28 +55,32 @@ _PRODUCTS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Capacity:
-    """The bounds of a batch. Plans of equal capacity share one compilation.
+    """The static sizes of a batch. Plans of equal capacity share one compilation.
+
+    A pool holds a recurrent state in each of its slots, and a cache holds the keys of `page_size`
+    tokens in each of its pages. Set the sizes of those that the model has.
 
     Attributes:
-        tokens: Rows of every packed array, padding included. At most 2²⁴.
+        tokens: The rows of every packed array, padding included. At most 2²⁴.
         requests: The most requests in a batch. At most 8192.
-        tokens_per_request: The most new tokens in one request, if fewer than `tokens`. The decode
-            ops need 1, which also spares attention its prefill kernel.
-        key_tokens: Rows of `k` and `v` in `packed_attention`, if not `tokens`.
-        slots: Slots in each state pool. Needed to plan slots.
-        pages: Pages in each cache. Needed, with the next two, to plan a page table.
-        page_size: Tokens in a page.
-        pages_per_request: The page table's width. It may span at most 2³⁰ tokens.
+        tokens_per_request: The most new tokens in one request; `tokens` by default. The decode ops
+            need 1, which also spares attention its prefill kernel.
+        key_tokens: The rows of `k` and `v` in `packed_attention`; `tokens` by default.
+        slots: The slots in each state pool. None by default, for plans without slots.
+        pages, page_size, pages_per_request: The pages in each cache, the tokens in a page, and the
+            page table's width, which may span at most 2³⁰ tokens. None by default, for plans
+            without a page table.
         window: The widest window of any attention over the pages. With it, a page that lies wholly
-            behind the window may be written again, so a page table can be a ring.
-        conv_pages, conv_page_size, conv_pages_per_request: The pages, their size and the table's
-            width for the conv cache of `qkvr_prep`. Needed, with the next, to plan its table.
-        conv_width: The most taps of its convolutions, which says how far back they read.
-        block_size: Tokens for each slot of a slot table. Needed, with the next, to plan one.
-        blocks_per_request: The slot table's width.
-        checkpoints: Whether prefills may save checkpoints.
-        speculative_tokens: The window of a speculative request: 1 + the most drafts. Needed to plan
-            such requests. At most 256, and at most `block_size`.
+            behind the window may be written again, so a page table can be a ring. No bound by
+            default.
+        conv_pages, conv_page_size, conv_pages_per_request, conv_width: The pages, their size and
+            the table's width for the conv cache of `qkvr_prep`, and the most taps of its filters.
+            None by default, for plans without a conv table.
+        block_size, blocks_per_request: The tokens that each entry of a slot table stands for, and
+            the table's width. None by default, for plans without a slot table.
+        checkpoints: Whether prefills may save an extra state for a prefix cache. False by default.
+        speculative_tokens: The most new tokens of a speculative request: 1 + its drafts. At most
+            256, and at most `block_size`. None by default, for plans without such requests.
     """
 
     tokens: int

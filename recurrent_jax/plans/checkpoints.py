@@ -14,10 +14,12 @@ from recurrent_jax.plans.tables import entries_at
 class CheckpointPolicy:
     """vLLM's choice of checkpoint: the last position of a prefill at which a cache hit could end.
 
+    Pass it to `plan_batch` as `checkpoint_policy`, with a slot table.
+
     Attributes:
-        hash_block_size: Tokens in a block of the prefix cache's hash.
+        hash_block_size: The tokens in a block of the prefix cache's hash.
         granularity: Cache hits end at multiples of this; `hash_block_size` by default.
-        lookahead: Tokens past a block that its hash also covers.
+        lookahead: The tokens past a block that its hash also covers; 0 by default.
     """
 
     hash_block_size: int
@@ -31,7 +33,17 @@ class CheckpointPolicy:
             integer("granularity", self.granularity, 1, MAX_POSITION)
 
     def choose(self, lengths: Ints, computed: Ints, block_size: int) -> tuple[IntArray, IntArray]:
-        """Each request's offset, and its column of the slot table; 0 and −1 for none."""
+        """Makes the choice on the host, so that a scheduler can allocate the slots for it.
+
+        Args:
+            lengths: Integers `[requests]`: each request's new tokens.
+            computed: Integers `[requests]`: each request's tokens before this step.
+            block_size: The tokens that each entry of the slot table stands for.
+
+        Returns:
+            Two int64 `[requests]`: after how many new tokens each checkpoint is saved, and its
+            column of the slot table. They are 0 and −1 for a request that saves none.
+        """
         new = counts("lengths", lengths)
         start = counts("computed", computed, len(new))
         size = integer("block_size", block_size, 1, MAX_POSITION)
@@ -50,7 +62,7 @@ def chosen_checkpoints(
     computed: IntArray,
     size: int,
 ) -> tuple[IntArray, IntArray]:
-    """The offsets and slots that a policy picks from a slot table with blocks of `size`."""
+    """Returns the offsets and slots that a policy picks from a table with blocks of `size`."""
     if not isinstance(policy, CheckpointPolicy):
         raise TypeError(f"checkpoint_policy must be a CheckpointPolicy, got {policy!r}")
     if table is None:

@@ -6,20 +6,24 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
+from recurrent_jax.plans.arguments import PLANNING
 from recurrent_jax.plans.capacity import MAX_TOKENS, Capacity, check_fits
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import Ints, counts, first_where, integer
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class ChunkPlan:
-    """A batch cut into chunks, each within one request.
+    """A batch cut into chunks, each within one request, as `plan_chunks` makes it.
 
     Attributes:
-        cu_chunk_seqlens: Chunk c owns the packed rows from entry c up to entry c + 1.
-        seq_idx: Each chunk's request; −1 for a padding chunk, which is empty.
-        last_chunk_indices: Each request's last chunk; −1 if it has no tokens.
-        checkpoint_chunk_indices: The chunk that ends at each request's checkpoint, or −1.
+        cu_chunk_seqlens: int32 `[chunks + 1]`. Chunk c owns the packed rows from entry c up to
+            entry c + 1.
+        seq_idx: int32 `[chunks]`: each chunk's request; −1 for a padding chunk, which is empty.
+        last_chunk_indices: int32 `[requests]`: each request's last chunk; −1 if it has no tokens.
+        checkpoint_chunk_indices: int32 `[requests]`: the chunk that ends at each request's
+            checkpoint, or −1.
     """
 
     cu_chunk_seqlens: Int[np.ndarray, " chunks+1"]
@@ -28,6 +32,7 @@ class ChunkPlan:
     checkpoint_chunk_indices: Int[np.ndarray, " requests"]
 
 
+@documented(PLANNING)
 def plan_chunks(
     lengths: Ints,
     *,
@@ -38,12 +43,21 @@ def plan_chunks(
 ) -> ChunkPlan:
     """Cuts each request where its position is a multiple of `chunk_size`, and at its checkpoint.
 
+    This is vLLM's chunk metadata, for `ssd_state_passing`. An empty request gets no chunk.
+
+    $host
+
     Args:
-        lengths: Each request's new tokens. An empty request gets no chunk.
+        $lengths
         chunk_size: The most tokens in a chunk; a power of two.
-        computed: Each request's tokens before this step.
-        checkpoint_offsets: After how many new tokens each request is also cut; 0 for nowhere.
-        capacity: Pads the plan to shapes that hold any batch of this capacity.
+        computed: Integers `[requests]`: each request's tokens before this step. Zeros by default.
+        checkpoint_offsets: Integers `[requests]`: after how many new tokens each request is also
+            cut. 0, the default, adds no cut.
+        capacity: If given, the result is padded to shapes that hold any batch of this capacity. By
+            default it is not padded.
+
+    Returns:
+        The `ChunkPlan`.
     """
     size = integer("chunk_size", chunk_size, 1, MAX_TOKENS)
     if size & (size - 1):

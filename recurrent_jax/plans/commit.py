@@ -1,4 +1,4 @@
-"""What follows a verify on the device: the commit plan, and align mode's bookkeeping."""
+"""Works out on the device what follows a verify: a commit's slots, and vLLM's bookkeeping."""
 
 import dataclasses
 
@@ -19,10 +19,13 @@ class CommitPlan:
     """What `recoverssm_commit` does for each request. One that commits nothing has 0 and −1.
 
     Attributes:
-        lengths: The accepted counts, clamped.
-        final_slots: The slot that takes the state after them; if it is null, nothing is written.
-        boundary_lengths: In align mode, the tokens that would complete the current block.
-        boundary_slots: The slot that takes the state after those, if they were accepted.
+        lengths: int32 `[requests]`: the accepted counts, clamped.
+        final_slots: int32 `[requests]`: the slot that takes the state after them; if it is null,
+            nothing is written.
+        boundary_lengths: int32 `[requests]`: with a slot table, the tokens that would complete the
+            current block.
+        boundary_slots: int32 `[requests]`: the slot that takes the state after those, if they were
+            accepted.
     """
 
     lengths: Int[Array, " requests"]
@@ -37,10 +40,11 @@ class PostprocessMetadata:
     """What `recoverssm_postprocess` needs of a batch, under vLLM's names.
 
     Attributes:
-        num_spec_decodes: The number of speculative requests.
-        request_indices: Their numbers, and then −1.
-        block_table: The slot table.
-        num_computed_tokens: Each request's tokens before this step.
+        num_spec_decodes: int32 `[]`: the number of speculative requests.
+        request_indices: int32 `[requests]`: their numbers, and then −1.
+        block_table: int32 `[requests, blocks]`: the slot table.
+        num_computed_tokens: int32 `[requests]`: each request's tokens before this step.
+        block_size: The tokens that each entry of the table stands for. It is static.
     """
 
     num_spec_decodes: Int[Array, ""]
@@ -51,7 +55,18 @@ class PostprocessMetadata:
 
 
 def plan_commit(plan: Plan, accepted: Ints) -> CommitPlan:
-    """What these accepted counts would commit, on the device. A commit makes its own."""
+    """Shows what `recoverssm_commit` would write for these counts. It works under `jit`.
+
+    A commit does not need the result, since it works this out itself.
+
+    Args:
+        plan: From `plan_batch`, with `speculative` requests.
+        accepted: Integers `[capacity.requests]`, which may be traced: each request's accepted
+            drafts + 1.
+
+    Returns:
+        The `CommitPlan`.
+    """
     batch = batch_of(plan)
     require_speculation(plan)
     final, boundary = destinations(batch, iota(batch.requests), accepted_counts(plan, accepted))
@@ -59,7 +74,14 @@ def plan_commit(plan: Plan, accepted: Ints) -> CommitPlan:
 
 
 def recoverssm_metadata(plan: Plan) -> PostprocessMetadata | None:
-    """The input of `recoverssm_postprocess` in align mode, and None in plain mode."""
+    """Gathers the input of `recoverssm_postprocess` from a plan. It works under `jit`.
+
+    Args:
+        plan: From `plan_batch`, with `speculative` requests.
+
+    Returns:
+        The `PostprocessMetadata` if the plan has a slot table (vLLM's align mode), or else None.
+    """
     batch = batch_of(plan)
     require_speculation(plan)
     if not batch.block_size:
@@ -77,16 +99,23 @@ def recoverssm_postprocess(
     running_columns: Ints,
     last_accepted: Ints,
 ) -> tuple[Int[Array, " persistent"], Int[Array, " persistent"]]:
-    """After a commit in align mode, updates two arrays that a server keeps for its requests.
+    """Updates two arrays that vLLM keeps for its requests, after a commit with a slot table.
+
+    It works under `jit`. `persistent` is the number of requests that the server keeps track of.
 
     Args:
-        accepted: By batch row. Unlike in the commit, the counts are not clamped to the lengths.
-        idx_mapping: Each batch row's index in the two arrays. One outside them is skipped.
-        running_columns: The slot table's column that holds each request's state.
-        last_accepted: Its last accepted count. A committed request gets 1: no drafts are pending.
+        metadata: From `recoverssm_metadata`.
+        accepted: Integers `[capacity.requests]`: each request's accepted drafts + 1. Unlike in the
+            commit, they are not clamped to the lengths.
+        idx_mapping: Integers `[capacity.requests]`: each request's index in the two arrays. One
+            outside them is skipped.
+        running_columns: Integers `[persistent]`: the slot table's column that holds each request's
+            state.
+        last_accepted: Integers `[persistent]`: each request's last accepted count. A committed
+            request gets 1, since no drafts are pending.
 
     Returns:
-        `running_columns` and `last_accepted`, updated for the speculative requests.
+        `running_columns` and `last_accepted` as int32, updated for the speculative requests.
     """
     if not isinstance(metadata, PostprocessMetadata):
         raise TypeError(

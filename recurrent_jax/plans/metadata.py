@@ -17,7 +17,7 @@ MAX_POSITION = 2**30
 
 
 def integer(name: str, value: object, least: int, most: int | None = None) -> int:
-    """A Python or NumPy integer in a range."""
+    """Checks that `value` is a Python or NumPy integer from `least` to `most`, and returns it."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     number = int(value)
@@ -29,14 +29,14 @@ def integer(name: str, value: object, least: int, most: int | None = None) -> in
 
 
 def window_size(window: object) -> int | None:
-    """An attention window. One that no position can leave is no bound."""
+    """Checks an attention window. One so wide that no position can leave it becomes None."""
     if window is None or (size := integer("window", window, 1)) >= MAX_POSITION:
         return None
     return size
 
 
 def is_traced(value: object) -> bool:
-    """Whether `value` holds anything that is known only on the device."""
+    """Says whether `value` holds anything that is known only on the device."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
@@ -56,7 +56,7 @@ def host_array(name: str, values: object, ndim: int) -> np.ndarray:
 
 
 def integer_array(name: str, values: Ints | Table, ndim: int) -> NDArray[np.integer]:
-    """A host array of integers, in whatever width they came."""
+    """Reads integers into a host array, and keeps the dtype that they came in."""
     array = host_array(name, values, ndim)
     if array.size == 0:
         array = array.astype(np.int64)
@@ -70,7 +70,7 @@ def integer_array(name: str, values: Ints | Table, ndim: int) -> NDArray[np.inte
 
 
 def vector(name: str, values: Ints, size: int | None = None) -> IntArray:
-    """One integer for each request."""
+    """Reads one integer for each request, as int64."""
     array = integer_array(name, values, 1).astype(np.int64, copy=False)
     if size is not None and len(array) != size:
         raise ValueError(f"{name} must have one entry per request ({size}), got {len(array)}")
@@ -78,7 +78,7 @@ def vector(name: str, values: Ints, size: int | None = None) -> IntArray:
 
 
 def counts(name: str, values: Ints, size: int | None = None) -> IntArray:
-    """One number of tokens for each request."""
+    """Reads one number of tokens for each request, and checks its range."""
     array = vector(name, values, size)
     # Seen as unsigned, a negative count is huge. Planning time goes by the number of NumPy calls.
     if largest(unsigned := array.view(np.uint64)) > MAX_POSITION:
@@ -88,7 +88,7 @@ def counts(name: str, values: Ints, size: int | None = None) -> IntArray:
 
 
 def device_vector(name: str, values: Ints, size: int | None = None, origin: str = "") -> jax.Array:
-    """Integers that may be traced, as int32. They saturate, so one out of range stays so."""
+    """Reads integers that may be traced, as int32. They saturate, so one out of range stays so."""
     on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values))
     array = jnp.asarray(values) if on_device else vector(name, values)
     if not jnp.issubdtype(array.dtype, jnp.integer):
@@ -100,7 +100,7 @@ def device_vector(name: str, values: Ints, size: int | None = None, origin: str 
 
 
 def device_table(name: str, values: Table, empty: bool = False) -> jax.Array:
-    """`device_vector` for a matrix, which must have entries unless it may be `empty`."""
+    """Reads a matrix as `device_vector` does. It must have entries unless it may be `empty`."""
     on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values))
     array = jnp.asarray(values) if on_device else integer_array(name, values, 2)
     if not jnp.issubdtype(array.dtype, jnp.integer):
@@ -132,7 +132,7 @@ def first_where(condition: NDArray[np.bool_]) -> int | None:
 
 
 def first_repeat(values: NDArray[np.integer]) -> int | None:
-    """The smallest value that occurs twice."""
+    """Returns the smallest value that occurs twice, or None."""
     ordered = values.copy()
     ordered.sort()
     i = first_where(ordered[1:] == ordered[:-1])
@@ -140,13 +140,13 @@ def first_repeat(values: NDArray[np.integer]) -> int | None:
 
 
 def is_among(values: NDArray[np.integer], others: NDArray[np.integer]) -> NDArray[np.bool_]:
-    """`np.isin`, which for short arrays takes several times as long."""
+    """Computes `np.isin`, which itself takes several times as long on short arrays."""
     ordered = np.sort(others)
     return ordered.searchsorted(values, "right") > ordered.searchsorted(values)
 
 
 def check_unjoined(name: str, table: Any, size: int) -> None:
-    """Or every device would follow the first shard's plan."""
+    """Refuses a joined plan outside `shard_map`, where all devices would follow the first shard."""
     if len(table) != size:
         raise ValueError(
             f"{name} holds the tables of {len(table) / size:g} shards, not one. In jax.shard_map, "

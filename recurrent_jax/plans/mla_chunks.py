@@ -10,7 +10,9 @@ from jax import Array
 from jaxtyping import Int
 
 from pallas_kernels.tiles import iota
+from recurrent_jax.plans.arguments import PLANNING
 from recurrent_jax.plans.capacity import MAX_TOKENS, Capacity, check_fits
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import (
     MAX_POSITION,
     Ints,
@@ -28,17 +30,21 @@ _DEFAULT_ROWS = 65536
 
 
 class MLAChunk(NamedTuple):
-    """Some consecutive requests, numbered from the chunk's first. The later entries are empty.
+    """One chunk of an `MLAChunkPlan`, with vLLM's fields.
+
+    It holds consecutive requests, numbered from the chunk's first. The later entries are empty.
 
     Attributes:
-        requests: The first of the batch's requests in the chunk, and the one after its last.
-        query_rows: Likewise, its packed rows.
-        cu_q: Request i owns the chunk's query rows from entry i up to entry i + 1.
-        cu_k: Likewise, its rows of the workspace. A decode has none.
-        starts: The position of each request's first key.
-        token_to_seq: The request of each row of the workspace. Surplus rows get the last.
-        key_rows, max_q, max_k: As planned: the rows in use, and the most queries and keys of a
-            request.
+        requests: int32 `[2]`: the chunk's first request in the batch, and the one after its last.
+        query_rows: int32 `[2]`: its first packed row, and the one after its last.
+        cu_q: int32 `[requests + 1]`. Request i owns the chunk's query rows from entry i up to entry
+            i + 1.
+        cu_k: int32 `[requests + 1]`: the same for the rows of the workspace. A decode has none.
+        starts: int32 `[requests]`: the position of each request's first key.
+        token_to_seq: int32 `[workspace]`: the request of each row of the workspace. Surplus rows
+            get the last.
+        key_rows, max_q, max_k: int32 `[]`, as planned: the rows in use, and the most queries and
+            keys of a request.
     """
 
     requests: Int[Array, " 2"]
@@ -55,7 +61,16 @@ class MLAChunk(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class MLAChunkPlan:
-    """Made by `plan_mla_chunks`. Its shapes do not depend on how a batch falls into chunks."""
+    """The groups of requests whose keys `mla_prefill` expands together, from `plan_mla_chunks`.
+
+    It is a pytree, whose shapes do not depend on how a batch falls into chunks.
+
+    Attributes:
+        capacity: The capacity that it was planned for.
+        window: The attention window that it was planned for, or None.
+        workspace: The most key rows in a chunk.
+        decode_tokens: Requests of at most so many new tokens are absorbed, and take no rows.
+    """
 
     _table: Array | np.ndarray = dataclasses.field(repr=False)
     capacity: Capacity = dataclasses.field(metadata={"static": True})
@@ -65,19 +80,33 @@ class MLAChunkPlan:
 
     @property
     def count(self) -> Int[Array, ""]:
-        """The number of chunks."""
+        """The number of chunks, as an int32 scalar."""
         return _table_of(self)[_COUNT, 0]
 
     def refine(self, computed: Ints) -> "MLAChunkPlan":
-        """The same chunks with the true `computed`, one for each request of the capacity.
+        """Replaces the planned upper bounds of `computed` with true values. It works under `jit`.
 
-        It works under `jit`. A request that needs more rows than were planned for it gets none.
+        `mla_prefill` does this itself.
+
+        Args:
+            computed: Integers `[capacity.requests]`: each request's tokens before this step.
+
+        Returns:
+            The same chunks. A request that needs more rows than were planned for it gets none, and
+            `mla_prefill` absorbs it.
         """
         true = device_vector("computed", computed, self.capacity.requests, "capacity.requests")
         return _replaced(self, _COMPUTED, jnp.clip(true, 0, MAX_POSITION))
 
     def chunk(self, index: int | Array) -> MLAChunk:
-        """A chunk's fields. `index` may be traced; from `count` on, chunks are empty."""
+        """Works out one chunk's fields. It works under `jit`.
+
+        Args:
+            index: The chunk's number, which may be traced. From `count` on, chunks are empty.
+
+        Returns:
+            The `MLAChunk`.
+        """
         table, size = _table_of(self), self.capacity.requests
         bounds = table[_BOUNDS, jnp.clip(index + iota(2), 0, size)]
         request = jnp.minimum(bounds[0] + iota(size), size)
@@ -104,6 +133,7 @@ class MLAChunkPlan:
         return MLAChunk(*(x.astype(jnp.int32) for x in chunk))
 
 
+@documented(PLANNING)
 def plan_mla_chunks(
     lengths: Ints,
     *,
@@ -113,20 +143,28 @@ def plan_mla_chunks(
     workspace: int | None = None,
     decode_tokens: int | None = None,
 ) -> MLAChunkPlan:
-    """Packs requests in order, and never splits one, into chunks whose keys fit the workspace.
+    """Groups a batch's prefills into chunks whose keys fit a workspace, for `mla_prefill`.
 
-    A request needs a row for each new token, and for each computed token in their window.
+    Requests stay in order, and none is split. A request needs a row of the workspace for each new
+    token, and for each computed token in their window.
+
+    $host
 
     Args:
-        lengths, capacity: As for `plan_batch`.
-        computed: As for `plan_batch`, or upper bounds of that.
-        window: That of `mla_prefill`.
+        $lengths
+        capacity: The capacity of the batch's `Plan`.
+        computed: Integers `[requests]`: each request's tokens before this step, or upper bounds of
+            those. Zeros by default.
+        window: The window that `mla_prefill` will be given. No bound by default.
         workspace: The most key rows in a chunk; it is cut to what the capacity can fill. By default
             twice `capacity.tokens` or the longest request's need, within 65,536. A request that
             passes the default takes no rows, and is absorbed.
         decode_tokens: A request of at most so many new tokens is a decode, and takes no rows. By
             default that is one token, or up to 32 where absorbing them costs less than expanding
             the cached tokens that they see.
+
+    Returns:
+        The `MLAChunkPlan`.
 
     Raises:
         ValueError: If a request needs more rows than a given workspace has.
@@ -167,7 +205,7 @@ def plan_mla_chunks(
 
 
 def most_rows(capacity: Capacity, window: int | None, requests: int) -> int:
-    """The most key rows that so many requests of a capacity can need."""
+    """Returns the most key rows that so many requests of a capacity can need."""
     tokens = min(capacity.tokens, requests * (capacity.tokens_per_request or capacity.tokens))
     return min(requests * _context(capacity), tokens + requests * ((window or MAX_POSITION) - 1))
 
@@ -177,7 +215,7 @@ def with_lengths(chunks: MLAChunkPlan, lengths: Array) -> MLAChunkPlan:
 
 
 def _worth_absorbing(cached: np.ndarray, capacity: Capacity) -> Any:
-    """The most new tokens that cost less to absorb than so many cached rows cost to expand.
+    """Returns the most new tokens that cost less to absorb than `cached` rows cost to expand.
 
     An absorbed token costs about 16 rows, and more past 512 keys. Tokens are absorbed in groups of
     at most `capacity.requests`, and a group costs about 1024 rows however small it is.

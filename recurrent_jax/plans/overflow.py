@@ -1,9 +1,9 @@
 """Stops the requests whose next step does not fit their tables, on the device.
 
-`Plan.advance` cannot raise, so this is its share of the planner's checks. The planner has checked
-the pages and slots of the first step. After that, only an entry that a request enters is new: it
-must exist, and it must not be in use anywhere else. Otherwise the request overflows, and is made
-null in every table.
+`Plan.advance` runs under `jit` and cannot raise, so this module stands in for the planner's checks.
+The planner has checked the pages and slots of the first step. After that, only a table entry that a
+request newly enters needs a check: it must exist, and it must not be in use anywhere else.
+Otherwise the request overflows, and is made null in every table.
 """
 
 from typing import NamedTuple
@@ -32,7 +32,7 @@ def overflowed(batch: Batch) -> Array:
 
 
 def stop_overflows(before: Batch, after: Batch, capacity: Capacity) -> Batch:
-    """`after`, the step that follows `before`, with the requests that overflow made null."""
+    """Returns `after`, the step that follows `before`, with overflowing requests made null."""
     stopped = overflowed(before)
     lengths = jnp.where(stopped, 0, after.column(fields.END) - after.column(fields.START))
     start = after.column(fields.COMPUTED)
@@ -70,10 +70,10 @@ def stop_overflows(before: Batch, after: Batch, capacity: Capacity) -> Batch:
 
 
 def _pages(batch: Batch, first: int, width: int) -> Array:
-    """A page table as it was planned.
+    """Returns a page table as it was planned, with the pages of stopped requests restored.
 
-    A stopped request's page p is stored as −2 − p. To kernels that is a hole, while here it still
-    keeps other requests off that request's tokens.
+    A stopped request's page p is stored as −2 − p. Kernels see that as a hole, while the checks
+    here still keep other requests off that request's tokens.
     """
     stored = batch.table[first : first + batch.requests * width].reshape(-1, width)
     return jnp.maximum(stored, -2 - stored)
@@ -82,7 +82,7 @@ def _pages(batch: Batch, first: int, width: int) -> Array:
 def _outruns_pages(
     pages: Array, ids: Array, step: _Step, size: int, window: int | None, batch: Batch
 ) -> Array:
-    """Whether each request enters a hole, or a page that an entry of another id has in use."""
+    """Flags each request that enters a hole, or a page in use by an entry of another id."""
     column, end = iota(pages.shape[1])[None], -(-step.end // size)
     in_use = column < end
     if window:
@@ -96,7 +96,7 @@ def _outruns_pages(
 
 
 def _outruns_slots(before: Batch, step: _Step) -> Array:
-    """Whether each request's last token enters a block with no slot, or with one that is in use."""
+    """Flags each request whose last token enters a block with no slot, or with one in use."""
     width, size = before.blocks_per_request, before.block_size
     slots = before.block_slot(iota(before.requests)[:, None], iota(width)[None])
     ids, last = iota(slots.size).reshape(slots.shape), (step.end - 1) // size
@@ -115,7 +115,7 @@ def _outruns_slots(before: Batch, step: _Step) -> Array:
 def _outruns_ring(
     pages: Array, step: _Step, stopped: Array, batch: Batch, capacity: Capacity
 ) -> Array:
-    """Whether each request reads a hole of the conv cache, or writes a slot that the step uses."""
+    """Flags each request that reads a hole of the conv cache, or writes a slot the step uses."""
     assert capacity.conv_page_size
     assert capacity.conv_width
     size, tokens = capacity.conv_page_size, recomputed(batch, capacity).reshape(CONV_TABLE, -1)
@@ -133,13 +133,13 @@ def _outruns_ring(
 
 
 def _at(table: Array, columns: Array) -> Array:
-    """Some entries of each row; −1 for a column past the table."""
+    """Gathers some entries of each row, with −1 for a column past the table."""
     entries = jnp.take_along_axis(table, columns, axis=1, mode="clip")
     return jnp.where(columns < table.shape[1], entries, -1)
 
 
 def _is_taken(claims: Array, claimants: Array, held: Array, holders: Array) -> Array:
-    """Whether each claim is also held under another id. Negative claims never are.
+    """Flags each claim that is also held under another id. Negative claims never are.
 
     Every claim must be among `held`, under its own id. Only the claims are sorted, since they are
     few, and the memory does not depend on the size of the pool.

@@ -7,7 +7,7 @@ from recurrent_jax.plans.capacity import Capacity
 from recurrent_jax.plans.metadata import IntArray, first_repeat, first_where, largest, smallest
 from recurrent_jax.plans.tables import Rows, check_covers
 
-_BUCKETS_PER_PAGE = 256  # Of the filter in `_candidates`, for each page that is written.
+_BUCKETS_PER_PAGE = 256  # The size of the filter in `_candidates`, for each written page.
 _MOST_BUCKETS = 2**24
 
 

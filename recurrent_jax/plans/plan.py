@@ -22,9 +22,14 @@ from recurrent_jax.plans.tokens import TokenMetadata, count_entries, offsets, re
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Plan:
-    """A ragged batch, made by `plan_batch` and passed to ops as an ordinary argument.
+    """One step of a ragged batch, made by `plan_batch` and passed to ops as an ordinary argument.
 
-    Its per-request properties have `capacity.requests` entries; unused ones are empty requests.
+    It says which packed rows belong to which request, and which slots and pages each one uses. It
+    is a pytree whose shapes depend only on its capacity. Its properties work under `jit`, and those
+    for requests have `capacity.requests` entries, of which the unused are empty requests.
+
+    Attributes:
+        capacity: Its static sizes.
     """
 
     _table: Array | np.ndarray
@@ -35,31 +40,32 @@ class Plan:
 
     @property
     def cu_seqlens(self) -> Int[Array, " requests+1"]:
-        """Request i owns the packed rows from entry i up to entry i + 1."""
+        """int32 `[requests + 1]`. Request i owns the packed rows from entry i up to entry i + 1."""
         return batch_of(self).field(fields.START, iota(self.capacity.requests + 1))
 
     @property
     def lengths(self) -> Int[Array, " requests"]:
-        """Each request's new tokens."""
+        """Each request's new tokens, as int32 `[requests]`."""
         return jnp.diff(self.cu_seqlens)
 
     @property
     def computed(self) -> Int[Array, " requests"]:
-        """Each request's tokens before this step."""
+        """Each request's tokens before this step, as int32 `[requests]`."""
         return batch_of(self).column(fields.COMPUTED)
 
     @property
     def overflowed(self) -> Bool[Array, " requests"]:
-        """Whether `advance` has stopped each request, because this step does not fit its tables.
+        """Whether `advance` has stopped each request, as bool `[requests]`.
 
-        Such a request gets NaN from the ops and writes nothing, and its `computed` stays at the
-        tokens that were served. It remains stopped in every later step.
+        It stops one whose next step does not fit its tables. Such a request gets NaN from the ops
+        and writes nothing, and its `computed` stays at the tokens that were served. It remains
+        stopped in every later step.
         """
         return overflowed(batch_of(self))
 
     @property
     def positions(self) -> Int[Array, " tokens"]:
-        """Each packed row's position in its request, as RoPE needs; 0 for padding."""
+        """Each packed row's position in its request, as int32 `[tokens]`; 0 for padding."""
         batch, row = batch_of(self), iota(self.capacity.tokens)
         request = owners(batch, row)
         position = batch.field(fields.COMPUTED, request) + row - batch.field(fields.START, request)
@@ -67,13 +73,16 @@ class Plan:
 
     @property
     def owners(self) -> Int[Array, " tokens"]:
-        """Each packed row's request; −1 for padding."""
+        """Each packed row's request, as int32 `[tokens]`; −1 for padding."""
         batch, row = batch_of(self), iota(self.capacity.tokens)
         return jnp.where(row < batch.tokens, owners(batch, row), -1).astype(jnp.int32)
 
     @property
     def page_table(self) -> Int[Array, "requests pages_per_request"]:
-        """Each request's cache pages; −1 for holes, and throughout if it has overflowed."""
+        """Each request's cache pages, as int32 `[requests, pages_per_request]`.
+
+        Holes are −1, and so is the whole row of a request that has overflowed.
+        """
         batch = batch_of(self)
         if not batch.pages_per_request:
             raise ValueError("plan has no pages: give plan_batch `page_table`")
@@ -91,31 +100,35 @@ class Plan:
 
     @property
     def checkpoint_offsets(self) -> Int[Array, " requests"]:
-        """After how many new tokens each request's checkpoint is saved; 0 for none."""
+        """The new tokens before each request's checkpoint, as int32 `[requests]`; 0 for none."""
         return batch_of(self).column(fields.CHECKPOINT)
 
     @property
     def checkpoint_slots(self) -> Int[Array, " requests"]:
-        """Where each request's checkpoint is saved; −1 for none."""
+        """The slot of each request's checkpoint, as int32 `[requests]`; −1 for none."""
         return batch_of(self).column(fields.CHECKPOINT_SLOT)
 
     @property
     def speculative_rows(self) -> Int[Array, " requests"]:
-        """The numbers of the speculative requests, ascending, and then −1."""
+        """The numbers of the speculative requests in order, and then −1, as int32 `[requests]`."""
         flags = speculative_flags(self)
         return jnp.flatnonzero(flags, size=len(flags), fill_value=-1).astype(jnp.int32)
 
     def advance(self, accepted: Ints | None = None) -> "Plan":
-        """The plan of the next step with the same lengths. It works under `jit` and `lax.scan`.
+        """Makes the next step's plan, with the same lengths. It works under `jit` and `lax.scan`.
 
         Requests move past their tokens, and resume from the slots that were written. Checkpoints
         are dropped. The tables stay, so plan them for the whole loop. A request is stopped, and
         shows in `overflowed`, once it needs a page or a slot that is missing or is in use.
 
         Args:
-            accepted: How many of its tokens each request keeps, clamped to 0 … its length; all by
-                default. One entry per request of the capacity. With slots, only speculative
-                requests read it, since other states have taken in every token that they were given.
+            accepted: Integers `[capacity.requests]`, which may be traced: how many of its tokens
+                each request keeps, clamped to 0 … its length; all by default. With slots, only
+                speculative requests read it, since other states have taken in every token that they
+                were given.
+
+        Returns:
+            A `Plan` of the same capacity.
         """
         if accepted is not None and self.capacity.slots and not self.capacity.speculative_tokens:
             raise ValueError(
@@ -159,7 +172,7 @@ def _advance(plan: Plan, accepted: Array | None) -> Plan:
 
 
 def batch_of(plan: Plan) -> Batch:
-    """A plan as backends read it, not yet tied to a pool or cache."""
+    """Returns the view of a plan that backends read, not yet tied to a pool or cache."""
     if not isinstance(plan, Plan):
         raise TypeError(f"plan must be a Plan from plan_batch, got {type(plan).__name__}")
     capacity = plan.capacity
@@ -177,7 +190,7 @@ def batch_of(plan: Plan) -> Batch:
 
 
 def tokens_of(plan: Plan) -> Tokens:
-    """A plan as QKVR preparation reads it."""
+    """Returns the per-token view of a plan that the backends of `qkvr_prep` read."""
     capacity = plan.capacity
     if capacity.conv_pages_per_request is None:
         raise ValueError("plan has no conv pages: give plan_batch `conv_table`")

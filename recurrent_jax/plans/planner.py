@@ -3,6 +3,7 @@
 import numpy as np
 
 from pallas_kernels import batch
+from recurrent_jax.plans.arguments import PLANNING
 from recurrent_jax.plans.capacity import Capacity, check_bound, check_fits
 from recurrent_jax.plans.checkpoints import (
     CheckpointPolicy,
@@ -10,6 +11,7 @@ from recurrent_jax.plans.checkpoints import (
     chosen_checkpoints,
     given_checkpoints,
 )
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import IntArray, Ints, Table, counts, first_where
 from recurrent_jax.plans.pages import plan_pages
 from recurrent_jax.plans.plan import Plan
@@ -25,6 +27,7 @@ from recurrent_jax.plans.tables import check_covers, entries_at, read_table
 from recurrent_jax.plans.tokens import count_entries, plan_tokens
 
 
+@documented(PLANNING)
 def plan_batch(
     lengths: Ints,
     *,
@@ -42,34 +45,44 @@ def plan_batch(
     speculative: Flags | bool | None = None,
     null_slot: int | None = None,
 ) -> Plan:
-    """Plans a prefill, decode or mixed batch, once for all layers, in NumPy on the host.
+    """Plans one step of a ragged batch, once for all layers, and checks every value.
+
+    A plan says which rows of the packed arrays belong to which request, and where each request
+    keeps its past: in a slot of the state pools for recurrent ops, and in pages of the caches for
+    attention. Give the slots and tables that the capacity has sizes for.
+
+    $host
 
     Args:
-        lengths: Each request's new tokens, in the order of the packed rows. 0 is allowed.
-        capacity: The static sizes of the plan.
-        computed: Each request's tokens before this step; 0 starts from a zero state. That is the
-            default, but a decode step or a speculative one must state it.
-        slots: The pool slot that each request writes. A negative slot is null: the request's
-            output from a recurrent op is zero, and nothing is written.
-        source_slots: The slots to read, if not `slots`. Many may read a slot that none writes.
-        page_table: Each request's cache pages, in order; rows may differ in length. A negative
-            page is a hole, which is neither written nor attended. The last new token needs a page,
-            unless the row is null throughout. A written page may stand in no other column in use.
-        conv_table: Likewise for the conv cache of `qkvr_prep`. Pages may be recycled, as long as
-            no slot is written twice in the step, or both read and written.
-        key_lengths: Each request's rows of `k` and `v` in `packed_attention`, if not `lengths`.
-        slot_table: Each request's slot for each block of `capacity.block_size` tokens, which
-            selects align mode. A request writes the slot of its last new token, so `slots` must
-            be that or null. Without `slots` it reads that of its last computed token.
-        checkpoint_policy: Chooses the checkpoints, and takes their slots from `slot_table`.
-        checkpoint_offsets, checkpoint_slots: Or your own choice: the state after so many new tokens
-            is also saved to that slot. An offset of 0 or a null slot saves none.
-        speculative: Which requests are verified and committed, or one flag for all. To prefill and
-            decode ops they are null, and the others are null to verify ops.
-        null_slot: One more slot number that means null; vLLM's is 0.
+        $lengths
+        $capacity
+        computed: Integers `[requests]`: each request's tokens before this step; 0 starts from a
+            zero state. That is the default, but a decode step or a speculative one must state it.
+        slots: Integers `[requests]`: the pool slot that each request writes. A negative slot is
+            null: the request's output from a recurrent op is zero, and nothing is written. None by
+            default.
+        $source_slots
+        page_table: Integers `[requests, width]`: each request's cache pages, in order; rows may
+            differ in length. A negative page is a hole, which is neither written nor attended. The
+            last new token needs a page, unless the row is negative throughout. A written page may
+            stand in no other column in use. None by default.
+        $conv_table
+        key_lengths: Integers `[requests]`: each request's rows of `k` and `v` in
+            `packed_attention`; `lengths` by default.
+        $slot_table
+        $checkpoints
+        $speculative
+        null_slot: One more slot number that means null; vLLM's is 0. None by default.
 
-    Raises:
-        TypeError, ValueError: For metadata that is malformed, over capacity or in conflict.
+    $result
+
+    Example:
+        A prefill of three tokens and a decode take four rows, and the fifth is padding.
+
+        >>> capacity = rj.Capacity(tokens=5, requests=2, slots=8)
+        >>> plan = rj.plan_batch([3, 1], computed=[0, 40], slots=[6, 2], capacity=capacity)
+        >>> plan.owners.tolist(), plan.positions.tolist()
+        ([0, 0, 0, 1, -1], [0, 1, 2, 40, 0])
     """
     new = counts("lengths", lengths)
     check_fits(new, capacity)
@@ -185,7 +198,7 @@ def plan_batch(
 
 
 def _check_may_start_afresh(lengths: IntArray, verified: np.ndarray, capacity: Capacity) -> None:
-    """Decodes and drafts nearly always follow earlier tokens, which a default of 0 would wipe."""
+    """Refuses a decode or a draft without `computed`, whose default of 0 would wipe its state."""
     decodes = 1 in (capacity.tokens, capacity.tokens_per_request)
     if decodes and (capacity.slots or capacity.pages):
         resumes, kind = lengths > 0, "a decode"
@@ -199,13 +212,17 @@ def _check_may_start_afresh(lengths: IntArray, verified: np.ndarray, capacity: C
 
 
 def _check_optional(capacity: Capacity, field: str, **arguments: object) -> None:
-    """The capacity says statically what a plan holds, so that ops can check it while tracing."""
+    """Refuses arguments that the capacity does not announce by setting `field`.
+
+    The capacity says statically what a plan holds, so that ops can check it while tracing.
+    """
     for name, value in arguments.items():
         if value is not None and not getattr(capacity, field):
             raise ValueError(f"{name} was given, so capacity.{field} must be set")
 
 
 def _check_paired(capacity: Capacity, field: str, **arguments: object) -> None:
+    """Requires one of the arguments if the capacity sets `field`, and refuses them otherwise."""
     if not getattr(capacity, field):
         _check_optional(capacity, field, **arguments)
     elif all(value is None for value in arguments.values()):
@@ -213,6 +230,7 @@ def _check_paired(capacity: Capacity, field: str, **arguments: object) -> None:
 
 
 def _pack(starts: np.ndarray, ends: np.ndarray, lengths: IntArray) -> None:
+    """Fills in each request's first row, and the row after its last. `ends` starts as zeros."""
     ends[: len(lengths)] = lengths
     np.add.accumulate(ends, out=ends)
     starts[1:] = ends[:-1]

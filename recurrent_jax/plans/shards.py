@@ -1,4 +1,4 @@
-"""A plan for each shard of the requests, as one argument of `jax.shard_map`."""
+"""Joins the plans of several devices into one argument of `jax.shard_map`."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -19,6 +19,9 @@ def join_plans(plans: Sequence[_Plan]) -> _Plan:
     Args:
         plans: One for each device of the axis, of one capacity; from `plan_batch`, or from
             `plan_mla_chunks`. Each numbers its own shard's rows, slots and pages from 0.
+
+    Returns:
+        A plan of the same type, which ops accept only once `jax.shard_map` has split it.
     """
     if not isinstance(plans, Sequence):
         raise TypeError(f"plans must be a list or tuple, got {type(plans).__name__}")

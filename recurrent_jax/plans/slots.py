@@ -30,7 +30,7 @@ class Numbering:
         return self.clean(name, vector(name, values, size))
 
     def clean(self, name: str, values: np.ndarray) -> np.ndarray:
-        """A signed table keeps its width, since widening it would be most of the work."""
+        """Checks slots of any shape. A signed table keeps its dtype, since widening it is slow."""
         slots = values.astype(np.int64) if values.dtype.kind == "u" else values
         if smallest(slots) < -1:
             slots = np.maximum(slots, -1)
@@ -55,9 +55,9 @@ def plan_slot_table(out: np.ndarray, rows: Rows, numbering: Numbering) -> Rows:
 def boundary_slots(
     table: np.ndarray, lengths: IntArray, computed: IntArray, verified: np.ndarray, size: int
 ) -> IntArray:
-    """The slot of the first new token, for each verified request that ends in the next block.
+    """Returns the first new token's slot, for each verified request that ends in the next block.
 
-    A commit writes it too. It is the only home of the state if the accepted tokens end there.
+    A commit writes that slot too. It is the state's only slot if the accepted tokens end there.
     """
     column = computed // size
     crosses = verified & (column < (computed + lengths - 1) // size)
@@ -72,7 +72,7 @@ def boundary_slots(
 
 
 def check_against_table(slots: IntArray, last: IntArray, lengths: IntArray) -> None:
-    """Commits and `Plan.advance` follow the slot table, so another slot would be left stale."""
+    """Refuses `slots` that differ from the slot table, which commits and `advance` follow."""
     if (i := first_where((slots >= 0) & (lengths > 0) & (slots != last))) is not None:
         raise ValueError(
             f"slots[{i}] is {slots[i]}, but slot_table[{i}] has {last[i]} for the request's last "
@@ -83,11 +83,12 @@ def check_against_table(slots: IntArray, last: IntArray, lengths: IntArray) -> N
 def check_conflicts(
     writes: dict[str, IntArray], source: IntArray, origin: str, reads: np.ndarray
 ) -> None:
-    """No slot is written twice, or written by one request while another reads it.
+    """Refuses a slot that is written twice, or written by one request while another reads it.
 
     Args:
-        writes: The slot, or −1, that each request writes, by the argument that chose it. The
-            first entry is the running state's.
+        writes: The slot, or −1, that each request writes, by the argument that chose it. The first
+            entry is for the request's final state.
+        source: The slot that each request resumes from.
         origin: The argument that chose `source`.
         reads: Which requests read their `source`.
     """

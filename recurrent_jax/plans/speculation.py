@@ -1,4 +1,4 @@
-"""Which requests of a batch are speculative."""
+"""Selects and checks the speculative requests of a batch."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -23,17 +23,20 @@ Flags: TypeAlias = Sequence[bool] | NDArray[np.bool_] | jax.Array
 def recoverssm_spec_rows(
     is_prefilling: Flags, query_start_loc: Ints, draft_counts: Ints, num_reqs: int
 ) -> tuple[NDArray[np.integer], NDArray[np.int64]]:
-    """Selects the rows that RecoverSSM serves: those with drafts, and decodes without any.
+    """Selects the requests that vLLM verifies: those with drafts, and decodes without any.
+
+    It runs on the host. As in vLLM, a row here is a request of the batch.
 
     Args:
-        is_prefilling: Whether each row is still in its prompt.
-        query_start_loc: Row i owns the tokens from entry i up to entry i + 1.
-        draft_counts: Each row's drafts; negative if it has none.
-        num_reqs: The rows from here on are padding.
+        is_prefilling: Booleans `[rows]`: whether each row is still in its prompt.
+        query_start_loc: Integers `[rows + 1]`. Row i owns the tokens from entry i up to entry i +
+            1.
+        draft_counts: Signed integers `[rows]`: each row's drafts; negative if it has none.
+        num_reqs: The number of real rows. Those after them are padding.
 
     Returns:
-        A new array like `draft_counts`, with 1 for a speculative row and −1 for another; and the
-        speculative rows' numbers. `plan_batch` takes `speculative=flags > 0`.
+        Flags like `draft_counts`, with 1 for a speculative row and −1 for another; and the
+        speculative rows' numbers, as int64. `plan_batch` takes `speculative=flags > 0`.
     """
     drafts = integer_array("draft_counts", draft_counts, 1)
     if drafts.dtype.kind != "i":
@@ -55,9 +58,16 @@ def recoverssm_spec_rows(
 
 
 def recoverssm_request_indices(rows: Ints, count: int) -> NDArray[np.int32] | None:
-    """Each speculative row's place in the batch, or None if they are simply its first `count` rows.
+    """Gives each speculative row's place in the batch, in vLLM's form. It runs on the host.
 
     `Plan.speculative_rows` is the same with a static shape.
+
+    Args:
+        rows: Ascending integers `[count]`, from `recoverssm_spec_rows`.
+        count: The number of speculative rows.
+
+    Returns:
+        `rows` as int32, or None if they are simply the batch's first `count` rows.
     """
     numbers = counts("rows", rows)
     if len(numbers) != integer("count", count, 0):

@@ -25,7 +25,7 @@ class Rows(NamedTuple):
 
 
 def read_table(name: str, table: Table, requests: int, capacity: Capacity) -> Rows:
-    """Checks the table's size before it allocates anything, so a huge one is refused at once."""
+    """Reads a table into a rectangle. A huge one is refused before anything is allocated."""
     field = SIZE_FIELDS[name][1]
     limit = getattr(capacity, field)
     if not isinstance(table, Sequence):
@@ -54,7 +54,7 @@ def check_row_count(name: str, table: Sized, requests: int) -> None:
 
 
 def entries_at(table: NDArray[np.integer], columns: IntArray) -> IntArray:
-    """One entry of each row; −1 for a column outside the table."""
+    """Gathers one entry of each row, with −1 for a column outside the table."""
     width, unsigned = table.shape[1], columns.view(np.uint64)  # Seen as unsigned, −1 is huge.
     entries = table.take(np.arange(0, table.size, width) + columns, mode="clip").astype(np.int64)
     entries[unsigned >= width] = -1
@@ -62,9 +62,10 @@ def entries_at(table: NDArray[np.integer], columns: IntArray) -> IntArray:
 
 
 def check_covers(name: str, rows: Rows, ends: IntArray, size: int) -> None:
-    """Each request's last new token has a page or a slot, unless its whole row is null.
+    """Refuses a request whose last new token has no page or slot, unless its whole row is null.
 
     Args:
+        name: The argument that gave the table.
         rows: The table, with at least one column, and with every null entry negative.
         ends: Each request's tokens after this step, or 0 if it writes nothing.
         size: The tokens that one entry stands for.

@@ -1,4 +1,4 @@
-"""Each token's position, request and cache slots, which QKVR preparation reads from the plan."""
+"""Works out each token's position, request and cache slots, which `qkvr_prep` reads."""
 
 from typing import Any, NamedTuple
 
@@ -25,16 +25,24 @@ from recurrent_jax.plans.tables import Rows, check_covers
 
 
 class TokenMetadata(NamedTuple):
-    """What `qkvr_prep` needs of a batch, as vLLM's arrays. They may be traced.
+    """vLLM's per-token arrays, which `qkvr_prep` takes in place of a plan. They may be traced.
+
+    A slot here is one token's place in a cache: its page × the page size + its offset.
+
+    `qkvr_prep` checks that the slots are distinct and inside their caches, that the conv slots
+    follow `conv_table`, that a request's rows hold consecutive positions, and that its conv history
+    has pages and is not overwritten. It refuses concrete arrays that fail. If they are traced, the
+    requests involved write nothing and get NaN for q.
 
     Attributes:
-        positions: Each token's position in its request.
-        seq_idx: Its request: its row of `conv_table`.
-        query_start: The first packed row of its request.
-        conv_slots: Its page × page size + offset in the conv cache. If negative, the token is
-            neither convolved nor written there.
-        attention_slots: Likewise in the key and value caches. If negative, it is not written.
-        conv_table: `[requests, width]`: each request's pages of the conv cache.
+        positions: Integers `[tokens]`: each token's position in its request.
+        seq_idx: Integers `[tokens]`: each token's request, as a row of `conv_table`.
+        query_start: Integers `[tokens]`: the first packed row of each token's request.
+        conv_slots: Integers `[tokens]`: each token's slot of the conv cache. If it is negative, the
+            token is neither convolved nor written there.
+        attention_slots: Integers `[tokens]`: each token's slot of the key and value caches. If it
+            is negative, the token is not written there.
+        conv_table: Integers `[requests, width]`: each request's pages of the conv cache.
     """
 
     positions: Ints
@@ -46,13 +54,14 @@ class TokenMetadata(NamedTuple):
 
 
 def offsets(capacity: Capacity) -> tuple[int, ...]:
-    """Where each field of `TokenMetadata` begins in a plan's table, after the slot table."""
+    """Returns where each field of `TokenMetadata` begins in a plan's table."""
     width = (capacity.pages_per_request or 0) + (capacity.blocks_per_request or 0)
     first = FIELDS * (capacity.requests + 1) + capacity.requests * width
     return tuple(first + field * capacity.tokens for field in range(CONV_TABLE + 1))
 
 
 def count_entries(capacity: Capacity) -> int:
+    """Returns how many entries of a plan's table the `TokenMetadata` takes."""
     width = capacity.conv_pages_per_request
     return 0 if width is None else CONV_TABLE * capacity.tokens + capacity.requests * width
 
@@ -87,7 +96,7 @@ def plan_tokens(
 
 
 def recomputed(batch: Batch, capacity: Capacity) -> Array:
-    """The five fields of every token, end to end, from a batch's table on the device."""
+    """Computes the five per-token fields on the device, and returns them end to end."""
     assert capacity.page_size
     assert capacity.conv_page_size
     assert capacity.conv_pages_per_request
@@ -108,7 +117,7 @@ def recomputed(batch: Batch, capacity: Capacity) -> Array:
 
 
 def _slots(pages: NDArray[np.int32], request: Any, position: Any, size: int) -> IntArray:
-    """Each position's row of a cache, or −1. Only a null request reaches past the table."""
+    """Returns each position's cache row, or −1. Only a null request reaches past the table."""
     column, width = position // size, pages.shape[1]
     page = pages.take(request * width + np.minimum(column, width - 1)).astype(np.int64)
     return np.where(page >= 0, position + (page - column) * size, -1)
@@ -117,7 +126,7 @@ def _slots(pages: NDArray[np.int32], request: Any, position: Any, size: int) -> 
 def _check_hazards(
     tokens: NDArray[np.int32], pages: NDArray[np.int32], computed: IntArray, capacity: Capacity
 ) -> None:
-    """Tokens run in any order, so no slot may be written twice, or both read and written."""
+    """Refuses a conv slot that is written twice, or read and written: tokens run in any order."""
     assert capacity.conv_page_size
     assert capacity.conv_width
     size, history = capacity.conv_page_size, capacity.conv_width - 1

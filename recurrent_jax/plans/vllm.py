@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from recurrent_jax.plans.arguments import PLANNING
 from recurrent_jax.plans.capacity import Capacity, check_bound, check_fits
 from recurrent_jax.plans.checkpoints import CheckpointPolicy
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import (
     MAX_POSITION,
     IntArray,
@@ -26,6 +28,7 @@ from recurrent_jax.plans.tables import SIZE_FIELDS, check_row_count, read_table
 _OUR_NAMES = {"page_table": "block_table", "lengths": "diff(cu_seqlens)", "key_lengths": "seq_lens"}
 
 
+@documented(PLANNING)
 def plan_from_vllm(
     cu_seqlens: Ints,
     seq_lens: Ints,
@@ -44,21 +47,31 @@ def plan_from_vllm(
 ) -> Plan:
     """Plans a batch from vLLM's metadata, in which pages and slots of 0 and below are null.
 
-    So an evicted page is a hole, and a dummy batch, whose tables are zeros, holds null requests.
-    A table may be wider than the capacity's, as long as the columns in use fit.
+    So an evicted page is a hole, and a dummy batch, whose tables are zeros, holds null requests. A
+    table may be wider than the capacity's, as long as the columns in use fit.
 
-    Arguments that are not described here are those of `plan_batch`.
+    $host
 
     Args:
-        cu_seqlens: `query_start_loc`: request i owns the rows from entry i up to entry i + 1.
-        seq_lens: Each request's length, its new tokens included. 0 marks a padding request, whose
-            output is zero and which writes nothing. With `capacity.key_tokens`, these are also the
-            key lengths.
-        block_table: The attention layers' block table: each request's cache pages.
-        slots: `state_indices`.
-        slot_table: The recurrent layers' block table, in align mode.
-        lookahead: Tokens past `seq_lens` that the tables really cover, for `Plan.advance`.
-            vLLM leaves zeros or stale numbers after those, so they are dropped.
+        cu_seqlens: Integers `[requests + 1]`, vLLM's `query_start_loc`: request i owns the rows
+            from entry i up to entry i + 1.
+        seq_lens: Integers `[requests]`: each request's length, its new tokens included. 0 marks a
+            padding request, whose output is zero and which writes nothing. With
+            `capacity.key_tokens`, these are also the key lengths.
+        $capacity
+        block_table: Integers `[requests, width]`: each request's pages of the attention caches, in
+            order. None by default.
+        $conv_table
+        slots: Integers `[requests]`, vLLM's `state_indices`: the pool slot that each request
+            writes. None by default.
+        $source_slots
+        $slot_table
+        $checkpoints
+        $speculative
+        lookahead: Tokens past `seq_lens` that the tables really cover, for `Plan.advance`; 0 by
+            default. vLLM leaves zeros or stale numbers after those, so they are dropped.
+
+    $result
     """
     starts = counts("cu_seqlens", cu_seqlens)
     if len(starts) == 0 or starts[0] != 0:
@@ -105,7 +118,7 @@ def plan_from_vllm(
 def _in_use(
     name: str, table: Table, totals: IntArray, reach: IntArray, capacity: Capacity
 ) -> Table:
-    """The table within the capacity's width, with −1 for the null block and past each `reach`."""
+    """Cuts a table to the capacity's width, with −1 for the null block and past each `reach`."""
     size_field, width_field = SIZE_FIELDS[name]
     size, width = getattr(capacity, size_field), getattr(capacity, width_field)
     rows: Sequence[np.ndarray] | np.ndarray

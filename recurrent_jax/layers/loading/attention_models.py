@@ -1,4 +1,4 @@
-"""The recipes of the layers that cache keys and values."""
+"""Reads the attention layers of Llama, Mistral, Qwen3.5 and Inkling from their configs."""
 
 from typing import Any
 

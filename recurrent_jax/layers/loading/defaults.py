@@ -1,4 +1,4 @@
-"""What transformers takes for an entry that `config.json` leaves out, by model."""
+"""The values that transformers takes for entries that `config.json` leaves out, by model."""
 
 from typing import Any
 

@@ -32,7 +32,7 @@ def inner_name(what: str, name: object) -> str:
 
 
 class Files:
-    """A model's files are downloaded one by one as they are needed, all from one commit."""
+    """A checkpoint's files. Those on the Hub are downloaded as needed, all from one commit."""
 
     def __init__(self, source: str | os.PathLike[str], revision: str | None) -> None:
         if not isinstance(source, str | os.PathLike) or source == "":
@@ -56,7 +56,7 @@ class Files:
         return path
 
     def find(self, name: str) -> Path | None:
-        """None only if the checkpoint is known not to have the file."""
+        """Returns the file's path, or None if the checkpoint is known not to have the file."""
         inner_name("name", name)
         if self._commit:
             return _download(self.source, self._commit, name)
@@ -69,7 +69,7 @@ class Files:
 
 
 def _commit(model: str, revision: str | None) -> str:
-    """The commit that `revision` stands for. The Hub's cache names a folder after it."""
+    """Returns the commit that `revision` stands for. The Hub's cache names a folder after it."""
     hub = optional_module("huggingface_hub")
     try:
         return Path(hub.hf_hub_download(model, CONFIG, revision=revision)).parent.name
@@ -113,7 +113,7 @@ def _download(model: str, commit: str, name: str) -> Path | None:
 
 
 def _is_listed(hub: ModuleType, model: str, commit: str, name: str) -> bool | None:
-    """Whether the cached listing of the commit has the file; None without a listing."""
+    """Says whether the cached listing of the commit has the file; None without a listing."""
     try:
         return any(file.path == name for file in hub.get_cached_repo_tree(model, revision=commit))
     except hub.errors.CachedRepoTreeNotFoundError:
@@ -122,7 +122,7 @@ def _is_listed(hub: ModuleType, model: str, commit: str, name: str) -> bool | No
 
 def read_json(path: Path) -> dict[str, Any]:
     def untag(entries: dict[str, Any]) -> Any:
-        """transformers writes ∞ as {"__float__": "Infinity"}."""
+        """Decodes the floats that transformers tags, such as ∞ in {"__float__": "Infinity"}."""
         return float(entries["__float__"]) if entries.keys() == {"__float__"} else entries
 
     try:

@@ -1,4 +1,4 @@
-"""The recipes of the MLA layers."""
+"""Reads the MLA layers of DeepSeek-V3.2, Dots3 NOTE and Kimi-Linear from their configs."""
 
 import dataclasses
 from typing import Any
@@ -26,7 +26,7 @@ _DOTS_SLIDING = {"heads": 64, "rank": 1024, "nope_dim": 192, "v_dim": 128, "q_ra
 
 def kimi_attention(config: Options) -> Recipe:
     config.fixed(mla_use_nope=True)
-    # It turns nothing.
+    # These layers have no RoPE, so its options have no effect.
     config.skip("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor")
     config.skip("rope_interleave")
     return _recipe(config, _sizes(config))
@@ -75,12 +75,12 @@ def _dots_kind(config: Options, index: int) -> str:
 
 
 def _lists_layers(config: Options) -> bool:
-    """Whether it is in the newer form, with `per_layer_config`. Even a null one counts."""
+    """Says whether the config has the newer form, with `per_layer_config`. A null one counts."""
     return "per_layer_config" in config or config.is_null("per_layer_config")
 
 
 def _dots_layer(config: Options, index: int) -> Options:
-    """One layer's entry of `per_layer_config`, whose number may have leading zeros."""
+    """Finds one layer's entry of `per_layer_config`, whose number may have leading zeros."""
     layers = config.child("per_layer_config")
     digits = len(str(config.size("num_hidden_layers")))
     keys = (str(index).zfill(width) for width in range(digits + 1))
@@ -88,7 +88,7 @@ def _dots_layer(config: Options, index: int) -> Options:
 
 
 def _dots_rope(config: Options, kind: str, dim: int) -> Rope:
-    """The options are for all layers, or nested by the kind of layer."""
+    """Reads the RoPE options, which are for all layers or nested by the kind of layer."""
     config.fixed(rope_interleave=True, original_max_position_embeddings=None)
     theta, sliding_theta = config.number("rope_theta", 8e7), config.number("swa_rope_theta", 5e4)
     own = rope_options(config)
@@ -106,7 +106,7 @@ def _dots_rope(config: Options, kind: str, dim: int) -> Rope:
 
 
 def _dots_sizes(config: Options, own: Options, sliding: bool) -> dict[str, Any]:
-    """A layer's own sizes are in `per_layer_config`, or else in the `swa_` entries."""
+    """Reads a layer's sizes from `per_layer_config`, or else from the `swa_` entries."""
     sizes = _sizes(config)
     config.skip(*(f"swa_{key}" for key in (*_SIZES.values(), *_DERIVED)))
     if _lists_layers(config):

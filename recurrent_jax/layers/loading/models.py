@@ -1,4 +1,4 @@
-"""Which recipe each layer of each model takes."""
+"""Chooses the recipe of each layer of each supported model."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ class _Model(NamedTuple):
 
 
 def text_model(config: dict[str, Any]) -> dict[str, Any]:
-    """A multimodal model's text part. As in transformers, other outer entries do not reach it."""
+    """Returns a model's text config. As in transformers, most outer entries do not reach it."""
     if not isinstance(text := config.get("text_config"), dict):
         return config
     outer, inner = config.get("model_type"), text.get("model_type")

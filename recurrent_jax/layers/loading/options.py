@@ -65,7 +65,7 @@ class Options:
         return value
 
     def layer_type(self, index: int, kinds: Collection[str], default: Any = _REQUIRED) -> str:
-        """One layer's entry of `layer_types`."""
+        """Reads one layer's entry of `layer_types`."""
         if "layer_types" not in self:
             return str(self.get("layer_types", default))
         given, count = self.items("layer_types"), self.size("num_hidden_layers")
@@ -74,13 +74,13 @@ class Options:
         return str(one_of(self.name(f"layer_types[{index}]"), _usual(given[index]), kinds))
 
     def child(self, key: str) -> "Options":
-        """A nested object, which is empty if it is absent."""
+        """Returns a nested object, which is empty if it is absent."""
         if key not in self._children:
             self._children[key] = Options(self.get(key, {}), f"{self.name(key)}.")
         return self._children[key]
 
     def fixed(self, **implemented: Any) -> None:
-        """Options that must be absent, or have these values."""
+        """Refuses these options unless they are absent or have the given values."""
         for key, only in implemented.items():
             if _usual(value := self.get(key, only)) != only:
                 raise NotImplementedError(

@@ -1,4 +1,4 @@
-"""A Hugging Face checkpoint, as layers and arrays."""
+"""Reads a Hugging Face checkpoint as layers and arrays."""
 
 import functools
 import numbers
@@ -33,9 +33,9 @@ class Pretrained:
 
     Args:
         source: A folder, or the name of a model on the Hugging Face Hub.
-        revision: The model's branch, tag or commit.
-        ignore: Entries of `config.json` to leave out. Any other that could change a layer, and is
-            not implemented, is an error.
+        revision: The model's branch, tag or commit on the Hub; the main branch by default.
+        ignore: Entries of `config.json` to leave out, with `outer.inner` for a nested one; none by
+            default. Any other that could change a layer, and is not implemented, is an error.
 
     Attributes:
         config: `config.json`; for a multimodal model, its text model's part.
@@ -72,9 +72,15 @@ class Pretrained:
     def weights(
         self, index: int | Sequence[int], *, dtype: DTypeLike = jnp.float32
     ) -> dict[str, Array]:
-        """The weights of `layers[index]`, or those of several equal layers, stacked for a scan.
+        """Loads the weights of one token mixer, or those of several, stacked for a scan.
 
-        Matrices take `dtype`, and the rest are float32.
+        Args:
+            index: A place in `layers`, or a sequence of the places of equal layers.
+            dtype: That of the matrices; float32 by default. The other weights are always float32.
+
+        Returns:
+            A dictionary of the arrays that the layer's class lists as its weights. For a sequence,
+            each has a leading axis of layers.
 
         Raises:
             ValueError: For a tensor that is missing, misshapen, or in the mixer but not used by it.
@@ -102,10 +108,15 @@ class Pretrained:
         *,
         dtype: DTypeLike = jnp.float32,
     ) -> Array:
-        """A tensor as it is stored, or a stack of several, for the rest of the model.
+        """Loads a tensor in its stored layout, for the parts of a model outside its mixers.
 
         Args:
-            shape: The shape that each must have.
+            name: One of `names`, or a sequence of them to stack.
+            shape: The shape that each must have; by default, that of the first.
+            dtype: That of the result; float32 by default.
+
+        Returns:
+            The array, which for a sequence has a leading axis of the names.
         """
         names = [name] if isinstance(name, str) else list(name)
         if not names:
@@ -116,11 +127,29 @@ class Pretrained:
         return _load(fills[0], *like) if isinstance(name, str) else _stack(fills, *like)
 
     def file(self, name: str) -> Path:
-        """The path of another of the checkpoint's files, such as `tokenizer.json`."""
+        """Finds another of the checkpoint's files, and downloads it if need be.
+
+        Args:
+            name: The file's name in the checkpoint, such as `tokenizer.json`.
+
+        Returns:
+            Its path on this machine.
+
+        Raises:
+            FileNotFoundError: If the checkpoint has no such file.
+        """
         return self._files.path(name)
 
     def find(self, name: str) -> Path | None:
-        """`file`, or None if the checkpoint has no such file. A failed download is an error."""
+        """Finds a file that the checkpoint may lack, and downloads it if need be.
+
+        Args:
+            name: The file's name in the checkpoint, such as `chat_template.jinja`.
+
+        Returns:
+            Its path on this machine, or None if the checkpoint has no such file. A failed download
+            is an error.
+        """
         return self._files.find(name)
 
     def _module(self, index: int) -> str:
@@ -151,7 +180,7 @@ class Pretrained:
 
 
 def _without(entries: Mapping[str, Any], ignore: Collection[str]) -> dict[str, Any]:
-    """`ignore` may name a nested entry, as `outer.inner`."""
+    """Drops the entries that `ignore` names. It may name a nested one, as `outer.inner`."""
     kept = {key: value for key, value in entries.items() if key not in ignore}
     for key, value in kept.items():
         if isinstance(value, dict):
@@ -161,14 +190,14 @@ def _without(entries: Mapping[str, Any], ignore: Collection[str]) -> dict[str, A
 
 
 def _load(fill: _Fill, shape: Sequence[int], dtype: DTypeLike) -> Array:
-    """It waits, so that the host's copy is freed before the next is made."""
+    """Puts one array on the device, and waits so that the host's copy is freed before the next."""
     fill(array := np.empty(shape, dtype))
     result: Array = jax.device_put(array).block_until_ready()
     return result
 
 
 def _stack(fills: Sequence[_Fill], shape: Sequence[int], dtype: DTypeLike) -> Array:
-    """The host holds one entry at a time."""
+    """Builds a stack on the device, while the host holds one entry at a time."""
     stack = jnp.zeros((len(fills), *shape), dtype)
     for i, fill in enumerate(fills):
         stack = _set(stack, _load(fill, shape, dtype), i).block_until_ready()

@@ -30,7 +30,10 @@ Sources: TypeAlias = dict[str, list[Source]]  # A weight's sources are joined al
 
 
 class Recipe(NamedTuple):
-    """`sources` may name weights that the layer lacks. Their names follow `module`."""
+    """A layer, and the stored tensors that make its weights.
+
+    The tensors' names follow `module`. `sources` may also name weights that the layer lacks.
+    """
 
     layer: Layer
     module: str
@@ -38,7 +41,7 @@ class Recipe(NamedTuple):
 
 
 def modules(**stored: str) -> Sources:
-    """The weight and the bias of each torch module."""
+    """Maps each of our projections to the weight and the bias of a torch module."""
     return {
         f"{ours}{suffix}": [Source(f"{theirs}.{leaf}")]
         for ours, theirs in stored.items()
@@ -51,7 +54,7 @@ def bare(*names: str) -> Sources:
 
 
 def fused(module: str, outputs: Mapping[str, int], repeats: int = 1) -> Sources:
-    """A module whose outputs are those of several of ours, in turn and so many times over."""
+    """Splits a torch module whose outputs are several of ours in turn, `repeats` times over."""
     owner = np.tile(np.repeat(list(outputs), list(outputs.values())), repeats)
     return {
         key: [dataclasses.replace(source, rows=owner == ours)]

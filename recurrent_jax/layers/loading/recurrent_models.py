@@ -1,4 +1,4 @@
-"""The recipes of the recurrent layers."""
+"""Reads Mamba-2, KDA and Gated DeltaNet layers from their models' configs."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""A `Rope` from the options of `config.json`, in their old spelling or their new."""
+"""Builds a `Rope` from the options of `config.json`, in their old spelling or their new."""
 
 import math
 
@@ -17,19 +17,22 @@ _SCALING = (
 
 
 def rope_options(config: Options) -> Options:
-    """`rope_scaling` replaces `rope_parameters` whole, unless it is empty."""
+    """Returns the RoPE options. `rope_scaling` replaces `rope_parameters`, unless it is empty."""
     config.skip("rope_parameters")
     return config.child("rope_scaling" if config.get("rope_scaling", None) else "rope_parameters")
 
 
 def whole_rope(config: Options) -> None:
-    """For models that transformers turns whole, and other libraries by `partial_rotary_factor`."""
+    """Refuses a partial RoPE for a model whose heads transformers always rotates whole.
+
+    Other libraries follow `partial_rotary_factor` there, so the config would be ambiguous.
+    """
     for options in (config, rope_options(config)):
         options.fixed(partial_rotary_factor=1)
 
 
 def turned_dim(config: Options, own: Options, dim: int) -> int:
-    """How many of a head's `dim` channels turn."""
+    """Returns how many of a head's `dim` channels are rotated."""
     config.skip(_SHARE)
     own.not_null(_SHARE)
     source = own if _SHARE in own else config
@@ -45,7 +48,7 @@ def turned_dim(config: Options, own: Options, dim: int) -> int:
 def read_rope(
     config: Options, own: Options, dim: int, *, theta: float = 10000.0, interleaved: bool = False
 ) -> Rope:
-    """`own` holds the layer's RoPE options, and `theta` is the model's default."""
+    """Builds a layer's `Rope` from its own options, `own`. `theta` is the model's default."""
     own.not_null("rope_theta")
     if "rope_theta" not in own:
         config.not_null("rope_theta")
@@ -72,7 +75,7 @@ def read_rope(
 
 
 def score_gain(own: Options) -> float:
-    """What DeepSeek's scaled RoPE multiplies whole scores by."""
+    """Returns the factor that DeepSeek's scaled RoPE puts on whole scores."""
     weight = _kind(own) != "default" and _unless_zero(own, "mscale_all_dim", 0)
     return _magnitude(own.number("factor"), weight) ** 2 if weight else 1.0
 
@@ -88,7 +91,7 @@ def _kind(own: Options) -> str:
 
 
 def _yarn_ramp(own: Options, most_turns: float, theta: float, dim: int) -> np.ndarray:
-    """From 1 at the pair that turns `beta_fast` times, to 0 at that of `beta_slow`."""
+    """Returns YaRN's ramp: 1 at the pair that turns `beta_fast` times, and 0 at `beta_slow`."""
     limits = np.array([_unless_zero(own, "beta_fast", 32), _unless_zero(own, "beta_slow", 1)])
     first, last = dim / 2 * np.log(most_turns / limits) / math.log(theta)
     if own.flag("truncate", not own.is_null("truncate")):
@@ -111,5 +114,5 @@ def _magnitude(factor: float, weight: float) -> float:
 
 
 def _unless_zero(own: Options, key: str, default: float) -> float:
-    """A positive number, for which 0 means the default."""
+    """Reads a positive number, for which 0 means the default."""
     return float(own.number(key)) if own.get(key, 0) else default

@@ -13,11 +13,11 @@ from recurrent_jax.layers.loading.files import CONFIG, Files, inner_name, option
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("BF16", "F16", "F32", "F64")
-_BLOCK = 2**20  # Elements that are read at once.
+_BLOCK = 2**20  # The elements that are read at once.
 
 
 class Tensors:
-    """`shards` gives the file of each tensor.
+    """The tensors of a checkpoint. `shards` gives the file of each.
 
     Args:
         named: The config's `transformers_weights`: the file or index to read, if not the usual.
@@ -77,7 +77,7 @@ class Tensors:
 
 
 def _first_file(files: Files, named: object) -> str:
-    """The file that holds all the tensors, or the index of their shards."""
+    """Returns the file that holds all the tensors, or the index of their shards."""
     if named is not None:
         key = f"{CONFIG}'s transformers_weights"
         if not (name := inner_name(key, named)).endswith((".safetensors", ".index.json")):

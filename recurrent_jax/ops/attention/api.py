@@ -13,10 +13,12 @@ from pallas_kernels.attention.problem import Inputs, Mask
 from pallas_kernels.batch import Batch, dense_batch
 from recurrent_jax.ops.attention import reference, tiled
 from recurrent_jax.ops.attention.cache import TRAIN, Scale, bind_caches
+from recurrent_jax.ops.attention.docstrings import ATTENTION
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import FLOATS, Shapes, flag, positive
 from recurrent_jax.ops.dispatch import Backend, Hopper, Op
 from recurrent_jax.ops.transforms import Backward, Implementation
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import window_size
 from recurrent_jax.plans.plan import Plan
 
@@ -25,12 +27,22 @@ Result: TypeAlias = Any
 
 
 class RelativeFeatures(NamedTuple):
-    """Relative logits as the two factors of their product, which attention takes as it goes."""
+    """Relative logits as the two factors of their product, so that they are never stored.
+
+    `qkvr_prep` returns one with `logits=False`, and `relative_attention` multiplies it out a tile
+    at a time.
+
+    Attributes:
+        features: `[tokens, heads, features]`, in the dtype of the queries.
+        projection: `[features, extent]`, in the same dtype. It maps features to a logit for each
+            distance.
+    """
 
     features: Float[Array, "tokens heads features"]
     projection: Float[Array, "features extent"]
 
 
+@documented(ATTENTION)
 def attention(
     q: Float[Array, "batch time heads qk_dim"],
     k: Float[Array, "batch key_time kv_heads qk_dim"],
@@ -42,20 +54,31 @@ def attention(
     return_lse: bool = False,
     backend: Backend = "auto",
 ) -> Result:
-    """softmax(scale·q·kᵀ)·v over the keys that each query sees.
+    """Runs grouped-query attention over a dense batch. It is differentiable.
 
-    The queries take the last of the keys' positions. With d = query position − key position, a key
-    is seen when 0 ≤ d < window, or, if not `causal`, when `|d|` < window. A query that sees no key
-    gives 0, and an LSE of −∞.
+    $formula
 
     Args:
-        k, v: In the dtype of `q`. Head h reads KV head h // (heads / kv_heads).
-        window: Counts the query's own position. No bound by default.
-        scale: Positive; 1 / √qk_dim by default.
-        return_lse: Whether to return ln Σ exp(score) as well, as float32 `[batch, heads, time]`.
+        q: `[batch, time, heads, qk_dim]`: the queries.
+        k: `[batch, key_time, kv_heads, qk_dim]`, in the dtype of `q`: the keys. Head h reads KV
+            head h // (heads / kv_heads).
+        v: `[batch, key_time, kv_heads, v_dim]`, in the dtype of `q`: the values.
+        $options
+        $return_lse
+        $backend
 
     Returns:
-        `[batch, time, heads, v_dim]` in the dtype of `q`; with `return_lse`, that and the LSE.
+        `[batch, time, heads, v_dim]` in the dtype of `q`. With `return_lse`, a pair of that and the
+        float32 LSE, `[batch, heads, time]`.
+
+    Example:
+        A query of zeros takes the mean of the values in its window.
+
+        >>> q, v = jnp.zeros((1, 4, 1, 1)), jnp.arange(4.0).reshape(1, 4, 1, 1)
+        >>> rj.attention(q, q, v, window=2).ravel().tolist()
+        [0.0, 0.5, 1.5, 2.5]
+
+    $paper
     """
     shapes = Shapes()
     inputs = _inputs(shapes, "batch time", "batch key_time", q, k, v)
@@ -63,6 +86,7 @@ def attention(
     return (out, lse) if return_lse else out
 
 
+@documented(ATTENTION)
 def packed_attention(
     q: Float[Array, "tokens heads qk_dim"],
     k: Float[Array, "key_tokens kv_heads qk_dim"],
@@ -75,13 +99,27 @@ def packed_attention(
     return_lse: bool = False,
     backend: Backend = "auto",
 ) -> Result:
-    """`attention` within each packed request. The plan's `key_lengths` say whose keys are whose.
+    """Runs grouped-query attention within each packed request. It is differentiable.
 
-    It is differentiable.
+    $formula
+
+    Args:
+        q: `[tokens, heads, qk_dim]`: the queries.
+        k: `[key_tokens, kv_heads, qk_dim]`, in the dtype of `q`: the keys. Head h reads KV head h
+            // (heads / kv_heads).
+        v: `[key_tokens, kv_heads, v_dim]`, in the dtype of `q`: the values.
+        plan: From `plan_batch`. Its `lengths` divide the queries among the requests, and its
+            `key_lengths`, if it has them, the keys. `tokens` and `key_tokens` are those of its
+            capacity, and are equal unless that sets both.
+        $options
+        $return_lse
+        $backend
 
     Returns:
-        `[tokens, heads, v_dim]`, zero for padding rows; with `return_lse`, that and the LSE as
-        `[heads, tokens]`.
+        `[tokens, heads, v_dim]` in the dtype of `q`, and zero for padding rows. With `return_lse`,
+        a pair of that and the float32 LSE, `[heads, tokens]`.
+
+    $paper
     """
     binding = Binding(plan)
     shapes, capacity = binding.shapes, binding.capacity
@@ -93,6 +131,7 @@ def packed_attention(
     return (out, lse) if return_lse else out
 
 
+@documented(ATTENTION)
 def paged_attention(
     q: Float[Array, "tokens heads qk_dim"],
     k_cache: Float[Array, "*layers pages page_size kv_heads qk_dim"],
@@ -108,13 +147,41 @@ def paged_attention(
     layer: Layer = None,
     backend: Backend = "auto",
 ) -> Result:
-    """`packed_attention` over each request's cached keys: prefill, decode and mixed batches.
+    """Runs attention over each request's cached keys, for prefill, decode and mixed batches.
+
+    The caches must already hold the new tokens, so call `write_kv_cache` first. Holes in the page
+    table are not attended. The op has no gradient.
+
+    $formula
 
     Args:
-        k_cache, v_cache: They already hold the new tokens; see `write_kv_cache`. Holes in the page
-            table are not attended.
-        k_scale, v_scale: The scales that `float8_e4m3fn` caches were written with.
-        layer: Which caches to use, if they are stacks.
+        q: `[tokens, heads, qk_dim]`: the queries.
+        k_cache: `[pages, page_size, kv_heads, qk_dim]`, floating or `float8_e4m3fn`: the keys. Head
+            h reads KV head h // (heads / kv_heads).
+        v_cache: `[pages, page_size, kv_heads, v_dim]`, in the dtype of `k_cache`: the values.
+        $pages_plan
+        $options
+        $scales
+        $return_lse
+        $layer
+        $backend
+
+    Returns:
+        `[tokens, heads, v_dim]` in the dtype of `q`: zero for padding rows, and NaN for a request
+        that has overflowed. With `return_lse`, a pair of that and the float32 LSE,
+        `[heads, tokens]`.
+
+    Example:
+        Three tokens go to pages 1 and 0. Queries of zeros take the mean of the values so far.
+
+        >>> capacity = rj.Capacity(tokens=3, requests=1, pages=2, page_size=2, pages_per_request=2)
+        >>> plan = rj.plan_batch([3], page_table=[[1, 0]], capacity=capacity)
+        >>> q, v = jnp.zeros((3, 1, 1)), jnp.array([2.0, 4.0, 6.0]).reshape(3, 1, 1)
+        >>> caches = rj.write_kv_cache(q, v, jnp.zeros((2, 2, 1, 1)), jnp.zeros((2, 2, 1, 1)), plan)
+        >>> rj.paged_attention(q, *caches, plan).round().ravel().tolist()
+        [2.0, 3.0, 4.0]
+
+    $paged_paper
     """
     binding = Binding(plan, layer)
     binding.check_window(window)
@@ -126,6 +193,7 @@ def paged_attention(
     return (out, binding.mark_overflow(lse, axis=1)) if return_lse else out
 
 
+@documented(ATTENTION)
 def relative_attention(
     q: Float[Array, "tokens heads qk_dim"],
     rel: Float[Array, "tokens heads extent"] | RelativeFeatures,
@@ -138,13 +206,32 @@ def relative_attention(
     layer: Layer = None,
     backend: Backend = "auto",
 ) -> Float[Array, "tokens heads v_dim"]:
-    """Inkling's causal `paged_attention`, in which a key at distance d gets the bias rel[…, d].
+    """Runs Inkling's causal attention over cached keys, with a bias for each distance.
 
-    From the extent on, a key has no bias, and is still seen.
+    The score of a key d positions before its query is scale·q·k + rel[token, head, d]. From the
+    extent on, a key has no bias, and is still seen. The caches must already hold the new tokens, so
+    call `qkvr_prep` first. Holes in the page table are not attended. The op has no gradient.
+
+    $dtypes
 
     Args:
-        rel: The logits of each distance, or their factors in the dtype of `q`; from `qkvr_prep`.
-        scale: **1 / qk_dim** by default, not its square root. It does not apply to the bias.
+        q: `[tokens, heads, qk_dim]`: the queries.
+        rel: The logits `[tokens, heads, extent]`, or their `RelativeFeatures` in the dtype of `q`.
+        k_cache: `[pages, page_size, kv_heads, qk_dim]`: the keys. Head h reads KV head h // (heads
+            / kv_heads).
+        v_cache: `[pages, page_size, kv_heads, v_dim]`, in the dtype of `k_cache`: the values.
+        $pages_plan
+        $window
+        scale: A positive number; **1 / qk_dim** by default, not its square root. It does not apply
+            to the bias.
+        $layer
+        $backend
+
+    Returns:
+        `[tokens, heads, v_dim]` in the dtype of `q`: zero for padding rows, and NaN for a request
+        that has overflowed.
+
+    $paged_paper
     """
     binding = Binding(plan, layer)
     binding.check_window(window)
@@ -186,7 +273,7 @@ def _options(
 def _as_packed(
     ragged: Implementation, inputs: Inputs, **options: Any
 ) -> tuple[Array, Array | None]:
-    """A dense call as a batch of equal requests."""
+    """Runs a dense call on a packed backend, as a batch of equal requests."""
     size, time, heads, _ = inputs.q.shape
     out, lse = ragged(*_packed(inputs), **options)
     if lse is not None:
@@ -195,6 +282,8 @@ def _as_packed(
 
 
 def _dense_gradients(arrays: tuple[Inputs], kept: Any, cotangents: Any, **options: Any) -> Any:
+    """Runs a dense call's backward pass on the packed kernels."""
+
     def packed(out: Array, lse: Array | None) -> tuple[Array, Any]:
         return lax.collapse(out, 0, 2), None if lse is None else lax.collapse(lse.swapaxes(0, 1), 1)
 

@@ -1,4 +1,4 @@
-"""The paged KV cache: its checks, and its write."""
+"""Checks and writes the paged KV cache."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -11,15 +11,18 @@ from pallas_kernels import fp8
 from pallas_kernels.batch import COMPUTED, Batch, owners
 from pallas_kernels.cache_write import write_rows
 from pallas_kernels.tiles import iota
+from recurrent_jax.ops.attention.docstrings import ATTENTION
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import FLOATS, as_array, positive
 from recurrent_jax.ops.dispatch import Backend, Op
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import is_traced
 from recurrent_jax.plans.plan import Plan
 
 Scale: TypeAlias = float | Float[Array, ""] | None
 
 
+@documented(ATTENTION)
 def write_kv_cache(
     k: Float[Array, "tokens kv_heads qk_dim"],
     v: Float[Array, "tokens kv_heads v_dim"],
@@ -37,14 +40,21 @@ def write_kv_cache(
 ]:
     """Stores each new token's key and value at its position. Call it before `paged_attention`.
 
+    Padding rows, and tokens whose page is a hole, are not written.
+
     Args:
-        k_cache, v_cache: Donate them to update them in place. Holes are not written.
-        k_scale, v_scale: Positive scalars, for `float8_e4m3fn` caches, which need them. The cache
-            holds x / scale, saturated at ±448.
-        layer: Which caches to use, if they are stacks.
+        k: `[tokens, kv_heads, qk_dim]`, in bfloat16, float16 or float32: the new keys.
+        v: `[tokens, kv_heads, v_dim]`, in any of those dtypes: the new values.
+        k_cache: `[pages, page_size, kv_heads, qk_dim]`, in any of those dtypes or `float8_e4m3fn`.
+            Donate it to update it in place.
+        v_cache: `[pages, page_size, kv_heads, v_dim]`, in the dtype of `k_cache`. Donate it too.
+        $pages_plan
+        $scales
+        $layer
+        $backend
 
     Returns:
-        The two caches.
+        `k_cache` and `v_cache`, with the new tokens rounded to their dtype.
     """
     binding = Binding(plan, layer)
     k = binding.shapes.array("k", k, "tokens kv_heads qk_dim")
@@ -57,14 +67,14 @@ def write_kv_cache(
 def bind_caches(
     binding: Binding, k_cache: Array, v_cache: Array, k_scale: Scale, v_scale: Scale
 ) -> tuple[tuple[Array, Array], tuple[Array | None, Array | None]]:
-    """The caches as rows, and their scales as float32 `[1]`."""
+    """Checks the caches, and returns them as rows, with their scales as float32 `[1]`."""
     k = binding.cache("k_cache", k_cache, "kv_heads qk_dim", (*FLOATS, fp8.E4M3))
     v = binding.cache("v_cache", v_cache, "kv_heads v_dim", [k.dtype])
     return (k, v), (checked_scale("k_scale", k_scale, k), checked_scale("v_scale", v_scale, v))
 
 
 def checked_scale(name: str, value: Any, cache: Array) -> Array | None:
-    """The scale that an fp8 cache needs, as float32 `[1]`."""
+    """Returns an fp8 cache's scale as float32 `[1]`, or None for a cache that takes none."""
     if (value is None) == (cache.dtype == fp8.E4M3):
         need = "is needed for" if value is None else "is only for"
         raise ValueError(f"{name} {need} float8_e4m3fn caches, and this one is {cache.dtype}")
@@ -119,7 +129,10 @@ def _kernel(
 
 
 def write_op(name: str, train: str) -> Op:
-    """Takes the new rows, their caches, the caches' scales, and the batch."""
+    """Makes a cache write, whose backends take the new rows, caches, scales and batch.
+
+    `train` names the call that an attempt to differentiate it is pointed to.
+    """
 
     def limits(_: Sequence[Array], caches: Sequence[Array], *__: Any) -> str | None:
         return fp8.obstacle(*caches)

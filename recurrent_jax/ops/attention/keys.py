@@ -11,7 +11,7 @@ from recurrent_jax.ops.packed import einsum, float32, keep, take
 def gather(
     inputs: Inputs, batch: Batch, request: Array, position: Array, wanted: Array
 ) -> tuple[Array, Array, Array]:
-    """float32 keys and values at the wanted positions, zeros elsewhere, and which ones exist."""
+    """Returns float32 keys and values, zero where unwanted or absent, and a mask of the rest."""
     rows, present = key_rows(batch, request, position)
     if present is not None:
         wanted &= present
@@ -29,7 +29,7 @@ def gather(
 
 
 def bias(inputs: Inputs, rows: Array, valid: Array, distance: Array) -> Array | None:
-    """float32 `[query, head, key]`, from token rows and their distances `[query, key]`."""
+    """Returns the relative bias as float32 `[query, head, key]`, for distances `[query, key]`."""
     if inputs.rel is None:
         return None
     rel, index = take(inputs.rel, rows, valid), jnp.clip(distance, 0, inputs.extent - 1)

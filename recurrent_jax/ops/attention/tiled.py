@@ -31,7 +31,7 @@ _Results: TypeAlias = tuple[Array, Array | None]  # The output, and the LSE as [
 
 
 class _Softmax(NamedTuple):
-    """A running softmax for each `[kv_head, head of its group, query]`."""
+    """The state of an online softmax, for each `[kv_head, head of its group, query]`."""
 
     output: Array
     maximum: Array
@@ -56,7 +56,10 @@ class _Softmax(NamedTuple):
         return _Softmax(output, peak, self.total * shrink + weights.sum(axis=-1))
 
     def result(self, q: Array) -> tuple[Array, Array]:
-        """The output `[query, head, dim]` and LSE `[query, head]`: 0 and −∞ with no visible key."""
+        """Returns the output `[query, head, dim]` and the LSE `[query, head]`.
+
+        They are 0 and −∞ for a query that sees no key.
+        """
         blind = self.total == 0
         total = jnp.where(blind, 1, self.total)
         out = keep(~blind, self.output / total[..., None]).reshape(q.shape[1], len(q), -1)
@@ -67,7 +70,7 @@ class _Softmax(NamedTuple):
 def dense(
     inputs: Inputs, *, mask: Mask, scale: float, with_lse: bool
 ) -> tuple[Array, Array | None]:
-    """Every loop has a static length, which reverse-mode differentiation needs."""
+    """Attends a dense batch. Every loop has a static length, which reverse mode needs."""
     assert inputs.v is not None
     time, keys = inputs.q.shape[1], inputs.k.shape[1]
     size = min(_QUERIES, time)
@@ -96,7 +99,7 @@ def dense(
 def documents(
     inputs: Inputs, batch: Batch, *, mask: Mask, scale: float, with_lse: bool
 ) -> tuple[Array, Array | None]:
-    """`ragged` on packed keys, in a form that reverse mode can differentiate.
+    """Computes `ragged` on packed keys, in a form that reverse mode can differentiate.
 
     Each tile reads as many keys as its window could hold. With none, that is all the rows of `k`.
     """
@@ -122,6 +125,7 @@ def documents(
 def ragged(
     inputs: Inputs, batch: Batch, *, mask: Mask, scale: float, with_lse: bool
 ) -> tuple[Array, Array | None]:
+    """Attends packed or paged keys, in loops whose lengths follow the batch."""
     lse = jnp.full(inputs.q.shape[:2], -jnp.inf, jnp.float32) if with_lse else None
     out, lse = _fill((blank_output(inputs, batch), lse), inputs, batch, mask, scale)
     return out, None if lse is None else lse.T
@@ -137,7 +141,7 @@ def blank_output(inputs: Inputs, batch: Batch) -> Array:
 
 
 def _fill(results: _Results, inputs: Inputs, batch: Batch, mask: Mask, scale: float) -> _Results:
-    """One-query requests run side by side; longer ones run a tile at a time."""
+    """Writes each request's results. Decodes run side by side, and prefills a tile at a time."""
     requests = every_request(batch)
     start, end = batch.rows(requests)
 

@@ -12,13 +12,16 @@ from pallas_kernels.stepwise import window_obstacle
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import Shapes, one_of
 from recurrent_jax.ops.conv import formula
+from recurrent_jax.ops.conv.docstrings import CONV
 from recurrent_jax.ops.dispatch import Backend, Op
 from recurrent_jax.ops.sequence import Axis, AxisName
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.plan import Plan
 
 _ACTIVATIONS: tuple[Literal["silu"] | None, ...] = (None, "silu")
 
 
+@documented(CONV, rows="batch, time")
 def causal_conv(
     x: Float[Array, "batch time channels"],
     weight: Float[Array, "channels taps"],
@@ -29,17 +32,27 @@ def causal_conv(
     sequence_axis: AxisName | None = None,
     backend: Backend = "auto",
 ) -> tuple[Float[Array, "batch time channels"], Float[Array, "batch taps-1 channels"]]:
-    """Causal depthwise convolution: y[t] = φ(bias + Σⱼ weight[:, j]·e[t + j]), e = state ‖ x.
+    """Runs a causal depthwise convolution over a dense batch. It is differentiable.
+
+    $formula
 
     Args:
-        weight: The oldest tap comes first.
-        activation: φ.
-        initial_state: The inputs before `x`, oldest first; zeros by default.
-        sequence_axis: Inside `jax.shard_map`, the mesh axis over which time is cut. The initial
-            and final states are the whole sequence's, the same on every device.
+        $operands
+        $options
+        initial_state: `[batch, taps − 1, channels]`: the inputs before `x`, oldest first. Zeros by
+            default.
+        $sequence_axis
+        $backend
 
     Returns:
-        y, and the last `taps − 1` inputs in the dtype of `initial_state`, or else of `x`.
+        y, with the shape and dtype of `x`; and the final state `[batch, taps − 1, channels]`, in
+        the dtype of `initial_state`, or else of `x`.
+
+    Example:
+        >>> x, weight = jnp.array([[[4.0], [5.0]]]), jnp.array([[1.0, 10.0]])
+        >>> y, state = rj.causal_conv(x, weight)
+        >>> y.ravel().tolist(), state.item()
+        ([40.0, 54.0], 5.0)
     """
     shapes = Shapes()
     inputs = _inputs(shapes, "batch time", x, weight, bias)
@@ -62,6 +75,7 @@ def causal_conv(
     return y, axis.last(state)
 
 
+@documented(CONV, rows="tokens")
 def packed_conv(
     x: Float[Array, "tokens channels"],
     weight: Float[Array, "channels taps"],
@@ -72,15 +86,22 @@ def packed_conv(
     initial_state: Float[Array, "requests taps-1 channels"] | None = None,
     backend: Backend = "auto",
 ) -> tuple[Float[Array, "tokens channels"], Float[Array, "requests taps-1 channels"]]:
-    """`causal_conv` within each packed request, with no pool. It is differentiable.
+    """Runs a causal depthwise convolution within each packed request. It is differentiable.
 
-    Only the plan's lengths are read.
+    $formula
 
     Args:
-        initial_state: One for each request of the capacity; zeros by default.
+        $operands
+        $lengths_plan
+        $options
+        initial_state: `[requests, taps − 1, channels]`: the inputs before each request's, oldest
+            first. Zeros by default.
+        $backend
 
     Returns:
-        y, which is zero for padding rows, and the final states. An empty request keeps its own.
+        y, with the shape and dtype of `x`, and zero for padding rows; and the final states
+        `[requests, taps − 1, channels]`, in the dtype of `initial_state`, or else of `x`. An empty
+        request keeps its initial state.
     """
     binding = Binding(plan)
     inputs = _inputs(binding.shapes, "tokens", x, weight, bias)
@@ -91,6 +112,7 @@ def packed_conv(
     return y, states
 
 
+@documented(CONV, rows="tokens")
 def conv_prefill(
     x: Float[Array, "tokens channels"],
     weight: Float[Array, "channels taps"],
@@ -102,22 +124,29 @@ def conv_prefill(
     layer: Layer = None,
     backend: Backend = "auto",
 ) -> tuple[Float[Array, "tokens channels"], Float[Array, "*layers slots history channels"]]:
-    """`causal_conv` over packed requests of any lengths, with their states in a pool.
+    """Runs a causal depthwise convolution over packed requests whose states are in a pool.
 
-    It also saves the plan's checkpoints.
+    $prefill
+
+    $formula
 
     Args:
-        pool: Raw inputs, oldest first, in the first `taps − 1` rows of each slot; further rows are
-            left alone. `x` and y are rounded to its dtype. Donate it to update it in place.
-        layer: Which pool to use, if `pool` is a stack of them.
+        $operands
+        $pool
+        $slots_plan
+        $options
+        $layer
+        $backend
 
     Returns:
-        y, which is zero for padding rows and null slots, and the pool.
+        y and the pool. y has the shape and dtype of `x`.
+        $served
     """
     y, slots = _serve(_PREFILL, Binding(plan, layer), x, weight, pool, bias, activation, backend)
     return y, slots.reshape(pool.shape)
 
 
+@documented(CONV, rows="tokens")
 def conv_decode(
     x: Float[Array, "tokens channels"],
     weight: Float[Array, "channels taps"],
@@ -129,12 +158,30 @@ def conv_decode(
     layer: Layer = None,
     backend: Backend = "auto",
 ) -> tuple[Float[Array, "tokens channels"], Float[Array, "*layers slots history channels"]]:
-    """`conv_prefill`, faster, for a plan whose capacity has `tokens_per_request=1`."""
+    """Runs a causal depthwise convolution for one new token of each request.
+
+    $decode
+
+    $formula
+
+    Args:
+        $operands
+        $pool
+        $decode_plan
+        $options
+        $layer
+        $backend
+
+    Returns:
+        y and the pool. y has the shape and dtype of `x`.
+        $served
+    """
     binding = Binding(plan, layer, decode=True)
     y, slots = _serve(_DECODE, binding, x, weight, pool, bias, activation, backend)
     return y, slots.reshape(pool.shape)
 
 
+@documented(CONV, rows="tokens")
 def conv_verify(
     x: Float[Array, "tokens channels"],
     weight: Float[Array, "channels taps"],
@@ -146,11 +193,26 @@ def conv_verify(
     layer: Layer = None,
     backend: Backend = "auto",
 ) -> tuple[Float[Array, "tokens channels"], Float[Array, "requests width channels"]]:
-    """`conv_prefill` for the plan's speculative requests, with nothing written.
+    """Runs a causal depthwise convolution over draft tokens, for speculative decoding.
+
+    $verify
+
+    $formula
+
+    Args:
+        $operands
+        pool: `[slots, history, channels]`, which is only read. The first `taps − 1` rows of a slot
+            are its state, oldest first.
+        $verify_plan
+        $options
+        $layer
+        $backend
 
     Returns:
-        y, which is zero for other requests; and the window for `recoverssm_commit`. That holds each
-        request's history and then its inputs, in `taps − 1 + capacity.speculative_tokens` rows.
+        y, and the window for `recoverssm_commit`. y has the shape and dtype of `x`.
+        $verified
+        The window is `[requests, taps − 1 + capacity.speculative_tokens, channels]`, and holds each
+        request's state and then its inputs.
     """
     binding = Binding(plan, layer, speculative=True)
     return _serve(_VERIFY, binding, x, weight, pool, bias, activation, backend)
@@ -177,6 +239,7 @@ def _serve(
     activation: str | None,
     backend: Backend,
 ) -> tuple[Array, Array]:
+    """Checks the arguments of a prefill, decode or verify, and runs `op` on the pool."""
     shapes = binding.shapes
     inputs = _inputs(shapes, "tokens", x, weight, bias)
     slots = binding.pool("pool", pool, "history channels")
@@ -191,6 +254,7 @@ def _serve(
 
 
 def _dense_kernel(inputs: Inputs, state: Array, *, activation: str | None) -> tuple[Array, Array]:
+    """Runs a dense call on the packed kernels, as a batch of equal requests."""
     size, time, channels = inputs.x.shape
     kernel = kernels.decode if time == 1 else kernels.prefill
     rows = inputs._replace(x=inputs.x.reshape(-1, channels))

@@ -46,7 +46,7 @@ def verify(
 def _convolve(
     inputs: Inputs, pool: Array, batch: Batch, activation: str | None
 ) -> tuple[Array, Callable[[Array, Array], Array], Array]:
-    """y; a reader of each request's history ‖ x by packed row; and the pool to write to."""
+    """Returns y, a function that reads a request's history and x by packed row, and the pool."""
     x = without_padding(batch, inputs.x).astype(pool.dtype)
     width = inputs.weight.shape[1] - 1
     slots, start = batch.slots(every_request(batch)), batch.column(START)

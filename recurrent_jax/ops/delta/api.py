@@ -13,14 +13,17 @@ from pallas_kernels.hopper.choices import delta_is_faster, lazily
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import Shapes, flag, number, positive
 from recurrent_jax.ops.delta import formulas
+from recurrent_jax.ops.delta.docstrings import DELTA
 from recurrent_jax.ops.dispatch import Backend, Hopper
 from recurrent_jax.ops.recurrence.commit import Records
 from recurrent_jax.ops.recurrence.family import Family
 from recurrent_jax.ops.sequence import AxisName
 from recurrent_jax.ops.transforms import Backward
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.plan import Plan
 
 
+@documented(DELTA, rows="batch, time")
 def delta_rule(
     q: Float[Array, "batch time key_heads key_dim"],
     k: Float[Array, "batch time key_heads key_dim"],
@@ -42,29 +45,32 @@ def delta_rule(
 ) -> tuple[
     Float[Array, "batch time heads value_dim"], Float[Array, "batch heads value_dim key_dim"]
 ]:
-    """The gated delta rule: KDA with a gate for each key channel, Gated DeltaNet with one a head.
+    """Runs the gated delta rule, KDA or Gated DeltaNet, over a dense batch. It is differentiable.
 
-        S ← S·diag(exp g)
-        S ← S + β·(v − S k̂) k̂ᵀ
-        o = scale·S q̂
-
-    By default the operands are raw, and k̂ = k / √(Σk² + 1e-6), q̂ likewise, β = σ(beta) and
-    g = −exp(A_log)·softplus(gate + dt_bias).
+    $formula
 
     Args:
-        k, v: In the dtype of `q`. Head h uses key head h // (heads / key_heads).
-        A_log, dt_bias: Zeros by default. `dt_bias` has the shape of one token's gate.
-        lower_bound: From −5 up to 0. Selects KDA's bounded gate,
-            g = lower_bound·σ(exp(A_log)·(gate + dt_bias)).
-        scale: Positive; 1 / √key_dim by default.
-        normalize_qk, activate_gate, activate_beta: Off, they take q̂ and k̂, g ≤ 0, or β as given.
-        negative_eigenvalues: Makes β = 2·σ(beta).
-        initial_state: Zeros by default.
-        sequence_axis: Inside `jax.shard_map`, the mesh axis over which time is cut. The initial
-            and final states are the whole sequence's, the same on every device.
+        $operands
+        $options
+        initial_state: `[batch, heads, value_dim, key_dim]`. Zeros by default.
+        $sequence_axis
+        $backend
 
     Returns:
-        o in the dtype of `v`, and the final state in that of `initial_state`, or else float32.
+        o, with the shape and dtype of `v`; and the final state
+        `[batch, heads, value_dim, key_dim]`, in the dtype of `initial_state`, or else float32.
+
+    Example:
+        With β = 1 and no decay, each value replaces the last one that was stored under its key.
+
+        >>> k, v = jnp.ones((1, 2, 1, 1)), jnp.array([5.0, 7.0]).reshape(1, 2, 1, 1)
+        >>> g, beta = jnp.zeros((1, 2, 1)), jnp.ones((1, 2, 1))
+        >>> given = {"normalize_qk": False, "activate_gate": False, "activate_beta": False}
+        >>> o, state = rj.delta_rule(k, k, v, g, beta, **given)
+        >>> o.ravel().tolist(), state.item()
+        ([5.0, 7.0], 7.0)
+
+    $paper
     """
     shapes = Shapes()
     inputs = _checked(shapes, "batch time", Inputs(q, k, v, gate, beta, A_log, dt_bias))
@@ -74,6 +80,7 @@ def delta_rule(
     return _FAMILY.dense(backend, shapes, inputs, initial_state, rule, sequence_axis)
 
 
+@documented(DELTA, rows="tokens")
 def packed_delta_rule(
     q: Float[Array, "tokens key_heads key_dim"],
     k: Float[Array, "tokens key_heads key_dim"],
@@ -95,15 +102,23 @@ def packed_delta_rule(
 ) -> tuple[
     Float[Array, "tokens heads value_dim"], Float[Array, "requests heads value_dim key_dim"]
 ]:
-    """`delta_rule` within each packed request, with no pool. It is differentiable.
+    """Runs the gated delta rule within each packed request, with no pool. It is differentiable.
 
-    Only the plan's lengths are read.
+    $formula
 
     Args:
-        initial_state: One for each request of the capacity; zeros by default.
+        $operands
+        $lengths_plan
+        $options
+        initial_state: `[requests, heads, value_dim, key_dim]`. Zeros by default.
+        $backend
 
     Returns:
-        o, which is zero for padding rows, and the final states. An empty request keeps its own.
+        o, with the shape and dtype of `v`, and zero for padding rows; and the final states
+        `[requests, heads, value_dim, key_dim]`, in the dtype of `initial_state`, or else float32.
+        An empty request keeps its initial state.
+
+    $paper
     """
     binding = Binding(plan)
     inputs = _checked(binding.shapes, "tokens", Inputs(q, k, v, gate, beta, A_log, dt_bias))
@@ -113,6 +128,7 @@ def packed_delta_rule(
     return _FAMILY.packed(backend, binding, inputs, initial_state, rule)
 
 
+@documented(DELTA, rows="tokens")
 def delta_rule_prefill(
     q: Float[Array, "tokens key_heads key_dim"],
     k: Float[Array, "tokens key_heads key_dim"],
@@ -135,16 +151,25 @@ def delta_rule_prefill(
 ) -> tuple[
     Float[Array, "tokens heads value_dim"], Float[Array, "*layers slots heads value_dim key_dim"]
 ]:
-    """`delta_rule` over packed requests of any lengths, with their states in a pool.
+    """Runs the gated delta rule over packed requests whose states are in a pool.
 
-    It also saves the plan's checkpoints.
+    $prefill
+
+    $formula
 
     Args:
-        pool: float32 or 16-bit states. Donate it to update it in place.
-        layer: Which pool to use, if `pool` is a stack of them.
+        $operands
+        $pool
+        $slots_plan
+        $options
+        $layer
+        $backend
 
     Returns:
-        o, which is zero for padding rows and null slots, and the pool.
+        o and the pool. o has the shape and dtype of `v`.
+        $served
+
+    $paper
     """
     binding = Binding(plan, layer)
     inputs = _checked(binding.shapes, "tokens", Inputs(q, k, v, gate, beta, A_log, dt_bias))
@@ -154,6 +179,7 @@ def delta_rule_prefill(
     return _FAMILY.prefill(backend, binding, inputs, pool, rule)
 
 
+@documented(DELTA, rows="tokens")
 def delta_rule_decode(
     q: Float[Array, "tokens key_heads key_dim"],
     k: Float[Array, "tokens key_heads key_dim"],
@@ -176,7 +202,26 @@ def delta_rule_decode(
 ) -> tuple[
     Float[Array, "tokens heads value_dim"], Float[Array, "*layers slots heads value_dim key_dim"]
 ]:
-    """`delta_rule_prefill`, faster, for a plan whose capacity has `tokens_per_request=1`."""
+    """Runs the gated delta rule for one new token of each request.
+
+    $decode
+
+    $formula
+
+    Args:
+        $operands
+        $pool
+        $decode_plan
+        $options
+        $layer
+        $backend
+
+    Returns:
+        o and the pool. o has the shape and dtype of `v`.
+        $served
+
+    $paper
+    """
     binding = Binding(plan, layer, decode=True)
     inputs = _checked(binding.shapes, "tokens", Inputs(q, k, v, gate, beta, A_log, dt_bias))
     rule = _rule(
@@ -185,6 +230,7 @@ def delta_rule_decode(
     return _FAMILY.decode(backend, binding, inputs, pool, rule)
 
 
+@documented(DELTA, rows="tokens")
 def delta_rule_verify(
     q: Float[Array, "tokens key_heads key_dim"],
     k: Float[Array, "tokens key_heads key_dim"],
@@ -205,10 +251,25 @@ def delta_rule_verify(
     layer: Layer = None,
     backend: Backend = "auto",
 ) -> tuple[Float[Array, "tokens heads value_dim"], Records]:
-    """`delta_rule_prefill` for the plan's speculative requests, with nothing written.
+    """Runs the gated delta rule over draft tokens, for speculative decoding.
+
+    $verify
+
+    $formula
+
+    Args:
+        $operands
+        pool: `[slots, heads, value_dim, key_dim]`: the states, which are only read.
+        $verify_plan
+        $options
+        $layer
+        $backend
 
     Returns:
-        o, which is zero for other requests, and the records for `recoverssm_commit`.
+        o, and the `Records` for `recoverssm_commit`. o has the shape and dtype of `v`.
+        $verified
+
+    $paper
     """
     binding = Binding(plan, layer, speculative=True)
     inputs = _checked(binding.shapes, "tokens", Inputs(q, k, v, gate, beta, A_log, dt_bias))
@@ -219,6 +280,7 @@ def delta_rule_verify(
 
 
 def _checked(shapes: Shapes, leading: str, given: Inputs) -> Inputs:
+    """Checks the operands, whose token axes are named by `leading`."""
     q = shapes.array("q", given.q, f"{leading} key_heads key_dim")
     gate_dims = "heads key_dim" if getattr(given.gate, "ndim", 0) >= q.ndim else "heads"
     inputs = Inputs(
@@ -270,6 +332,7 @@ def _rule(
 
 
 def _limits(inputs: Inputs) -> str | None:
+    """Returns the reason why the kernels cannot take these operands, or None."""
     size = inputs.k.shape[-1]
     return f"key_dim is {size}, and the kernel takes {MAX_KEY_DIM}" if size > MAX_KEY_DIM else None
 

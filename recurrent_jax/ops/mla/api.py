@@ -12,6 +12,7 @@ from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import positive
 from recurrent_jax.ops.dispatch import Backend, Op
 from recurrent_jax.ops.mla import forms
+from recurrent_jax.ops.mla.docstrings import MLA
 from recurrent_jax.ops.mla.operands import (
     CACHE_DTYPES,
     HOPPER_ABSORBED,
@@ -23,11 +24,13 @@ from recurrent_jax.ops.mla.operands import (
     obstacle,
     projected_form,
 )
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import window_size
 from recurrent_jax.plans.mla_chunks import MLAChunkPlan, with_lengths
 from recurrent_jax.plans.plan import Plan
 
 
+@documented(MLA)
 def write_latent_cache(
     latent: Float[Array, "tokens rank"],
     rope_key: Float[Array, "tokens rope_dim"] | None,
@@ -39,15 +42,23 @@ def write_latent_cache(
     layer: Layer = None,
     backend: Backend = "auto",
 ) -> Float[Array, "*layers pages page_size row"]:
-    """Stores each new token's `[latent | rope_key]` at its position. Call it before attending.
+    """Stores each new token's latent and rotary key at its position. Call it before attending.
+
+    Padding rows, and tokens whose page is a hole, are not written.
 
     Args:
-        rope_key: In the dtype of `latent`; None for a model without one.
-        cache: Donate it to update it in place. Holes and further columns are not written.
-        cache_scale: A positive scalar, for a `float8_e4m3fn` cache, which needs it. The cache holds
-            x / cache_scale, saturated at ±448.
-        page_stride: The cache's rows for each page, if other data follows a page's tokens.
-        layer: Which cache to use, if it is a stack.
+        latent: `[tokens, rank]`, in bfloat16, float16 or float32.
+        rope_key: `[tokens, rope_dim]`, in the dtype of `latent`; None for a model without one.
+        cache: `[pages, page_size, row]`, in any of those dtypes or `float8_e4m3fn`. Columns past
+            `rank + rope_dim` are left alone. Donate it to update it in place.
+        $pages_plan
+        $cache_scale
+        $page_stride
+        $layer
+        $backend
+
+    Returns:
+        The cache, with the new tokens rounded to its dtype.
     """
     binding = Binding(plan, layer)
     shapes = binding.shapes
@@ -62,6 +73,7 @@ def write_latent_cache(
     return jnp.reshape(written, cache.shape)
 
 
+@documented(MLA)
 def latent_attention(
     q: Float[Array, "tokens heads rank+rope_dim"],
     cache: Float[Array, "*layers pages page_size row"],
@@ -75,13 +87,28 @@ def latent_attention(
     layer: Layer = None,
     backend: Backend = "auto",
 ) -> Float[Array, "tokens heads rank"]:
-    """Causal attention of absorbed queries: a cache row is a key, and its latent is the value.
+    """Runs causal MLA in the latent space: a cache row is a key, and its latent is the value.
+
+    This is the middle step of `mla_decode`, for callers who apply the up-projection themselves.
+
+    $about
 
     Args:
-        cache: It already holds the new tokens. Holes in the page table are not attended.
-        scale: That of the model's heads, such as 1 / √(nope_dim + rope_dim).
-        window: Counts the query's own position. No bound by default.
-        cache_scale, page_stride: Those that the cache was written with.
+        $absorbed
+        $cache
+        $pages_plan
+        $rank
+        $window
+        $cache_scale
+        $page_stride
+        $layer
+        $backend
+
+    Returns:
+        `[tokens, heads, rank]`, in the dtype of `q`.
+        $paged_result
+
+    $paper
     """
     binding = Binding(plan, layer)
     binding.check_window(window)
@@ -91,6 +118,7 @@ def latent_attention(
     return binding.mark_overflow(_LATENT(backend, inputs, binding.batch, **options)[0])
 
 
+@documented(MLA)
 def mla_decode(
     q: Float[Array, "tokens heads nope_dim+rope_dim"],
     up_projection: Float[Array, "rank heads nope_dim+v_dim"],
@@ -105,14 +133,41 @@ def mla_decode(
     layer: Layer = None,
     backend: Backend = "auto",
 ) -> Float[Array, "tokens heads v_dim"]:
-    """MLA in the absorbed form: `latent_attention`, between the two halves of the up-projection.
+    """Runs causal MLA in the absorbed form, the faster one for a few new tokens in each request.
 
-    It takes any lengths, and is the faster form for a few new tokens in each request.
+    It multiplies the queries by the key half of the up-projection, attends the cache's rows as they
+    are, and multiplies the result by the value half. Requests may have any lengths.
+
+    $about
 
     Args:
-        q: In the dtype of `up_projection`, which is the output's, or in `float8_e4m3fn`.
-        up_projection: A head's first columns make its key from a latent, and the rest its value.
-        scale: 1 / √(nope_dim + rope_dim) by default.
+        $projected
+        $cache
+        $pages_plan
+        $rope_dim
+        $window
+        $scale
+        $cache_scale
+        $page_stride
+        $layer
+        $backend
+
+    Returns:
+        $projected_result
+        $paged_result
+
+    Example:
+        Queries of zeros take the mean of the latents so far, which the value column scales by 10.
+
+        >>> capacity = rj.Capacity(tokens=2, requests=1, pages=1, page_size=2, pages_per_request=1)
+        >>> plan = rj.plan_batch([2], page_table=[[0]], capacity=capacity)
+        >>> latent, rope_key = jnp.array([[1.0], [3.0]]), jnp.zeros((2, 1))
+        >>> cache = rj.write_latent_cache(latent, rope_key, jnp.zeros((1, 2, 2)), plan)
+        >>> q, up = jnp.zeros((2, 1, 2)), jnp.array([[[1.0, 10.0]]])
+        >>> rj.mla_decode(q, up, cache, plan, rope_dim=1).ravel().tolist()
+        [10.0, 20.0]
+
+    $paper
     """
     binding, operands, scale = _bind(
         q, up_projection, cache, plan, rope_dim, scale, cache_scale, page_stride, layer
@@ -123,6 +178,7 @@ def mla_decode(
     )
 
 
+@documented(MLA)
 def mla_prefill(
     q: Float[Array, "tokens heads nope_dim+rope_dim"],
     up_projection: Float[Array, "rank heads nope_dim+v_dim"],
@@ -138,14 +194,32 @@ def mla_prefill(
     layer: Layer = None,
     backend: Backend = "auto",
 ) -> Float[Array, "tokens heads v_dim"]:
-    """`mla_decode` for prefills and mixed batches, in any order.
+    """Runs causal MLA in the expanded form, the faster one for prefills and mixed batches.
 
     Chunk by chunk, it projects the cached rows in each prefill's window up into keys and values,
-    and attends those. Decodes take the absorbed form.
+    and attends those. Decodes are absorbed, as in `mla_decode`. Requests may come in any order.
+
+    $about
 
     Args:
-        chunks: From `plan_mla_chunks`, with the plan's capacity and this window. They are refined
-            from the plan. They decide the form and the memory, and never the result.
+        $projected
+        $cache
+        $pages_plan
+        chunks: From `plan_mla_chunks`, with the plan's capacity and this window. They decide each
+            request's form and the memory that is used, and never the result.
+        $rope_dim
+        $window
+        $scale
+        $cache_scale
+        $page_stride
+        $layer
+        $backend
+
+    Returns:
+        $projected_result
+        $paged_result
+
+    $paper
     """
     binding, operands, scale = _bind(
         q, up_projection, cache, plan, rope_dim, scale, cache_scale, page_stride, layer

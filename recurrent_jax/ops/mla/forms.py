@@ -41,17 +41,17 @@ class Operands:
         return self.q.shape[-1] - self.rope_dim
 
     def expanded(self, keys: Any, rope_keys: Any) -> Inputs:
-        """The queries and up-projected rows, `[rows, heads, up_dim]`, as attention's inputs."""
+        """Makes attention's inputs from the queries and projected rows `[rows, heads, up_dim]`."""
         shared = rope_keys if self.rope_dim else None
         return Inputs(self.q, keys, shared_k=shared, values=(self.nope_dim, self.up.shape[-1]))
 
     def latent(self, q: Any) -> Inputs:
-        """Absorbed queries and the cache, as attention's inputs."""
+        """Makes attention's inputs from absorbed queries and the cache."""
         return latent_inputs(q, self.cache, self.cache_scale, len(self.up))
 
 
 class Steps(NamedTuple):
-    """What a backend supplies."""
+    """The functions that one backend supplies for the steps of the two forms."""
 
     absorb: Callable[[Array, Array, int], Array]
     attend: Callable[..., tuple[Array, Any]]
@@ -72,7 +72,7 @@ def absorbed(steps: Steps, operands: Operands, batch: Batch, **options: Any) -> 
 
 
 def exact(operands: Operands, batch: Batch, chunks: Any = None, **options: Any) -> Array:
-    """The `reference` backend: the absorbed form in float32. It ignores the chunks."""
+    """Runs the absorbed form in float32, as the `reference` backend. It ignores the chunks."""
     wide = dataclasses.replace(operands, q=float32(operands.q), up=float32(operands.up))
     steps = _XLA._replace(attend=reference.attention)
     return absorbed(steps, wide, batch, **options).astype(operands.up.dtype)
@@ -133,7 +133,7 @@ def _product(formula: str, a: Array, b: Array) -> Array:
 
 
 def _has_holes(batch: Batch, mask: Mask) -> Array:
-    """Whether any key that a request's queries see lies in a hole, or past the page table."""
+    """Flags each request whose queries see a key in a hole, or past the page table."""
     request = iota(batch.requests)[:, None]
     start, end = batch.rows(request)
     computed = batch.field(COMPUTED, request)
@@ -144,7 +144,7 @@ def _has_holes(batch: Batch, mask: Mask) -> Array:
 
 
 def _gather(operands: Operands, batch: Batch, chunk: MLAChunk) -> list[Array]:
-    """The chunk's latents and rotary keys, with zeros in its surplus rows."""
+    """Gathers the chunk's latents and rotary keys, with zeros in its surplus rows."""
     row, owner, rank = iota(len(chunk.token_to_seq)), chunk.token_to_seq, len(operands.up)
     position = chunk.starts[owner] + row - chunk.cu_k[owner]
     request = jnp.minimum(chunk.requests[0] + owner, batch.requests - 1)
@@ -157,7 +157,7 @@ def _gather(operands: Operands, batch: Batch, chunk: MLAChunk) -> list[Array]:
 
 
 def _chunk_batch(batch: Batch, chunk: MLAChunk, taken: Array) -> Batch:
-    """A chunk as a batch of packed keys, whose queries keep their rows."""
+    """Describes a chunk as a batch of packed keys, whose queries keep their rows."""
     starts = chunk.query_rows[0] + chunk.cu_q
     fields = {
         START: starts,
@@ -170,7 +170,7 @@ def _chunk_batch(batch: Batch, chunk: MLAChunk, taken: Array) -> Batch:
 
 
 def _group_batch(batch: Batch, ends: Array, size: int) -> tuple[Batch, Array, Array]:
-    """`size` of the absorbed tokens as a batch of their own; their rows; and which are real.
+    """Returns `size` of the absorbed tokens as a batch, their packed rows, and which are real.
 
     Args:
         ends: The running count of absorbed tokens, less those of earlier groups.
@@ -215,6 +215,6 @@ HOPPER_MIXED = _PALLAS._replace(
 
 
 def backends(form: Callable[..., Array]) -> dict[str, Callable[..., Array]]:
-    """The implementations of `absorbed` or of `mixed`."""
+    """Returns the implementations of `absorbed` or of `mixed`, by backend."""
     on_steps = {"xla": functools.partial(form, _XLA), "pallas": functools.partial(form, _PALLAS)}
     return {"reference": exact, **on_steps}

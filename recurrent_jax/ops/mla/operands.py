@@ -31,7 +31,7 @@ def check_row(cache: Array, rank: int, rope_dim: int) -> None:
 
 
 def latent_form(shapes: Shapes, q: Any, cache: Array, rank: int, cache_scale: Scale) -> Inputs:
-    """`cache` is already a run of rows."""
+    """Checks absorbed queries against `cache`, which is already flattened to rows."""
     q = shapes.array("q", q, "tokens heads qk_dim")
     rank = integer("rank", rank, 1, shapes["qk_dim"])
     check_row(cache, rank, shapes["qk_dim"] - rank)
@@ -47,7 +47,7 @@ def projected_form(
     scale: float | None,
     cache_scale: Scale,
 ) -> tuple[Operands, float]:
-    """The operands, and the scale of the scores."""
+    """Checks the queries and the up-projection, and returns the operands and the scores' scale."""
     q = shapes.array("q", q, "tokens heads qk_dim", CACHE_DTYPES)
     dtypes = FLOATS if q.dtype == fp8.E4M3 else [q.dtype]
     up = shapes.array("up_projection", up_projection, "rank heads up_dim", dtypes)
@@ -64,7 +64,7 @@ def projected_form(
 
 
 def obstacle(operands: Operands, batch: Batch, chunks: Any = None) -> str | None:
-    """Why the kernels cannot take these operands, if they cannot."""
+    """Returns the reason why the kernels cannot take these operands, or None."""
     reason = flash.obstacle(_absorbed(operands), batch) or fp8.obstacle(operands.q)
     if reason or chunks is None:
         return reason
@@ -72,20 +72,20 @@ def obstacle(operands: Operands, batch: Batch, chunks: Any = None) -> str | None
 
 
 def _hopper_obstacle(operands: Operands, batch: Batch, chunks: Any = None, **_: Any) -> str | None:
-    """Only attention is a Mosaic kernel; the other steps are those of `pallas`."""
+    """Does the same for `mosaic`, where attention is a Mosaic kernel and the rest is `pallas`."""
     if chunks is None:
         return forms.hopper_obstacle(_absorbed(operands)) or obstacle(operands, batch)
     return flash.hopper_obstacle(_expanded(operands)) or obstacle(operands, batch, chunks)
 
 
 def _absorbed(operands: Operands) -> Inputs:
-    """Stand-ins of the shapes and dtypes that the absorbed attention gets."""
+    """Returns placeholders with the shapes and dtypes that the absorbed attention gets."""
     shape = (*operands.q.shape[:2], len(operands.up) + operands.rope_dim)
     return operands.latent(jax.ShapeDtypeStruct(shape, operands.up.dtype))
 
 
 def _expanded(operands: Operands) -> Inputs:
-    """Likewise for the expanded attention."""
+    """Returns placeholders with the head sizes and dtypes that the expanded attention gets."""
     rope_keys = jax.ShapeDtypeStruct((1, 1, operands.rope_dim), operands.up.dtype)
     return operands.expanded(operands.up, rope_keys)
 

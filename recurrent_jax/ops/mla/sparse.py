@@ -17,6 +17,7 @@ from recurrent_jax.ops.binding import Layer, Stacks
 from recurrent_jax.ops.checks import Shapes, check_array, flag, positive
 from recurrent_jax.ops.dispatch import Backend, Op
 from recurrent_jax.ops.mla import forms
+from recurrent_jax.ops.mla.docstrings import MLA
 from recurrent_jax.ops.mla.operands import (
     CACHE_DTYPES,
     HOPPER_ABSORBED,
@@ -27,6 +28,7 @@ from recurrent_jax.ops.mla.operands import (
     projected_form,
 )
 from recurrent_jax.ops.overflow import overflowed_rows, with_nan
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import (
     MAX_POSITION,
     Ints,
@@ -69,6 +71,7 @@ def sparse_mla_rows(
 ) -> tuple[Int[Array, "tokens k"], Int[Array, " tokens"]]: ...
 
 
+@documented(MLA)
 def sparse_mla_rows(
     indices: Table,
     owners: Plan | Ints,
@@ -83,22 +86,38 @@ def sparse_mla_rows(
 
     Call it as `sparse_mla_rows(indices, plan, cache)`. An entry is invalid if it is negative, if it
     lies after the token's own position, or if its page is a hole. So the result of a plain `top_k`
-    will do. The cache, or a stack of caches, is read only for its page stride.
+    will do.
 
-    In place of the plan and the cache it takes vLLM's arrays. They hold no lengths, so any position
-    in the page table is then valid.
+    In place of the plan and the cache it takes vLLM's arrays. They hold no lengths, so every
+    position that has a page is then valid. If they are concrete, an owner past the table is
+    refused, and so is a page that the indices reach at two different columns.
 
     Args:
-        indices: `[tokens, k]`: the positions that each token attends.
-        owners: The plan; or each token's row of `page_table`, negative for padding.
-        page_table: The cache, after a plan; or `[requests, width]`.
-        page_size: For vLLM's arrays, the tokens in a page.
-        page_stride: For vLLM's arrays, the rows from one page to the next, if more than that.
-        compact: Whether the valid entries move to the front, in order.
+        indices: Integers `[tokens, k]`: the positions that each token attends.
+        owners: The plan, with a `page_table`. Or vLLM's integers `[tokens]`: each token's row of
+            `page_table`, negative for padding.
+        page_table: After a plan, the cache `[pages, page_stride, row]` or a stack of those, of
+            which only the shape is read. Or vLLM's integers `[requests, width]`: each request's
+            pages.
+        page_size: The tokens in a page, which vLLM's arrays need. None by default, for a plan.
+        page_stride: For vLLM's arrays, the cache's rows from one page to the next; `page_size` by
+            default.
+        compact: Whether the valid entries move to the front, in order. True by default.
+        $backend
 
     Returns:
-        The rows, with −1 for invalid entries; and how many of each token's to read: the valid ones
-        if `compact`, and otherwise k. The count is −1 if the token's request has overflowed.
+        The rows as int32 `[tokens, k]`, with −1 for invalid entries; and as int32 `[tokens]`, how
+        many of each token's to read: the valid ones if `compact`, and otherwise k. The count is −1
+        if the token's request has overflowed.
+
+    Example:
+        A request's two tokens are on page 1. The first cannot see position 1.
+
+        >>> capacity = rj.Capacity(tokens=2, requests=1, pages=2, page_size=4, pages_per_request=1)
+        >>> plan = rj.plan_batch([2], page_table=[[1]], capacity=capacity)
+        >>> rows, counts = rj.sparse_mla_rows([[1, 0], [1, 0]], plan, jnp.zeros((2, 4, 8)))
+        >>> rows.tolist(), counts.tolist()
+        ([[4, -1], [5, 4]], [1, 2])
     """
     positions, compact = device_table("indices", indices), flag("compact", compact)
     if isinstance(owners, Plan):
@@ -151,6 +170,7 @@ def _check_vllm_arrays(
 def _planned_rows(
     indices: Array, plan: Plan, cache: Any, compact: bool, backend: Backend
 ) -> tuple[Array, Array]:
+    """Converts the indices by a plan, after dropping those past each token's own position."""
     capacity, table = plan.capacity, plan.page_table
     assert capacity.pages
     assert capacity.page_size
@@ -177,6 +197,7 @@ def _planned_rows(
     return rows, counts if stopped is None else jnp.where(stopped, -1, counts)
 
 
+@documented(MLA)
 def sparse_latent_attention(
     q: Float[Array, "tokens heads rank+rope_dim"],
     cache: Float[Array, "..."],
@@ -189,15 +210,25 @@ def sparse_latent_attention(
     layer: Layer = None,
     backend: Backend = "auto",
 ) -> Float[Array, "tokens heads rank"]:
-    """`latent_attention` of each token over its own rows, for prefill and decode alike.
+    """Runs MLA in the latent space, with each token attending its own choice of cache rows.
 
-    It has no mask of its own. A row counts as often as it is listed, and a token with none gives 0.
+    This is the middle step of `sparse_mla`, for callers who apply the up-projection themselves. A
+    cache row is a key, and its latent is the value. There is no mask beyond the choice.
+
+    $about
 
     Args:
-        cache: `[pages, page_stride, row]`, or with `layer` a stack of those; or `[rows, row]`.
-        rows: `[tokens, k]`, from `sparse_mla_rows`. Negative entries are skipped.
-        counts: How many of each token's first entries to read; all by default. A negative count,
-            as of a request that has overflowed, gives NaN.
+        $absorbed
+        $selection
+        $rank
+        $cache_scale
+        $layer
+        $backend
+
+    Returns:
+        `[tokens, heads, rank]`, in the dtype of `q`. It is zero for a token with no rows.
+
+    $sparse_paper
     """
     shapes = Shapes()
     flat, stacks = _cache_rows(shapes, cache, layer)
@@ -207,6 +238,7 @@ def sparse_latent_attention(
     return _mark_overflow(_LATENT(backend, inputs, batch, **options)[0], batch)
 
 
+@documented(MLA)
 def sparse_mla(
     q: Float[Array, "tokens heads nope_dim+rope_dim"],
     up_projection: Float[Array, "rank heads nope_dim+v_dim"],
@@ -220,7 +252,27 @@ def sparse_mla(
     layer: Layer = None,
     backend: Backend = "auto",
 ) -> Float[Array, "tokens heads v_dim"]:
-    """`sparse_latent_attention`, between the two halves of the up-projection as in `mla_decode`."""
+    """Runs MLA with each token attending its own choice of cache rows, in prefill or decode.
+
+    It takes the absorbed form, and has no mask beyond the choice.
+
+    $about
+
+    Args:
+        $projected
+        $selection
+        $rope_dim
+        $scale
+        $cache_scale
+        $layer
+        $backend
+
+    Returns:
+        $projected_result
+        It is zero for a token with no rows.
+
+    $sparse_paper
+    """
     shapes = Shapes()
     flat, stacks = _cache_rows(shapes, cache, layer)
     operands, scale = projected_form(shapes, q, up_projection, flat, rope_dim, scale, cache_scale)
@@ -244,6 +296,7 @@ def _cache_rows(shapes: Shapes, cache: Any, layer: Layer) -> tuple[Array, Stacks
 def _selection(
     shapes: Shapes, stacks: Stacks, cache: Array, rows: Table, counts: Ints | None
 ) -> Selection:
+    """Checks `rows` and `counts`, and wraps them as the batch that attention's backends read."""
     table, tokens = device_table("rows", rows), shapes["tokens"]
     if len(table) != tokens:
         raise ValueError(f"rows must have shape [tokens={tokens}, k], as q does; got {table.shape}")

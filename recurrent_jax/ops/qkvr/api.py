@@ -13,14 +13,17 @@ from recurrent_jax.ops.attention.api import RelativeFeatures
 from recurrent_jax.ops.binding import Layer, Stacks
 from recurrent_jax.ops.checks import INTEGERS, Shapes, as_array, flag, number, one_of, positive
 from recurrent_jax.ops.dispatch import BACKENDS, Backend, Op
+from recurrent_jax.ops.docstrings import COMMON
 from recurrent_jax.ops.overflow import with_nan
 from recurrent_jax.ops.qkvr import formula
 from recurrent_jax.ops.qkvr.token_checks import refuse_faults, stop_faults
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import device_table, device_vector, integer, is_traced
 from recurrent_jax.plans.plan import Plan, tokens_of
 from recurrent_jax.plans.tokens import TokenMetadata
 
 
+@documented(COMMON)
 def qkvr_prep(
     qkvr: Float[Array, "tokens width"],
     k_weight: Float[Array, "channels taps"],
@@ -44,24 +47,56 @@ def qkvr_prep(
 ) -> tuple[Array, Array | RelativeFeatures, Array, Array, Array]:
     """Turns Inkling's fused projection into the operands of `relative_attention`.
 
-    With norm an RMSNorm over each head, conv a causal convolution, and τ the log scaling:
-    q = τ·norm(Q), rel = τ·R·rel_proj, k = norm(conv(K) + K) and v = conv(V) + V. The raw K and V
-    go to the conv cache, and k and v to theirs. Padding rows write nothing, but get a q and a rel.
+    With norm an RMSNorm over each head, conv a causal convolution, and τ the log scaling::
+
+        q = τ·norm(Q)            k = norm(conv(K) + K)
+        rel = τ·R·rel_proj       v = conv(V) + V
+
+    The raw K and V go to the conv cache, for later steps to convolve, and k and v go to theirs.
+    Padding rows write nothing, but get a q and a rel. The op has no gradient.
+
+    $dtypes
 
     Args:
-        qkvr: The column groups Q, K, V and R, each by heads: `heads` × dim, twice kv_heads × dim,
-            and `heads` × features.
-        k_weight, v_weight: channels is kv_heads × dim. The last tap is the current token's.
-        rel_proj: In the dtype of `qkvr`.
-        conv_cache, k_cache, v_cache: Donate them to update them in place.
-        plan: One with a `conv_table`, or vLLM's arrays.
-        logits: If False, `rel` is the `RelativeFeatures` τ·R and `rel_proj`, never multiplied out.
-        log_scaling: τ, from `log_scaling_factors`; 1 by default.
+        qkvr: `[tokens, width]`: the column groups Q, K, V and R, each by heads. They take `heads` ×
+            dim columns, twice kv_heads × dim, and `heads` × features.
+        k_weight, v_weight: `[kv_heads × dim, taps]`: the filters. The last tap is the current
+            token's.
+        q_norm, k_norm: `[dim]`: the gains of the norms.
+        rel_proj: `[features, extent]`, in the dtype of `qkvr`. It maps a head's relative features
+            to a logit for each distance.
+        conv_cache: `[conv_pages, kv_heads, conv_page_size, row]`. K and V take `dim` columns each,
+            and the others are left alone. Donate it to update it in place.
+        k_cache, v_cache: `[pages, page_size, kv_heads, dim]`. Donate them too.
+        plan: From `plan_batch`, with a `page_table` and a `conv_table`; `tokens` and the page sizes
+            are those of its capacity. Or vLLM's arrays, as a `TokenMetadata`.
+        heads: The number of query heads.
+        logits: True by default. If False, rel is the `RelativeFeatures` τ·R and `rel_proj`, never
+            multiplied out, which makes a layer's prefill faster.
+        log_scaling: `[tokens]`: τ, from `log_scaling_factors`. Ones by default.
+        eps: The positive epsilon of the norms; 1e-6 by default.
         k_offset, v_offset: The first columns of K and V in the conv cache; 0 and dim by default.
-        layer: Which caches to use, if they are stacks.
+        $layer
+        $backend
 
     Returns:
-        q `[tokens, heads, dim]`; rel `[tokens, heads, extent]`; and the three caches.
+        q `[tokens, heads, dim]` and rel `[tokens, heads, extent]`, in the dtype of `qkvr`; and then
+        `conv_cache`, `k_cache` and `v_cache`.
+
+    Example:
+        One token has Q = K = 1, V = 3 and R = 5. Its filter's last tap is 1, so v = 3 + 3.
+
+        >>> paging = {"pages": 1, "page_size": 2, "pages_per_request": 1}
+        >>> paging |= {f"conv_{name}": size for name, size in paging.items()}
+        >>> capacity = rj.Capacity(tokens=1, requests=1, conv_width=2, **paging)
+        >>> tables = {"page_table": [[0]], "conv_table": [[0]]}
+        >>> plan = rj.plan_batch([1], computed=[0], **tables, capacity=capacity)
+        >>> qkvr, taps, gain = jnp.array([[1.0, 1, 3, 5]]), jnp.ones((1, 2)), jnp.ones(1)
+        >>> weights = taps, taps, gain, gain, jnp.array([[1.0, 2.0]])
+        >>> caches = jnp.zeros((1, 1, 2, 2)), jnp.zeros((1, 2, 1, 1)), jnp.zeros((1, 2, 1, 1))
+        >>> q, rel, *caches = rj.qkvr_prep(qkvr, *weights, *caches, plan, heads=1)
+        >>> rel.tolist(), rj.relative_attention(q, rel, *caches[1:], plan).item()
+        ([[[5.0, 10.0]]], 6.0)
     """
     shapes = Shapes()
     tokens = _tokens(shapes, plan)
@@ -118,7 +153,18 @@ def qkvr_prep(
 def log_scaling_factors(
     positions: Int[Array, "*shape"], *, alpha: float, floor: float
 ) -> Float[Array, "*shape"]:
-    """τ = 1 + alpha·ln(max(1, (position + 1) / floor)), in float32."""
+    """Computes τ = 1 + alpha·ln(max(1, (position + 1) / floor)), for `qkvr_prep`.
+
+    Inkling multiplies its queries and relative logits by τ, to sharpen attention in long contexts.
+
+    Args:
+        positions: Integers of any shape, such as `plan.positions`, which is `[tokens]`.
+        alpha: A finite number: how fast τ grows.
+        floor: A positive number: the length up to which τ is 1.
+
+    Returns:
+        τ in float32, with the shape of `positions`.
+    """
     if not math.isfinite(alpha := number("alpha", alpha)):
         raise ValueError(f"alpha must be finite, got {alpha}")
     length = as_array("positions", positions, INTEGERS).astype(jnp.float32) + 1
@@ -126,6 +172,7 @@ def log_scaling_factors(
 
 
 def _tokens(shapes: Shapes, plan: Any) -> Tokens:
+    """Returns the per-token metadata as backends read it, and records its sizes in `shapes`."""
     if isinstance(plan, Plan):
         for dim in ("tokens", "page_size", "conv_page_size"):
             shapes.fix(dim, getattr(plan.capacity, dim), f"plan.capacity.{dim}")

@@ -1,4 +1,4 @@
-"""A recurrence's dense op on its packed kernels, as a batch of equal requests."""
+"""Runs a recurrence's dense op on its packed kernels, as a batch of equal requests."""
 
 import functools
 from collections.abc import Callable
@@ -22,15 +22,15 @@ def run(
 
 def hopper(packed: Hopper) -> Hopper:
     limits, is_faster = (_on_shapes(test) for test in (packed.limits, packed.is_faster))
-    pull = packed.backward and functools.partial(_pull, packed.backward)
-    return Hopper(functools.partial(run, packed.run), limits, is_faster, pull)
+    vjp = packed.backward and functools.partial(_vjp, packed.backward)
+    return Hopper(functools.partial(run, packed.run), limits, is_faster, vjp)
 
 
 def backward(packed: Backward) -> Backward:
-    return Backward(functools.partial(_pull, packed.run), _on_shapes(packed.limits))
+    return Backward(functools.partial(_vjp, packed.run), _on_shapes(packed.limits))
 
 
-def _pull(
+def _vjp(
     kernels: Implementation, arrays: Any, kept: Any, cotangents: Any, *, rule: Any
 ) -> tuple[Any, Array]:
     of_results = _rows(cotangents[0]), cotangents[1]

@@ -53,14 +53,14 @@ def dense(
 def documents(
     formula: ChunkFormula, inputs: Operands, states: Array, batch: Batch, *, rule: Any
 ) -> tuple[Array, Array]:
-    """`prefill` with a state for each request, in a form that reverse mode can differentiate.
+    """Computes `prefill` with a state for each request, in a form that reverse mode can take.
 
     The states are gathered and picked outside the loop. Inside it, the derivative of each look-up
     would cost as much as all the states.
     """
     tiling = Tiling.of(batch, len(inputs.values), min(_chunk_size(inputs), batch.longest))
     starts = tiling.valid[:, 0] & (tiling.rows[:, 0] == batch.rows(tiling.request)[0])
-    pick = jax.checkpoint(take)  # Or its mask is kept, as large as the states.
+    pick = jax.checkpoint(take)  # Otherwise its mask, as large as the states, is saved.
     initial = float32(pick(states, tiling.request, starts))
 
     def advance(state: Array, chunk: Operands, more: tuple[Array, ...]) -> tuple[Array, Any]:
@@ -115,10 +115,10 @@ def _scan(advance: Callable[..., Any], state: Array, chunks: Any, more: Any) -> 
 
 
 def _has_tokens(inputs: Operands) -> Any:
-    """True for the operands that have token axes, and False for the parameters."""
+    """Flags the operands that have token axes, as opposed to the parameters."""
     return jax.tree.map(lambda _: False, inputs).map_tokens(lambda _: True)
 
 
 def _chunk_size(inputs: Operands) -> int:
-    """A decay for each channel makes a chunk's work cubic, not square."""
+    """Takes shorter chunks with a decay for each channel, whose work is cubic and not square."""
     return 64 if inputs.step_sizes[1] == 1 else 16

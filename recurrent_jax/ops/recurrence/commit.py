@@ -15,8 +15,10 @@ from pallas_kernels.stepwise import Step, window_obstacle
 from pallas_kernels.tiles import iota
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.dispatch import Backend, Op
+from recurrent_jax.ops.docstrings import COMMON
 from recurrent_jax.ops.packed import float32, over_requests, put, put_histories, read_states, repeat
 from recurrent_jax.ops.recurrence.tokenwise import repeat_heads
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import Ints
 from recurrent_jax.plans.plan import Plan, accepted_counts
 
@@ -35,6 +37,7 @@ class Records:
     _steps: Step
 
 
+@documented(COMMON)
 def recoverssm_commit(
     records: Records | None,
     conv_window: Float[Array, "*layers requests width channels"] | None,
@@ -48,19 +51,46 @@ def recoverssm_commit(
 ) -> tuple[Any, Any]:
     """Moves each speculative request's states past its accepted tokens, for all layers at once.
 
-    The state goes to the request's slot. In align mode it goes to the block of the last accepted
-    token; and if that completes or leaves a block, the block's slot gets the state at its end.
+    It replays the records of a verify op from the state that the pool still holds, so no state is
+    stored for each draft. This is vLLM's RecoverSSM.
+
+    The new state goes to the request's slot. With a slot table (vLLM's align mode) it goes to the
+    slot of the block that holds the last accepted token; and if that completes or leaves a block,
+    that block's slot gets the state at its end.
 
     Args:
-        records, conv_window: From the verify ops, with the same plan and pools. They are stacked
-            over layers if the pools are stacks, unless `layer` is given.
-        pool, conv_pool: Donate them to update them in place. Either may be None, with its input.
-        accepted: Each request's accepted drafts + 1, with `capacity.requests` entries. They are
-            clamped to 0 … the request's length, and 0 changes nothing.
-        layer: Commits that one layer of the stacks.
+        records: From `ssd_verify` or `delta_rule_verify`, with the same plan and pool; None if
+            `pool` is. For a stack of pools they are stacked over layers, as `lax.scan` returns
+            them, unless `layer` is given.
+        conv_window: `[requests, width, channels]`, from `conv_verify`, and stacked likewise; None
+            if `conv_pool` is.
+        pool: The recurrence's states `[slots, heads, rows, columns]`, a stack of them, or None.
+            Donate it to update it in place.
+        conv_pool: The convolution's states `[slots, history, channels]`, a stack of them, or None.
+            Donate it too.
+        plan: The plan that the verify ops took.
+        $accepted
+        layer: An integer, which may be traced: the one layer of the stacks to commit. By default
+            every layer is committed.
+        $backend
 
     Returns:
-        `pool` and `conv_pool`.
+        `pool` and `conv_pool`, in their own dtypes: bfloat16, float16 or float32.
+
+    Example:
+        The state counts the tokens. Three are verified after ten, and two of them are accepted.
+
+        >>> capacity = rj.Capacity(tokens=3, requests=1, slots=1, speculative_tokens=3)
+        >>> plan = rj.plan_batch([3], computed=[10], slots=[0], speculative=True, capacity=capacity)
+        >>> x, pool = jnp.ones((3, 1, 1)), jnp.full((1, 1, 1, 1), 10.0)
+        >>> y, records = rj.ssd_verify(x, x[..., 0], jnp.zeros(1), x, x, pool, plan)
+        >>> pool, _ = rj.recoverssm_commit(records, None, pool, None, plan, [2])
+        >>> y.ravel().tolist(), pool.item()
+        ([11.0, 12.0, 13.0], 12.0)
+
+    References:
+        Leviathan, Kalman and Matias, "Fast Inference from Transformers via Speculative Decoding",
+        2022, for drafts and their acceptance. https://arxiv.org/abs/2211.17192
     """
     stacked = layer is None and (
         getattr(conv_pool, "ndim", 0) == 4 if pool is None else getattr(pool, "ndim", 0) == 5
@@ -97,7 +127,7 @@ def recoverssm_commit(
 
 
 def _steps(binding: Binding, records: Any, leading: str) -> Step:
-    """The records, with a leading axis of layers."""
+    """Checks the records, and returns their arrays with a leading axis of layers."""
     if not isinstance(records, Records):
         raise TypeError(f"records must be Records from a verify op, got {type(records).__name__}")
     shapes, given = binding.shapes, records._steps
@@ -115,6 +145,7 @@ def _steps(binding: Binding, records: Any, leading: str) -> Step:
 
 
 def _each_layer(body: Any, target: _Target | None, batch: Batch, accepted: Array) -> Array | None:
+    """Applies `body` to a pool for each layer in turn, a few requests at a time."""
     if target is None:
         return None
     pool, stack = target
@@ -134,8 +165,10 @@ def _each_layer(body: Any, target: _Target | None, batch: Batch, accepted: Array
 
 
 def _replay(pool: Array, records: Step, batch: Batch, requests: Array, places: _Places) -> Array:
+    """Rebuilds the accepted states from the records, and writes each to its slot."""
     source = float32(read_states(pool, batch.slots(requests)))
-    source, pool = lax.optimization_barrier((source, pool))  # Or XLA may copy the pool.
+    # The barrier ends the read before any write. Without it XLA may copy the pool.
+    source, pool = lax.optimization_barrier((source, pool))
     records = records._replace(key=repeat_heads(records.key, pool.shape[1]))
     for slot, count, wanted in places:
 
@@ -148,6 +181,7 @@ def _replay(pool: Array, records: Step, batch: Batch, requests: Array, places: _
 
 
 def _compact(pool: Array, windows: Array, batch: Batch, requests: Array, places: _Places) -> Array:
+    """Writes the conv history that ends at the last accepted token to each slot."""
     history = iota(windows.shape[1] - batch.speculative_tokens)
     for slot, count, wanted in places:
         kept = windows[iota(len(requests))[:, None], count[:, None] + history]

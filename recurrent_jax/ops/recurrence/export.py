@@ -13,7 +13,9 @@ from pallas_kernels.tiles import iota
 from recurrent_jax.ops.binding import Layer, Stacks
 from recurrent_jax.ops.checks import Shapes
 from recurrent_jax.ops.dispatch import Backend, Op
+from recurrent_jax.ops.docstrings import COMMON
 from recurrent_jax.ops.packed import put, put_histories
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import (
     Ints,
     counts,
@@ -27,6 +29,7 @@ from recurrent_jax.plans.metadata import (
 from recurrent_jax.plans.slots import Numbering
 
 
+@documented(COMMON)
 def export_checkpoints(
     checkpoint: Float[Array, "requests heads rows columns"],
     raw_qkv: Float[Array, "tokens channels"],
@@ -45,20 +48,28 @@ def export_checkpoints(
 ]:
     """Copies each request's saved state, and the conv inputs before it, into its checkpoint slot.
 
-    This is vLLM's exporter, for other kernels; our prefill ops save checkpoints themselves. A null
-    slot or an offset of 0 or less copies nothing. Other offsets are from `state_len` to the
-    request's length, and the rest are refused. Traced ones cannot be: one past its request copies
-    nothing, and one below `state_len` copies the state alone, as in vLLM.
+    This is vLLM's exporter, for states that another kernel saved; the prefill ops of this library
+    save checkpoints themselves. Floating arrays are bfloat16, float16 or float32, and are rounded
+    to the pools' dtypes. The integers may be traced.
 
     Args:
-        checkpoint: Each request's state after `checkpoint_offsets` of its tokens.
-        raw_qkv: The convolution's packed inputs.
-        pool, conv_pool: Donate them to update them in place.
-        cu_seqlens: Request i's tokens start at entry i.
-        checkpoint_slots: Distinct slots; a negative one, or a traced one out of range, is null.
+        checkpoint: `[requests, heads, rows, columns]`: each request's state after
+            `checkpoint_offsets` of its tokens.
+        raw_qkv: `[tokens, channels]`: the convolution's packed inputs.
+        pool: `[slots, heads, rows, columns]`: the recurrence's states. Donate it to update it in
+            place.
+        conv_pool: `[slots, history, channels]`: the convolution's states. Donate it too.
+        cu_seqlens: Integers `[requests + 1]`. Request i owns the rows from entry i up to entry i +
+            1.
+        checkpoint_offsets: Integers `[requests]`, from `state_len` to the request's length; 0 or
+            less copies nothing. Others are refused. If they are traced, one past its request copies
+            nothing, and one below `state_len` copies the state alone, as in vLLM.
+        checkpoint_slots: Distinct integers `[requests]`. A negative one, or a traced one past the
+            pool, is null and copies nothing.
         state_len: The rows of a conv slot to write: all by default, `taps − 1` for a wider pool.
-        null_slot: One more slot number that means null; vLLM's is 0.
-        layer: Which pools to use, if they are stacks.
+        null_slot: One more slot number that means null; vLLM's is 0. None by default.
+        $layer
+        $backend
 
     Returns:
         `pool` and `conv_pool`.
@@ -93,7 +104,7 @@ def export_checkpoints(
 def _check_values(
     cu_seqlens: Ints, offsets: Ints, slots: Ints, tokens: int, layout: Layout
 ) -> None:
-    """Checks as much as is not traced."""
+    """Refuses the faults that show in those of the integers that are not traced."""
     lengths = None
     if not is_traced(cu_seqlens):
         starts = counts("cu_seqlens", cu_seqlens)

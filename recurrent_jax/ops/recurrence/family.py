@@ -1,4 +1,4 @@
-"""The ops of a recurrence, on every backend, from its formulas and its kernels."""
+"""Builds the five ops of a recurrence, on every backend, from its formulas and its kernels."""
 
 from collections.abc import Callable
 from functools import partial
@@ -26,7 +26,9 @@ Across: TypeAlias = Callable[[Implementation, Any, Array, Any, Axis], tuple[Arra
 
 
 class Family:
-    """Each op takes checked operands, and checks the state or pool against them.
+    """The dense, packed, prefill, decode and verify ops of one recurrence.
+
+    Each method takes checked operands, and checks the state or pool against them.
 
     Args:
         state_dims: The names, in `Shapes`, of a state's three dimensions.

@@ -9,9 +9,9 @@ from pallas_kernels.tiles import iota
 
 @jax.custom_jvp
 def segment_sums(terms: Array) -> Array:
-    """From `[heads, size, channels]`, gives `[heads, t, s, channels]`: Σ terms[r] over s < r ≤ t.
+    """Sums `terms[r]` over s < r ≤ t, from `[heads, size, channels]` to `[heads, t, s, channels]`.
 
-    It is −∞ where s > t, so that its exponential is causal.
+    The result is −∞ where s > t, so that its exponential is causal.
     """
     sums, causal = jnp.cumsum(terms, axis=1), jnp.tri(terms.shape[1], dtype=jnp.bool_)
     return jnp.where(causal[None, :, :, None], sums[:, :, None] - sums[:, None], -jnp.inf)
@@ -19,7 +19,7 @@ def segment_sums(terms: Array) -> Array:
 
 @segment_sums.defjvp
 def _by_terms(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """Each term gets the gradient of just the segments that hold it.
+    """Gives each term the gradient of just the segments that hold it.
 
     Differentiating the difference would add every later segment's gradient and subtract it again.
     Under a strong decay, the rounding left by that is larger than the term's own gradient.

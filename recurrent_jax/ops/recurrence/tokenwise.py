@@ -108,7 +108,7 @@ def _side_by_side(
 
 
 def repeat_heads(x: Array, heads: int) -> Array:
-    """`[..., groups, size]` as `[..., heads, size]`."""
+    """Repeats each group of `[..., groups, size]` for its heads, to give `[..., heads, size]`."""
     members = heads // x.shape[-2]
     if members.bit_count() == 1 or x.shape[-2] == 1:
         return jnp.repeat(x, members, axis=-2)

@@ -17,12 +17,15 @@ from recurrent_jax.ops.recurrence.commit import Records
 from recurrent_jax.ops.recurrence.family import Family
 from recurrent_jax.ops.sequence import AxisName
 from recurrent_jax.ops.ssd import formulas
+from recurrent_jax.ops.ssd.docstrings import SSD
 from recurrent_jax.ops.transforms import Backward
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.plan import Plan
 
 _NO_LIMIT = (0.0, math.inf)
 
 
+@documented(SSD, rows="batch, time")
 def ssd(
     x: Float[Array, "batch time heads dim"],
     dt: Float[Array, "batch time heads"],
@@ -39,22 +42,30 @@ def ssd(
     sequence_axis: AxisName | None = None,
     backend: Backend = "auto",
 ) -> tuple[Float[Array, "batch time heads dim"], Float[Array, "batch heads dim state"]]:
-    """The Mamba-2 recurrence. For each token and head::
+    """Runs the Mamba-2 recurrence over a dense batch. It is differentiable.
 
-        Δ = clamp(softplus(dt + dt_bias), *dt_limit)
-        S ← exp(A·Δ)·S + Δ·x Bᵀ
-        y = (S C + D ⊙ x) ⊙ silu(z)
+    $formula
 
     Args:
-        A: The decay rate, which is negative: −exp(A_log).
-        B, C: In the dtype of `x`. Head h uses group h // (heads / groups).
-        dt_softplus: Whether to apply the softplus. Models do.
-        initial_state: Zeros by default.
-        sequence_axis: Inside `jax.shard_map`, the mesh axis over which time is cut. The initial
-            and final states are the whole sequence's, the same on every device.
+        $operands
+        $options
+        initial_state: `[batch, heads, dim, state]`. Zeros by default.
+        $sequence_axis
+        $backend
 
     Returns:
-        y in the dtype of `x`, and the final state in that of `initial_state`, or else float32.
+        y, with the shape and dtype of `x`; and the final state `[batch, heads, dim, state]`, in the
+        dtype of `initial_state`, or else float32.
+
+    Example:
+        With no decay, and ones for the rest, the state counts the tokens.
+
+        >>> ones = jnp.ones((1, 3, 1, 1))
+        >>> y, state = rj.ssd(ones, ones[..., 0], jnp.zeros(1), ones, ones)
+        >>> y.ravel().tolist(), state.item()
+        ([1.0, 2.0, 3.0], 3.0)
+
+    $paper
     """
     shapes = Shapes()
     inputs = _checked(shapes, "batch time", Inputs(x, dt, A, B, C, D, z, dt_bias))
@@ -62,6 +73,7 @@ def ssd(
     return _FAMILY.dense(backend, shapes, inputs, initial_state, rule, sequence_axis)
 
 
+@documented(SSD, rows="tokens")
 def packed_ssd(
     x: Float[Array, "tokens heads dim"],
     dt: Float[Array, "tokens heads"],
@@ -78,15 +90,23 @@ def packed_ssd(
     initial_state: Float[Array, "requests heads dim state"] | None = None,
     backend: Backend = "auto",
 ) -> tuple[Float[Array, "tokens heads dim"], Float[Array, "requests heads dim state"]]:
-    """`ssd` within each packed request, with no pool. It is differentiable.
+    """Runs the Mamba-2 recurrence within each packed request, with no pool. It is differentiable.
 
-    Only the plan's lengths are read.
+    $formula
 
     Args:
-        initial_state: One for each request of the capacity; zeros by default.
+        $operands
+        $lengths_plan
+        $options
+        initial_state: `[requests, heads, dim, state]`. Zeros by default.
+        $backend
 
     Returns:
-        y, which is zero for padding rows, and the final states. An empty request keeps its own.
+        y, with the shape and dtype of `x`, and zero for padding rows; and the final states
+        `[requests, heads, dim, state]`, in the dtype of `initial_state`, or else float32. An empty
+        request keeps its initial state.
+
+    $paper
     """
     binding = Binding(plan)
     inputs = _checked(binding.shapes, "tokens", Inputs(x, dt, A, B, C, D, z, dt_bias))
@@ -95,6 +115,7 @@ def packed_ssd(
     )
 
 
+@documented(SSD, rows="tokens")
 def ssd_prefill(
     x: Float[Array, "tokens heads dim"],
     dt: Float[Array, "tokens heads"],
@@ -112,22 +133,42 @@ def ssd_prefill(
     layer: Layer = None,
     backend: Backend = "auto",
 ) -> tuple[Float[Array, "tokens heads dim"], Float[Array, "*layers slots heads dim state"]]:
-    """`ssd` over packed requests of any lengths, with their states in a pool.
+    """Runs the Mamba-2 recurrence over packed requests whose states are in a pool.
 
-    It also saves the plan's checkpoints.
+    $prefill
+
+    $formula
 
     Args:
-        pool: float32 or 16-bit states. Donate it to update it in place.
-        layer: Which pool to use, if `pool` is a stack of them.
+        $operands
+        $pool
+        $slots_plan
+        $options
+        $layer
+        $backend
 
     Returns:
-        y, which is zero for padding rows and null slots, and the pool.
+        y and the pool. y has the shape and dtype of `x`.
+        $served
+
+    Example:
+        The state counts the tokens. One request resumes from slot 1, and one starts in slot 0.
+
+        >>> capacity = rj.Capacity(tokens=4, requests=2, slots=2)
+        >>> plan = rj.plan_batch([1, 2], computed=[10, 0], slots=[1, 0], capacity=capacity)
+        >>> ones, pool = jnp.ones((4, 1, 1)), jnp.full((2, 1, 1, 1), 10.0)
+        >>> y, pool = rj.ssd_prefill(ones, ones[..., 0], jnp.zeros(1), ones, ones, pool, plan)
+        >>> y.ravel().tolist(), pool.ravel().tolist()
+        ([11.0, 1.0, 2.0, 0.0], [2.0, 11.0])
+
+    $paper
     """
     binding = Binding(plan, layer)
     inputs = _checked(binding.shapes, "tokens", Inputs(x, dt, A, B, C, D, z, dt_bias))
     return _FAMILY.prefill(backend, binding, inputs, pool, _step_size(dt_softplus, dt_limit))
 
 
+@documented(SSD, rows="tokens")
 def ssd_decode(
     x: Float[Array, "tokens heads dim"],
     dt: Float[Array, "tokens heads"],
@@ -145,12 +186,32 @@ def ssd_decode(
     layer: Layer = None,
     backend: Backend = "auto",
 ) -> tuple[Float[Array, "tokens heads dim"], Float[Array, "*layers slots heads dim state"]]:
-    """`ssd_prefill`, faster, for a plan whose capacity has `tokens_per_request=1`."""
+    """Runs the Mamba-2 recurrence for one new token of each request.
+
+    $decode
+
+    $formula
+
+    Args:
+        $operands
+        $pool
+        $decode_plan
+        $options
+        $layer
+        $backend
+
+    Returns:
+        y and the pool. y has the shape and dtype of `x`.
+        $served
+
+    $paper
+    """
     binding = Binding(plan, layer, decode=True)
     inputs = _checked(binding.shapes, "tokens", Inputs(x, dt, A, B, C, D, z, dt_bias))
     return _FAMILY.decode(backend, binding, inputs, pool, _step_size(dt_softplus, dt_limit))
 
 
+@documented(SSD, rows="tokens")
 def ssd_verify(
     x: Float[Array, "tokens heads dim"],
     dt: Float[Array, "tokens heads"],
@@ -168,10 +229,25 @@ def ssd_verify(
     layer: Layer = None,
     backend: Backend = "auto",
 ) -> tuple[Float[Array, "tokens heads dim"], Records]:
-    """`ssd_prefill` for the plan's speculative requests, with nothing written.
+    """Runs the Mamba-2 recurrence over draft tokens, for speculative decoding.
+
+    $verify
+
+    $formula
+
+    Args:
+        $operands
+        pool: `[slots, heads, dim, state]`: the states, which are only read.
+        $verify_plan
+        $options
+        $layer
+        $backend
 
     Returns:
-        y, which is zero for other requests, and the records for `recoverssm_commit`.
+        y, and the `Records` for `recoverssm_commit`. y has the shape and dtype of `x`.
+        $verified
+
+    $paper
     """
     binding = Binding(plan, layer, speculative=True)
     inputs = _checked(binding.shapes, "tokens", Inputs(x, dt, A, B, C, D, z, dt_bias))
@@ -179,6 +255,7 @@ def ssd_verify(
 
 
 def _checked(shapes: Shapes, leading: str, given: Inputs) -> Inputs:
+    """Checks the operands, whose token axes are named by `leading`."""
     x = shapes.array("x", given.x, f"{leading} heads dim")
     inputs = Inputs(
         x=x,
@@ -206,6 +283,7 @@ def _step_size(softplus: bool, limit: tuple[float, float]) -> StepSize:
 
 
 def _limits(inputs: Inputs) -> str | None:
+    """Returns the reason why the kernels cannot take these operands, or None."""
     size = inputs.B.shape[-1]
     return (
         f"the state size is {size}, and the kernel takes {MAX_STATE}" if size > MAX_STATE else None

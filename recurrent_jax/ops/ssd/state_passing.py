@@ -11,10 +11,13 @@ from pallas_kernels.ssd.state_passing import state_passing
 from recurrent_jax.ops.checks import Shapes, float_dtype
 from recurrent_jax.ops.dispatch import Backend, Op
 from recurrent_jax.ops.packed import float32, keep, take
+from recurrent_jax.ops.ssd.docstrings import SSD
 from recurrent_jax.ops.varying import vary
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import Ints, device_vector, first_where, integer_array, is_traced
 
 
+@documented(SSD)
 def ssd_state_passing(
     states: Float[Array, "chunks heads size"],
     dA_cumsum: Float[Array, "heads chunks chunk_size"],
@@ -24,18 +27,30 @@ def ssd_state_passing(
     out_dtype: DTypeLike | None = None,
     backend: Backend = "auto",
 ) -> Float[Array, "chunks heads size"]:
-    """Carries a float32 state over chunks: s ← exp(dA_cumsum[h, c, −1])·s + states[c].
+    """Carries a state from chunk to chunk: s ← exp(dA_cumsum[h, c, −1])·s + states[c].
+
+    This is the sequential stage of vLLM's staged Mamba-2, for callers who build the other stages
+    themselves; `ssd_prefill` does not need it. It is differentiable.
+
+    $dtypes
 
     Args:
-        states: Each chunk's own contribution, with a head's dim and state flattened into `size`.
-        dA_cumsum: Running sums of A·Δ in each chunk. A short chunk repeats its last sum.
-        seq_idx: Each chunk's sequence, as in `plan_chunks`. Wherever it changes, s restarts from
-            that sequence's initial state. A negative entry is padding, and gives zeros.
-        initial_state: Zeros by default, and for a traced `seq_idx` past their end.
-        out_dtype: That of `states` by default.
+        states: `[chunks, heads, size]`: each chunk's own contribution, with a head's dim and state
+            flattened into `size`.
+        dA_cumsum: `[heads, chunks, chunk_size]`: the running sums of A·Δ in each chunk. Only the
+            last column is read, so a short chunk repeats its last sum.
+        seq_idx: Integers `[chunks]`: each chunk's sequence, as `plan_chunks` gives it. Wherever it
+            changes, s restarts from that sequence's initial state. A negative entry is padding, and
+            gives zeros.
+        initial_state: `[sequences, heads, size]`. Zeros by default. A `seq_idx` past its end is
+            refused, or starts from zeros if it is traced.
+        out_dtype: The result's dtype; that of `states` by default. s itself is carried in float32.
+        $backend
 
     Returns:
-        The state after each chunk.
+        `[chunks, heads, size]`: the state after each chunk.
+
+    $paper
     """
     shapes = Shapes()
     states = shapes.array("states", states, "chunks heads size")
