@@ -10,4 +10,7 @@ nb_execution_mode = "off"
 default_role = "code"
 autodoc_member_order = "bysource"
 autodoc_typehints = "description"
+autodoc_typehints_description_target = "documented"
 napoleon_use_ivar = True
+autodoc_default_options = {"members": True}
+napoleon_custom_sections = [("Weights", "params_style"), ("Cache", "params_style")]

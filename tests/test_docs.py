@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import recurrent_jax as rj
 from benchmarks import report
 
 ROOT = Path(__file__).parents[1]
@@ -26,6 +27,12 @@ def test_examples_run(page):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https:)([^)#]+)", TEXT[page])
     assert [link for link in links if not (PAGES[page].parent / link).exists()] == []
+
+
+def test_the_api_reference_lists_every_public_name_once():
+    listed = re.findall(r"^\.\. auto\w+:: recurrent_jax\.(\S+)", TEXT["api.md"], re.MULTILINE)
+    names = {*rj.__all__, *(f"layers.{name}" for name in rj.layers.__all__)}
+    assert sorted(listed) == sorted(names - {"layers", "Backend", "CHECKPOINT_ALIGNMENT"})
 
 
 def test_the_performance_page_shows_the_recorded_results():
