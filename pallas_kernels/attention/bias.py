@@ -35,11 +35,14 @@ def feature_width(call: Attention, rows: int, longest: int) -> int:
 def relative_bias(call: Attention, inputs: Inputs, queries: Queries, longest: int) -> Bias:
     rows = queries.rows(call)
     if not call.features:
+        row = jnp.where(
+            queries.valid, rows.index, 0
+        )  # Any row will do for a result that is dropped.
 
         def stored(position: Array) -> Array:
             distance = queries.position[:, None] - position[None, :]
-            near = (distance >= 0) & (distance < call.extent) & queries.valid[:, None]
-            return load_each(inputs.rel, rows.index[:, None], distance, where=near)
+            near = (distance >= 0) & (distance < call.extent)
+            return load_each(inputs.rel, row[:, None], distance, where=near)
 
         return stored
 

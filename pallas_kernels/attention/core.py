@@ -9,11 +9,10 @@ from jax import Array, lax
 
 from pallas_kernels.attention.bias import Bias, relative_bias
 from pallas_kernels.attention.call import Attention, Keys, Outputs, Part, Queries, Tiling
-from pallas_kernels.attention.exponent import Scale
 from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs, overflowed
 from pallas_kernels.batch import Batch, nan_if
 from pallas_kernels.fp8 import widen
-from pallas_kernels.maths import LOG2_E, dot, exp2, fma
+from pallas_kernels.maths import LOG2_E, dot, exp2
 from pallas_kernels.schedule import fill_rows, for_each, sum_over
 from pallas_kernels.tiles import Axis, Index, block, cdiv, div, load, span, store
 
@@ -38,7 +37,7 @@ def attend(
     parts = [part for part in call.qk_parts if not tiling.depth or part.first >= call.own_dim]
     q = [widen(load(inputs.q, rows, span(*part)), dtype) for part in parts]
     gain = call.scale * (1.0 if inputs.k_scale is None else inputs.k_scale[0])
-    scale = Scale.of(gain * LOG2_E)
+    scale = gain * LOG2_E
     inner_low, inner_high = call.mask.reach(queries.newest, queries.oldest, queries.keys)
     inner_low, inner_high = jnp.maximum(inner_low, low), jnp.minimum(inner_high, high)
 
@@ -75,9 +74,9 @@ def attend(
             scores = jnp.where(present[None, :], scores, -jnp.inf)
         scores = lax.cond(is_edge, hide, lambda scores: scores, scores)
 
-        peak = jnp.maximum(maximum, scale.peak(jnp.max(scores, axis=1)))
-        weights = exp2(fma(scores, scale.at(peak)[:, None], -peak[:, None]))
-        shrink = exp2(maximum - peak)
+        # The maximum stays unscaled, so that it cancels exactly, however large it is.
+        peak = jnp.maximum(maximum, jnp.max(scores, axis=1))
+        weights, shrink = exp2((scores - peak[:, None]) * scale), exp2((maximum - peak) * scale)
         values = k[0] if call.latent and not tiling.depth else value_tile(keys)
         output = output * shrink[:, None] + dot(weights.astype(dtype), values)
         return output, peak, total * shrink + jnp.sum(weights, axis=1)
@@ -104,7 +103,7 @@ def attend(
         carry = lax.fori_loop(plain, blocks, functools.partial(fold, bias=bias), carry)
     output, maximum, total = carry
     gain = 1.0 if inputs.v_scale is None else inputs.v_scale[0]
-    return normalise((output, scale.restored(maximum), total), gain)
+    return normalise((output, maximum * scale, total), gain)
 
 
 def empty_softmax(rows: int, width: int) -> Softmax:

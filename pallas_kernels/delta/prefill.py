@@ -39,8 +39,11 @@ def choose_config(inputs: Inputs, batch: Batch, rule: Rule) -> Config:
     # With few requests, time goes by the number of steps, so chunks are long and slices thin.
     rows_per_core = batch.requests * heads * value_dim / device.cores
     if rule.wide:
+        stages = 2 if inputs.v.dtype == jnp.float32 else 3
         is_thin = rows_per_core < 48 or width > 128
-        return Config(chunk=16, rows=16 if is_thin else 64, warps=1 if is_thin else 4, stages=2)
+        return Config(
+            chunk=16, rows=16 if is_thin else 64, warps=1 if is_thin else 4, stages=stages
+        )
     if inputs.per_channel and not rule.bounds_decay:  # It is slow to prepare in longer chunks.
         best = Config(chunk=16, rows=128, warps=4, stages=3)
         if rows_per_core < 160 or width > 128:

@@ -1,4 +1,4 @@
-"""What the recurrent layers share: project, convolve, recur, gate, and project again."""
+"""The steps that recurrent layers share: project, convolve, recur, gate, and project again."""
 
 import abc
 import dataclasses
@@ -14,9 +14,10 @@ from recurrent_jax.layers.weights import Arrays, Parameter, Parameters, linear, 
 from recurrent_jax.ops.checks import flag
 from recurrent_jax.ops.conv.api import causal_conv, conv_decode, conv_prefill, conv_verify
 from recurrent_jax.ops.dispatch import Backend
+from recurrent_jax.ops.packed import with_nan
 from recurrent_jax.ops.recurrence.commit import recoverssm_commit
 from recurrent_jax.plans.metadata import Ints, integer
-from recurrent_jax.plans.plan import Plan, batch_of
+from recurrent_jax.plans.plan import Plan, batch_of, speculative_flags
 
 
 class Forms(NamedTuple):
@@ -35,9 +36,10 @@ _CONV = Forms(causal_conv, conv_prefill, conv_decode, conv_verify)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recurrent(Layer):
-    """Each convolved stream has its own projection, filter and pool.
+    """The base of the recurrent layers. A stream is an operand that is convolved, such as q or B.
 
-    Kernels read whole arrays, so the parts of one fused stream would have to be copied out.
+    Each stream has its own projection, filter and pool. Kernels read whole arrays, so the parts of
+    one fused stream would have to be copied out.
     """
 
     taps: int = 4
@@ -50,7 +52,7 @@ class Recurrent(Layer):
 
     @abc.abstractmethod
     def _streams(self) -> dict[str, int]:
-        """The channels of each convolved stream."""
+        """Returns the number of channels of each convolved stream."""
 
     @abc.abstractmethod
     def _state_shape(self) -> tuple[int, int, int]: ...
@@ -60,7 +62,7 @@ class Recurrent(Layer):
 
     @abc.abstractmethod
     def _gate(self, weights: Arrays, x: Array, y: Array, backend: Backend) -> Array:
-        """The output projection's input, from the recurrence's output `y`."""
+        """Computes the output projection's input from the recurrence's output, `y`."""
 
     def verify(
         self,
@@ -82,7 +84,8 @@ class Recurrent(Layer):
             y, records[name] = pools.call(forms.verify, name, operands)
             return y + others
 
-        return self._mix(weights, x, run, backend), pools.cache, records
+        y = self._mix(weights, x, run, backend)
+        return with_nan(y, None if mixed else _ordinary_rows(plan)), pools.cache, records
 
     def commit(
         self,
@@ -153,6 +156,12 @@ class Recurrent(Layer):
 
         y = run(self._FORMS, "state", self._operands(weights, x, *map(stream, self._streams())))
         return self._project_out(weights, self._gate(weights, x, y, backend))
+
+
+def _ordinary_rows(plan: Plan) -> Array:
+    """Flags the packed rows of the requests that are not speculative."""
+    owners = plan.owners
+    return (owners >= 0) & ~speculative_flags(plan)[owners]
 
 
 class _Pools(NamedTuple):

@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 import recurrent_jax as rj
-from tests.support import BF16, F32, FP8, distance, normal, page_table, same_bits
+from recurrent_jax.demo.run import distance
+from tests.support import BF16, F32, FP8, normal, page_table
 
 pytestmark = [pytest.mark.gpu, pytest.mark.mosaic]
 
@@ -141,6 +142,18 @@ CASES = {
 }
 
 
+@jax.jit
+def error(got, again, expected):
+    """The worst row's error. It is infinite if the two runs differ in any bit.
+
+    Untouched slots hold NaN and padding's LSE is −∞, so such entries must stand in the same places.
+    """
+    bits = [x.view(f"uint{8 * x.itemsize}") for x in (got, again)]
+    finite = jnp.isfinite(expected)
+    sound = jnp.array_equal(*bits) & jnp.array_equal(jnp.isfinite(got), finite)
+    return jnp.where(sound, distance(*(jnp.where(finite, x, 0) for x in (got, expected))), jnp.inf)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_random_batches(name):
     op, draw_batch, shapes, options = CASES[name]
@@ -162,12 +175,11 @@ def test_random_batches(name):
         arrays = jax.tree.map(poisoned, values)
         return jax.tree.leaves(op(**arrays, plan=plan, **options, backend=backend))
 
-    for number in range(BATCHES):
-        batch = draw_batch(rng)
-        runs = (run(backend, values, *batch) for backend in ("mosaic", "mosaic", "xla"))
-        for got, again, expected in zip(*jax.device_get(list(runs)), strict=True):
-            assert same_bits(got, again), number
-            finite = np.isfinite(expected)  # Untouched slots hold NaN, and padding's LSE is −∞.
-            assert (np.isfinite(got) == finite).all(), number
-            got, expected = (np.where(finite, x.astype(F32), 0) for x in (got, expected))
-            assert distance(got, expected) <= (5e-2 if "gradients" in name else 1.5e-2), number
+    errors = []
+    for _ in range(BATCHES):
+        batch = jax.device_put(draw_batch(rng))
+        runs = [run(backend, values, *batch) for backend in ("mosaic", "mosaic", "xla")]
+        errors.append(jax.tree.map(error, *runs))
+    errors = np.array(jax.device_get(errors))
+    worst = f"each result's worst error is {errors.max(axis=0)}, in batch {errors.argmax(axis=0)}"
+    assert errors.max() <= (5e-2 if "gradients" in name else 1.5e-2), worst

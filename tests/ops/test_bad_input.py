@@ -115,6 +115,14 @@ BAD_VALUES = [
     (rj.mla_prefill, {"plan": QKVR["plan"]}, "chunks were planned for capacity"),
     (rj.sparse_mla_rows, {"owners": [0, 0]}, r"owners must have shape \(1,\)"),
     (rj.sparse_mla_rows, {"page_stride": 3}, "page_stride must be at least 4"),
+    (rj.sparse_mla_rows, {"owners": [1]}, r"owners\[0\] is 1, but page_table has 1 rows"),
+    (rj.sparse_mla_rows, {"page_table": [[2**29]]}, "whose rows do not fit in int32"),
+    (
+        rj.sparse_mla_rows,
+        {"indices": [[1], [5]], "owners": [0, 1], "page_table": [[0, 0], [2, 0]]},
+        r"reach page 0 as page_table\[0\]\[0\] and as page_table\[1\]\[1\]",
+    ),
+    (rj.sparse_mla, {"rows": [[0, 12]] * 6}, r"rows\[0\]\[1\] is 12, past the 12 rows of cache"),
     (rj.sparse_mla, {"rows": [[0]] * 5}, r"rows must have shape \[tokens=6, k\]"),
     (rj.sparse_mla, {"layer": 0}, r"cache must have shape \[layers, pages"),
     (rj.sparse_latent_attention, {"counts": [1]}, r"counts must have shape \(6,\)"),
@@ -249,6 +257,18 @@ def test_strict_promotion_rules_are_no_obstacle(op, backend):
     arguments = {n: x.astype(BF16) if hasattr(x, "dtype") else x for n, x in VALID[op].items()}
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         assert rj.backends_of(op, **arguments, backend=backend) == [(op.__name__, backend)]
+
+
+def test_verify_gives_nan_to_a_request_that_mixed_false_rules_out():
+    layer = rj.layers.Mamba2(hidden=4, heads=1, dim=2, state=2)
+    capacity = rj.Capacity(tokens=5, requests=2, slots=2, speculative_tokens=2)
+    batch = {"computed": [0, 0], "slots": [0, 1], "speculative": [False, True]}
+    plan = rj.plan_batch([2, 2], **batch, capacity=capacity)
+    shapes = jax.eval_shape(layer.init_weights, jax.random.key(0)), layer.init_cache(capacity)
+    weights, cache = jax.tree.map(lambda x: ones(*x.shape), shapes)
+    verify = jax.jit(functools.partial(layer.verify, mixed=False, backend="xla"))
+    y, _, _ = verify(weights, ones(5, 4), cache, plan)
+    assert np.isnan(y[:, 0]).tolist() == [True, True, False, False, False]
 
 
 def test_decode_ops_refuse_a_plan_that_allows_prefills():

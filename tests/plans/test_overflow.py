@@ -77,14 +77,14 @@ def test_a_loop_stops_at_the_tables_padding(backend, table, first):
     assert plan.computed.tolist() == [first + 3, 4]
 
 
-@pytest.mark.parametrize(("lookahead", "last"), [(6, [2, 2.5, 3]), (0, [NAN] * 3)])
+@pytest.mark.parametrize(("lookahead", "last"), [(None, [2, 2.5, 3]), (0, [NAN] * 3)])
 def test_a_loop_uses_only_the_pages_that_vllm_has_allocated(backend, lookahead, last):
     table = [[2, 3, 4]]
     plan = rj.plan_from_vllm([0, 1], [1], block_table=table, lookahead=lookahead, capacity=PAGED)
     out, flags, cache, _ = loop(mean_step, history(table, [0]), plan, 7, backend=backend)
     np.testing.assert_allclose(out, [[0, 0.5, 1, 1.5, *last], [0] * 7], 1e-6)
-    assert flags[0] == [False] * 4 + [not lookahead] * 3
-    assert same_bits(cache, history(table, [7 if lookahead else 4]))
+    assert flags[0] == [False] * 4 + [lookahead == 0] * 3
+    assert same_bits(cache, history(table, [4 if lookahead == 0 else 7]))
 
 
 @pytest.mark.parametrize(

@@ -14,12 +14,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.call import Outputs
-from pallas_kernels.attention.exponent import Scale
 from pallas_kernels.attention.problem import NO_MAXIMUM
 from pallas_kernels.batch import Batch, nan_if
 from pallas_kernels.hopper import instructions as tc
 from pallas_kernels.hopper.attention import bias
 from pallas_kernels.hopper.attention.layout import KeyNotes, Layout, Shared, Tile, ValueNotes
+from pallas_kernels.hopper.exponent import Scale
 from pallas_kernels.hopper.instructions import ROWS, across
 from pallas_kernels.maths import LOG2_E
 from pallas_kernels.schedule import for_each
@@ -93,8 +93,8 @@ def consume(layout: Layout, shared: Shared, outputs: Outputs, consumer: Array) -
             hide = functools.partial(_hide_holes, layout, notes.holes)
             scores = lax.cond(notes.holes != 0, hide, lambda x: x, scores)
         maximum = tc.filled(NO_MAXIMUM) if ended else state.maximum
-        peak = jnp.maximum(maximum, scale.peak(jnp.max(scores, axis=1)))
-        weights = jnp.exp2(scores * across(scale.at(peak), size) - across(peak, size))
+        peak, factor = scale.raised(maximum, jnp.max(scores, axis=1))
+        weights = jnp.exp2(scores * across(factor, size) - across(peak, size))
         weights, total = lax.optimization_barrier((weights, jnp.sum(weights, axis=1)))
 
         # This wait is a loop, which also keeps ptxas from moving the next one above the softmax.

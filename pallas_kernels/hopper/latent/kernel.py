@@ -16,7 +16,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.call import Attention
-from pallas_kernels.attention.exponent import Scale
 from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs, Mask, key_count
 from pallas_kernels.batch import Batch, nan_if
 from pallas_kernels.device import current_device
@@ -25,6 +24,7 @@ from pallas_kernels.hopper import blocks, lanes
 from pallas_kernels.hopper import instructions as tc
 from pallas_kernels.hopper.blocks import Place
 from pallas_kernels.hopper.choices import PROGRAM_RANK
+from pallas_kernels.hopper.exponent import Scale
 from pallas_kernels.hopper.instructions import ROWS, Columns, across
 from pallas_kernels.hopper.latent.exchange import Exchange
 from pallas_kernels.hopper.latent.gather import KEYS, Gather
@@ -55,13 +55,16 @@ class _Shared(NamedTuple):
 class _Sums(NamedTuple):
     output: Array
     peak: Array
+    factor: Array  # On the scores; see `Scale`.
     total: Array  # A tile, whose columns are yet to be summed.
 
-    def raised(self, peak: Array) -> "_Sums":
-        peak = jnp.maximum(peak, self.peak)
+    def exponents(self, scores: Array) -> Array:
+        return scores * across(self.factor, scores.shape[1]) - across(self.peak, scores.shape[1])
+
+    def raised(self, peak: Array, factor: Array) -> "_Sums":
         shrink = jnp.exp2(self.peak - peak)
         output, total = (x * across(shrink, x.shape[1]) for x in (self.output, self.total))
-        return _Sums(output, peak, total)
+        return _Sums(output, peak, factor, total)
 
 
 def obstacle(inputs: Inputs, *_: Any, **__: Any) -> str | None:
@@ -233,25 +236,22 @@ class _Kernel:
             tc.pass_turn(consumer)
             return scores
 
-        def exponents(scores: Array, peak: Array) -> Array:
-            return scores * across(scale.at(peak), scores.shape[1]) - across(peak, scores.shape[1])
-
         def mix(number: Array, part: Array, sums: _Sums) -> _Sums:
             """Starts to add a block's values."""
             seen = shared.notes[ring.slot(number), _SEEN]
             scores = shared.exchange.receive(number, consumer, part)
             scores = lax.cond(seen == -1, lambda x: x, lambda x: _hide(seen, x), scores)
-            excess = exponents(_fold(jnp.maximum, scores), sums.peak)
+            excess = sums.exponents(_fold(jnp.maximum, scores))
             sums = lax.cond(
                 tc.any_in_warp(excess > _HEADROOM),
-                lambda sums: sums.raised(scale.peak(jnp.max(scores, axis=1))),
+                lambda sums: sums.raised(*scale.raised(sums.peak, jnp.max(scores, axis=1))),
                 lambda sums: sums,
                 sums,
             )
-            weights = jnp.exp2(exponents(scores, sums.peak))
+            weights = jnp.exp2(sums.exponents(scores))
             total = sums.total + _fold(jnp.add, weights)
             weights, output = tc.settle(weights.astype(call.dtype), sums.output)
-            return _Sums(tc.multiply(output, [(weights, keys(number))]), sums.peak, total)
+            return sums._replace(output=tc.multiply(output, [(weights, keys(number))]), total=total)
 
         def attend(tile: Array, number: Array) -> Array:
             q = load_queries(tile)
@@ -272,10 +272,13 @@ class _Kernel:
 
             first = offer(number, *tc.finish(0, score(number, q)))
             sums = _Sums(
-                tc.settle(tc.filled(0, width))[0], tc.filled(NO_MAXIMUM), tc.filled(0, _OWN)
+                tc.settle(tc.filled(0, width))[0],
+                tc.filled(NO_MAXIMUM),
+                tc.filled(1),
+                tc.filled(0, _OWN),
             )
             number, end, part, sums = lax.while_loop(lambda c: c[1] == _MORE, fold, (*first, sums))
-            output, _, total = mix(number, part, sums)
+            output, *_, total = mix(number, part, sums)
             (output,) = tc.finish(0, output)
             ring.release(ring.slot(number))
             total = jnp.sum(total, axis=1) + nan_if(end == _OVERFLOWED)

@@ -3,6 +3,7 @@
 from typing import Any, overload
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
@@ -16,6 +17,7 @@ from recurrent_jax.ops.binding import Layer, Stacks
 from recurrent_jax.ops.checks import Shapes, check_array, flag, positive
 from recurrent_jax.ops.dispatch import Backend, Op
 from recurrent_jax.ops.mla import forms
+from recurrent_jax.ops.mla.docstrings import MLA
 from recurrent_jax.ops.mla.operands import (
     CACHE_DTYPES,
     HOPPER_ABSORBED,
@@ -25,13 +27,18 @@ from recurrent_jax.ops.mla.operands import (
     obstacle,
     projected_form,
 )
+from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import (
     MAX_POSITION,
     Ints,
     Table,
     device_table,
     device_vector,
+    first_where,
     integer,
+    integer_array,
+    is_traced,
+    vector,
 )
 from recurrent_jax.plans.plan import Plan
 
@@ -63,6 +70,7 @@ def sparse_mla_rows(
 ) -> tuple[Int[Array, "tokens k"], Int[Array, " tokens"]]: ...
 
 
+@documented(MLA)
 def sparse_mla_rows(
     indices: Table,
     owners: Plan | Ints,
@@ -77,22 +85,38 @@ def sparse_mla_rows(
 
     Call it as `sparse_mla_rows(indices, plan, cache)`. An entry is invalid if it is negative, if it
     lies after the token's own position, or if its page is a hole. So the result of a plain `top_k`
-    will do. The cache, or a stack of caches, is read only for its page stride.
+    will do.
 
-    In place of the plan and the cache it takes vLLM's arrays. They hold no lengths, so any position
-    in the page table is then valid.
+    In place of the plan and the cache it takes vLLM's arrays. They hold no lengths, so every
+    position that has a page is then valid. If they are concrete, an owner past the table is
+    refused, and so is a page that the indices reach at two different columns.
 
     Args:
-        indices: `[tokens, k]`: the positions that each token attends.
-        owners: The plan; or each token's row of `page_table`, negative for padding.
-        page_table: The cache, after a plan; or `[requests, width]`.
-        page_size: For vLLM's arrays, the tokens in a page.
-        page_stride: For vLLM's arrays, the rows from one page to the next, if more than that.
-        compact: Whether the valid entries move to the front, in order.
+        indices: Integers `[tokens, k]`: the positions that each token attends.
+        owners: The plan, with a `page_table`. Or vLLM's integers `[tokens]`: each token's row of
+            `page_table`, negative for padding.
+        page_table: After a plan, the cache `[pages, page_stride, row]` or a stack of those, of
+            which only the shape is read. Or vLLM's integers `[requests, width]`: each request's
+            pages.
+        page_size: The tokens in a page, which vLLM's arrays need. None by default, for a plan.
+        page_stride: For vLLM's arrays, the cache's rows from one page to the next; `page_size` by
+            default.
+        compact: Whether the valid entries move to the front, in order. True by default.
+        $backend
 
     Returns:
-        The rows, with −1 for invalid entries; and how many of each token's to read: the valid ones
-        if `compact`, and otherwise k. The count is −1 if the token's request has overflowed.
+        The rows as int32 `[tokens, k]`, with −1 for invalid entries; and as int32 `[tokens]`, how
+        many of each token's to read: the valid ones if `compact`, and otherwise k. The count is −1
+        if the token's request has overflowed.
+
+    Example:
+        A request's two tokens are on page 1. The first cannot see position 1.
+
+        >>> capacity = rj.Capacity(tokens=2, requests=1, pages=2, page_size=4, pages_per_request=1)
+        >>> plan = rj.plan_batch([2], page_table=[[1]], capacity=capacity)
+        >>> rows, counts = rj.sparse_mla_rows([[1, 0], [1, 0]], plan, jnp.zeros((2, 4, 8)))
+        >>> rows.tolist(), counts.tolist()
+        ([[4, -1], [5, 4]], [1, 2])
     """
     positions, compact = device_table("indices", indices), flag("compact", compact)
     if isinstance(owners, Plan):
@@ -103,14 +127,49 @@ def sparse_mla_rows(
     requests = device_vector("owners", owners, len(positions), "the rows of indices")
     size = integer("page_size", page_size, 1, MAX_POSITION)
     stride = size if page_stride is None else integer("page_stride", page_stride, size, 2**31 - 1)
+    _check_vllm_arrays(indices, owners, page_table, len(table), size, stride)
     options = {"page_size": size, "page_stride": stride, "compact": compact}
     rows, counts = _ROWS(backend, positions, requests, table, **options)
     return rows, counts
 
 
+def _check_vllm_arrays(
+    indices: Table, owners: Ints, page_table: Table, requests: int, size: int, stride: int
+) -> None:
+    """Refuses the faults that show in those of the arrays that are not traced."""
+    if is_traced(owners):
+        return
+    owner = vector("owners", owners)
+    if (i := first_where(owner >= requests)) is not None:
+        raise ValueError(f"owners[{i}] is {owner[i]}, but page_table has {requests} rows")
+    if is_traced((indices, page_table)):
+        return
+    table = integer_array("page_table", page_table, 2).astype(np.int64)
+    columns = integer_array("indices", indices, 2).astype(np.int64) // size
+    token, entry = np.nonzero((columns >= 0) & (columns < table.shape[1]) & (owner >= 0)[:, None])
+    chosen = np.zeros(table.shape, np.bool_)
+    chosen[owner[token], columns[token, entry]] = True
+    request, column = np.nonzero(chosen & (table >= 0))
+    order = table[request, column].argsort(kind="stable")
+    request, column = request[order], column[order]
+    page = table[request, column]
+    if (i := first_where(page > (2**31 - size) // stride)) is not None:
+        raise ValueError(
+            f"page_table[{request[i]}][{column[i]}] is {page[i]}, whose rows do not fit in int32"
+        )
+    # Requests that share a prefix hold its pages at the same columns.
+    if (i := first_where((page[1:] == page[:-1]) & (column[1:] != column[:-1]))) is not None:
+        raise ValueError(
+            f"indices reach page {page[i]} as page_table[{request[i]}][{column[i]}] and as "
+            f"page_table[{request[i + 1]}][{column[i + 1]}], but a page holds one run of "
+            "positions. Make the indices past a request's tokens negative, or pass a plan"
+        )
+
+
 def _planned_rows(
     indices: Array, plan: Plan, cache: Any, compact: bool, backend: Backend
 ) -> tuple[Array, Array]:
+    """Converts the indices by a plan, after dropping those past each token's own position."""
     capacity, table, owners = plan.capacity, plan.page_table, plan.owners
     assert capacity.pages
     assert capacity.page_size
@@ -136,6 +195,7 @@ def _planned_rows(
     return rows, jnp.where((owners >= 0) & plan.overflowed[owners], -1, counts)
 
 
+@documented(MLA)
 def sparse_latent_attention(
     q: Float[Array, "tokens heads rank+rope_dim"],
     cache: Float[Array, "..."],
@@ -148,15 +208,25 @@ def sparse_latent_attention(
     layer: Layer = None,
     backend: Backend = "auto",
 ) -> Float[Array, "tokens heads rank"]:
-    """`latent_attention` of each token over its own rows, for prefill and decode alike.
+    """Runs MLA in the latent space, with each token attending its own choice of cache rows.
 
-    It has no mask of its own. A row counts as often as it is listed, and a token with none gives 0.
+    This is the middle step of `sparse_mla`, for callers who apply the up-projection themselves. A
+    cache row is a key, and its latent is the value. There is no mask beyond the choice.
+
+    $about
 
     Args:
-        cache: `[pages, page_stride, row]`, or with `layer` a stack of those; or `[rows, row]`.
-        rows: `[tokens, k]`, from `sparse_mla_rows`. Entries outside the cache are skipped.
-        counts: How many of each token's first entries to read; all by default. A negative count,
-            as of a request that has overflowed, gives NaN.
+        $absorbed
+        $selection
+        $rank
+        $cache_scale
+        $layer
+        $backend
+
+    Returns:
+        `[tokens, heads, rank]`, in the dtype of `q`. It is zero for a token with no rows.
+
+    $sparse_paper
     """
     shapes = Shapes()
     flat, stacks = _cache_rows(shapes, cache, layer)
@@ -166,6 +236,7 @@ def sparse_latent_attention(
     return jnp.asarray(_LATENT(backend, inputs, batch, **options)[0])
 
 
+@documented(MLA)
 def sparse_mla(
     q: Float[Array, "tokens heads nope_dim+rope_dim"],
     up_projection: Float[Array, "rank heads nope_dim+v_dim"],
@@ -179,7 +250,27 @@ def sparse_mla(
     layer: Layer = None,
     backend: Backend = "auto",
 ) -> Float[Array, "tokens heads v_dim"]:
-    """`sparse_latent_attention`, between the two halves of the up-projection as in `mla_decode`."""
+    """Runs MLA with each token attending its own choice of cache rows, in prefill or decode.
+
+    It takes the absorbed form, and has no mask beyond the choice.
+
+    $about
+
+    Args:
+        $projected
+        $selection
+        $rope_dim
+        $scale
+        $cache_scale
+        $layer
+        $backend
+
+    Returns:
+        $projected_result
+        It is zero for a token with no rows.
+
+    $sparse_paper
+    """
     shapes = Shapes()
     flat, stacks = _cache_rows(shapes, cache, layer)
     operands, scale = projected_form(shapes, q, up_projection, flat, rope_dim, scale, cache_scale)
@@ -199,11 +290,21 @@ def _cache_rows(shapes: Shapes, cache: Any, layer: Layer) -> tuple[Array, Stacks
 def _selection(
     shapes: Shapes, stacks: Stacks, cache: Array, rows: Table, counts: Ints | None
 ) -> Selection:
+    """Checks `rows` and `counts`, and wraps them as the batch that attention's backends read."""
     table, tokens = device_table("rows", rows), shapes["tokens"]
     if len(table) != tokens:
         raise ValueError(f"rows must have shape [tokens={tokens}, k], as q does; got {table.shape}")
     given = None if counts is None else device_vector("counts", counts, tokens, "the rows of q")
-    return Selection.of(table, given, stacks.index(), stacks.layers, len(cache) // stacks.layers)
+    size = len(cache) // stacks.layers
+    if not is_traced((rows, counts)):
+        known = integer_array("rows", rows, 2)
+        outside = known >= size
+        if counts is not None:
+            outside &= np.arange(known.shape[1]) < vector("counts", counts)[:, None]
+        if outside.any():
+            i, j = np.argwhere(outside)[0]
+            raise ValueError(f"rows[{i}][{j}] is {known[i, j]}, past the {size} rows of cache")
+    return Selection.of(table, given, stacks.index(), stacks.layers, size)
 
 
 def _convert(

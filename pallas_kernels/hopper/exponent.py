@@ -1,7 +1,7 @@
 """The exponent of a softmax weight, score·scale − peak, as one fused multiply-add.
 
 The peak is the row's largest score times the scale, rounded, while the fused product is not. Their
-difference is the same for a whole row, so normalising removes it. From 2²⁷ on, though, it could
+difference is the same for a whole row, so normalising removes it. Past 2²⁷, though, it could
 overflow a weight. Rows with such a peak take a power of two as their scale, whose products are
 exact. That moves no weight by much: neighbouring float32 scores there are a factor of 2⁸ apart.
 """
@@ -30,14 +30,19 @@ class Scale(NamedTuple):
         bits = (lax.bitcast_convert_type(scale, jnp.int32) + _MANTISSA) & ~_MANTISSA
         return cls(scale, lax.bitcast_convert_type(bits, jnp.float32))
 
-    def peak(self, largest: Array) -> Array:
-        """The peak of rows with these largest scores. A larger score never has a lower peak."""
-        return largest * self.at(largest * self.usual)
+    def raised(self, peak: Array, largest: Array) -> tuple[Array, Array]:
+        """The peaks and scales of rows, once they have also seen these largest scores."""
+        scale = self.at(jnp.maximum(peak, largest * self.usual))
+        return jnp.maximum(peak, largest * scale), scale
 
     def at(self, peak: Array) -> Array:
-        """The scale of rows with these peaks."""
-        return jnp.where(jnp.abs(peak) < _HUGE, self.usual, self.exact)
+        """The scales of rows with these peaks.
+
+        The ramp is so steep that no float lies on it. A comparison would take several times as
+        many cycles, and every weight of the row waits for this.
+        """
+        return jnp.clip(jnp.abs(peak) * self.exact - _HUGE * self.exact, self.usual, self.exact)
 
     def restored(self, peak: Array) -> Array:
         """The peaks at the usual scale, as an LSE needs them."""
-        return jnp.where(jnp.abs(peak) < _HUGE, peak, peak * (self.usual / self.exact))
+        return jnp.where(jnp.abs(peak) <= _HUGE, peak, peak * (self.usual / self.exact))
