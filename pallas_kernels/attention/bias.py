@@ -1,6 +1,7 @@
 """The bias that relative logits add to a tile's scores, stored or made from features."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -10,20 +11,27 @@ from jax import Array
 from pallas_kernels.attention.call import Attention, Queries
 from pallas_kernels.attention.problem import Inputs
 from pallas_kernels.maths import dot
-from pallas_kernels.tiles import Axis, divide, iota, load, load_each, tile_size
+from pallas_kernels.tiles import Axis, div, divide, iota, load, load_each, tile_size
 
 # From a block's key positions to its bias, `[rows, keys]`.
 Bias: TypeAlias = Callable[[Array], Array]
 
+_LEAST_ROWS = 16  # Every tile has a multiple of so many rows.
+
 
 def with_bias_operands(call: Attention, inputs: Inputs) -> Inputs:
-    """Lays `rel` out by (token, head) rows, and `rel_proj` as one run of features per distance."""
+    """Lays `rel` out by (token, head) rows, and `rel_proj` as one run of features per distance.
+
+    Stored logits are also grouped into runs of heads that no tile cuts.
+    """
     if inputs.rel is None:
         return inputs
     table = inputs.rel_proj
     if table is not None:
         table = jnp.pad(table.T, [(0, 0), (0, _stride(call) - call.features)]).ravel()
     rel = inputs.rel.reshape(call.tokens * call.heads, -1)
+    if table is None:
+        rel = rel.reshape(-1, math.gcd(call.group, _LEAST_ROWS), call.extent)
     return dataclasses.replace(inputs, rel=rel, rel_proj=table)
 
 
@@ -35,16 +43,7 @@ def feature_width(call: Attention, rows: int, longest: int) -> int:
 def relative_bias(call: Attention, inputs: Inputs, queries: Queries, longest: int) -> Bias:
     rows = queries.rows(call)
     if not call.features:
-        row = jnp.where(
-            queries.valid, rows.index, 0
-        )  # Any row will do for a result that is dropped.
-
-        def stored(position: Array) -> Array:
-            distance = queries.position[:, None] - position[None, :]
-            near = (distance >= 0) & (distance < call.extent)
-            return load_each(inputs.rel, row[:, None], distance, where=near)
-
-        return stored
+        return _stored_bias(call, inputs, queries)
 
     # Each token of the tile is at its own distance from a key, so each gets its own columns: a row
     # holds its features there and zeros elsewhere. A key's columns are then the projections of
@@ -60,6 +59,25 @@ def relative_bias(call: Attention, inputs: Inputs, queries: Queries, longest: in
         return dot(features, load(inputs.rel_proj, Axis(entry, near)).T)
 
     return projected
+
+
+def _stored_bias(call: Attention, inputs: Inputs, queries: Queries) -> Bias:
+    """A run of heads has one token, so it shares a distance, a mask and most of an address."""
+    size, run = len(queries.token), inputs.rel.shape[1]
+
+    def by_run(x: Array) -> Array:
+        return jnp.max(x.reshape(size // run, run), axis=1)[:, None, None]
+
+    # Any row will do where the result is dropped.
+    number = by_run(div(jnp.where(queries.valid, queries.rows(call).index, 0), run))
+    own, member = by_run(queries.position), iota(run)[None, :, None]
+
+    def stored(position: Array) -> Array:
+        distance = own - position[None, None, :]
+        near = (distance >= 0) & (distance < call.extent)
+        return load_each(inputs.rel, number, member, distance, where=near).reshape(size, -1)
+
+    return stored
 
 
 def _stride(call: Attention) -> int:

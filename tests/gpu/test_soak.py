@@ -25,6 +25,8 @@ TOKENS, REQUESTS, SLOTS, PAGE, WIDTH, PAGES = 640, 12, 30, 16, 64, 600
 PACKED = rj.Capacity(tokens=TOKENS, requests=REQUESTS)
 POOLED = dataclasses.replace(PACKED, slots=SLOTS, checkpoints=True)
 PAGED = dataclasses.replace(PACKED, pages=PAGES, page_size=PAGE, pages_per_request=WIDTH)
+# On the worst of 100,000 tokens, some with only two heads. bfloat16's rounding reaches half of it.
+TOLERANCE = 3e-2
 
 
 def draw_lengths(rng):
@@ -117,6 +119,7 @@ def latent(op, heads, rank, **options):
 
 def gradients(key_heads, heads, *channels, **options):
     shapes = delta(key_heads, heads, *channels) | by_token(cotangent=(heads, 128))
+    shapes["initial_state"] = REQUESTS, heads, 128, 128
     return delta_gradients, packed_batch, shapes, options
 
 
@@ -158,7 +161,7 @@ def error(got, again, expected):
 def test_random_batches(name):
     op, draw_batch, shapes, options = CASES[name]
     rng = np.random.default_rng(0)
-    dtypes = {"pool": F32, "cache": FP8 if "cache_scale" in options else BF16}
+    dtypes = {"pool": F32, "initial_state": F32, "cache": FP8 if "cache_scale" in options else BF16}
     values = {
         key: normal(rng, *shape, dtype=dtypes.get(key, BF16)) for key, shape in shapes.items()
     }
@@ -182,4 +185,4 @@ def test_random_batches(name):
         errors.append(jax.tree.map(error, *runs))
     errors = np.array(jax.device_get(errors))
     worst = f"each result's worst error is {errors.max(axis=0)}, in batch {errors.argmax(axis=0)}"
-    assert errors.max() <= (5e-2 if "gradients" in name else 1.5e-2), worst
+    assert errors.max() <= (2 if "gradients" in name else 1) * TOLERANCE, worst

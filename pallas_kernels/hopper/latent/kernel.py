@@ -55,16 +55,17 @@ class _Shared(NamedTuple):
 class _Sums(NamedTuple):
     output: Array
     peak: Array
-    factor: Array  # On the scores; see `Scale`.
     total: Array  # A tile, whose columns are yet to be summed.
 
-    def exponents(self, scores: Array) -> Array:
-        return scores * across(self.factor, scores.shape[1]) - across(self.peak, scores.shape[1])
+    def exponents(self, scores: Array, scale: Scale) -> Array:
+        factor, peak = (across(x, scores.shape[1]) for x in (scale.at(self.peak), self.peak))
+        return scores * factor - peak
 
-    def raised(self, peak: Array, factor: Array) -> "_Sums":
+    def raised(self, largest: Array, scale: Scale) -> "_Sums":
+        peak, _ = scale.raised(self.peak, largest)
         shrink = jnp.exp2(self.peak - peak)
         output, total = (x * across(shrink, x.shape[1]) for x in (self.output, self.total))
-        return _Sums(output, peak, factor, total)
+        return _Sums(output, peak, total)
 
 
 def obstacle(inputs: Inputs, *_: Any, **__: Any) -> str | None:
@@ -241,14 +242,14 @@ class _Kernel:
             seen = shared.notes[ring.slot(number), _SEEN]
             scores = shared.exchange.receive(number, consumer, part)
             scores = lax.cond(seen == -1, lambda x: x, lambda x: _hide(seen, x), scores)
-            excess = sums.exponents(_fold(jnp.maximum, scores))
+            excess = sums.exponents(_fold(jnp.maximum, scores), scale)
             sums = lax.cond(
                 tc.any_in_warp(excess > _HEADROOM),
-                lambda sums: sums.raised(*scale.raised(sums.peak, jnp.max(scores, axis=1))),
+                lambda sums: sums.raised(jnp.max(scores, axis=1), scale),
                 lambda sums: sums,
                 sums,
             )
-            weights = jnp.exp2(sums.exponents(scores))
+            weights = jnp.exp2(sums.exponents(scores, scale))
             total = sums.total + _fold(jnp.add, weights)
             weights, output = tc.settle(weights.astype(call.dtype), sums.output)
             return sums._replace(output=tc.multiply(output, [(weights, keys(number))]), total=total)
@@ -272,10 +273,7 @@ class _Kernel:
 
             first = offer(number, *tc.finish(0, score(number, q)))
             sums = _Sums(
-                tc.settle(tc.filled(0, width))[0],
-                tc.filled(NO_MAXIMUM),
-                tc.filled(1),
-                tc.filled(0, _OWN),
+                tc.settle(tc.filled(0, width))[0], tc.filled(NO_MAXIMUM), tc.filled(0, _OWN)
             )
             number, end, part, sums = lax.while_loop(lambda c: c[1] == _MORE, fold, (*first, sums))
             output, *_, total = mix(number, part, sums)
