@@ -131,13 +131,21 @@ class Batch:
         resumes = live & readable & (self.field(COMPUTED, request) > 0)
         return Slots(source, target, resumes, live, self.blank(request))
 
+    def failed(self, request: Index) -> Array:
+        """Whether a fault that only the device can see has made a request null.
+
+        Either the request has outrun its tables, or the layer is not in the stack.
+        """
+        if self.layer is None:
+            return self.overflowed(request)
+        return self.overflowed(request) | (self.layer[0] < 0) | (self.layer[0] >= self.layers)
+
     def overflowed(self, request: Index) -> Array:
-        """Whether a request has outrun its tables, which makes it null in all of them."""
         return self.field(TARGET, request) == OVERFLOWED
 
     def blank(self, request: Index) -> Array:
-        """A null request's output: 0; or NaN after an overflow, where 0 would pass for a result."""
-        return nan_if(self.overflowed(request))
+        """A null request's output: 0; or NaN if it has failed, since 0 would pass for a result."""
+        return nan_if(self.failed(request))
 
     def checkpoint(self, request: Index) -> Checkpoint:
         """The planner gives one only to a request that writes a slot."""

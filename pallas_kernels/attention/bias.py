@@ -63,6 +63,7 @@ def relative_bias(call: Attention, inputs: Inputs, queries: Queries, longest: in
 
 def _stored_bias(call: Attention, inputs: Inputs, queries: Queries) -> Bias:
     """A run of heads has one token, so it shares a distance, a mask and most of an address."""
+    assert inputs.rel is not None
     size, run = len(queries.token), inputs.rel.shape[1]
 
     def by_run(x: Array) -> Array:

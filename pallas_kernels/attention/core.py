@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from pallas_kernels.attention.bias import Bias, relative_bias
 from pallas_kernels.attention.call import Attention, Keys, Outputs, Part, Queries, Tiling
-from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs, overflowed
+from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs, failed
 from pallas_kernels.batch import Batch, nan_if
 from pallas_kernels.fp8 import widen
 from pallas_kernels.maths import LOG2_E, dot, exp2
@@ -92,7 +92,7 @@ def attend(
 
     blocks = jnp.where(high > low, cdiv(high - origin, size), jnp.int32(0))
     output, maximum, total = empty_softmax(tiling.rows, call.v_width)
-    carry, plain = (output, maximum, total + nan_if(overflowed(batch, queries.request))), blocks
+    carry, plain = (output, maximum, total + nan_if(failed(batch, queries.request))), blocks
     if call.extent:  # Only the last blocks lie within the extent of a query.
         near = jnp.maximum(queries.oldest - (call.extent - 1) - origin, 0)
         plain = jnp.minimum(div(near, size), blocks)

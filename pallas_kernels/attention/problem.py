@@ -111,9 +111,9 @@ def key_count(batch: Batch, request: Index) -> Array:
     return batch.field(COMPUTED, request) + end - start
 
 
-def overflowed(batch: Batch, request: Index) -> Array:
-    """Whether a request has outrun its pages. Packed keys have none to outrun."""
-    return batch.overflowed(request) if batch.page_size else jnp.bool_(False)
+def failed(batch: Batch, request: Index) -> Array:
+    """`Batch.failed`, for keys in a cache. Packed keys have no table to outrun."""
+    return batch.failed(request) if batch.page_size else jnp.bool_(False)
 
 
 def most_keys(inputs: Inputs, batch: Batch) -> int:

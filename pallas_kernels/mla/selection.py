@@ -99,7 +99,8 @@ def select_rows(
             return jnp.max(seen)
 
         count = lax.fori_loop(jnp.int32(0), jnp.int32(pl.cdiv(k, size)), convert, jnp.int32(0))
-        store(counts, token, value=count if compact else jnp.int32(k))
+        count = count if compact else jnp.int32(k)
+        store(counts, token, value=jnp.where(owners[token] < len(pages), count, -1))
 
     results = launch(
         kernel,

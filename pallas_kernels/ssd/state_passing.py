@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from pallas_kernels.launch import Ref, launch
-from pallas_kernels.tiles import block, divide, load_f32, store, tile_size
+from pallas_kernels.tiles import block, divide, load, load_f32, store, tile_size
 
 _TILE_ELEMENTS = 2048
 
@@ -48,7 +48,8 @@ def state_passing(
             start = jnp.zeros_like(state)
             if initial is not None:
                 known = opens & (owner >= 0) & (owner < initial.shape[0])
-                start = load_f32(initial, owner, head, columns, where=known)
+                start = load(initial, owner, head, columns, where=known, other=jnp.nan)
+                start = start.astype(jnp.float32)
             state = jnp.exp(log_decay) * jnp.where(opens, start, state) + new
             store(out, chunk, head, columns, value=jnp.where(owner >= 0, state, 0))
             return state, owner, following

@@ -51,6 +51,8 @@ def ssd_state_passing(
             known = inside & (owner >= 0) & (owner < SEQUENCES)
             source = initial + (owner.to(tl.int64) * HEADS + head) * SIZE + columns
             state = tl.load(source, mask=known, other=0.0).to(tl.float32)
+            if SEQUENCES > 0:
+                state = tl.where(owner < SEQUENCES, state, float("nan"))
         state = tl.exp(log_decay) * state + new
         tl.store(out + place, tl.where(owner >= 0, state, 0.0), mask=inside)
         previous = owner

@@ -227,7 +227,7 @@ def backends_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[tu
 
     Args:
         fn: A function that calls this library's ops or layers.
-        *args, **kwargs: Its arguments. An array may be given as a `jax.ShapeDtypeStruct`.
+        args, kwargs: Its arguments. An array may be given as a `jax.ShapeDtypeStruct`.
 
     Returns:
         Pairs of names, such as `("ssd", "mosaic")`.

@@ -12,7 +12,8 @@ COMMON = {
     """,
     "layer": """
         layer: An integer, which may be traced. It says that the pools or caches have a leading axis
-            of layers, and picks one without copying it. None by default, for no such axis.
+            of layers, and picks one without copying it. None by default, for no such axis. One
+            outside the stack is refused; if it is traced, nothing is written, and reads give NaN.
     """,
     "lengths_plan": """
         plan: From `plan_batch`. Only its lengths are read, to tell which rows belong to which

@@ -91,7 +91,8 @@ def over_requests(batch: Batch, body: Callable[[Array, _Carry], _Carry], carry: 
 
 def blank_output(batch: Batch, like: Array) -> Array:
     """An output of packed rows in which no request has been served yet; see `Batch.blank`."""
-    blank = batch.blank(owners(batch, iota(len(like)))).astype(like.dtype)
+    rows = iota(len(like))
+    blank = keep(rows < batch.tokens, batch.blank(owners(batch, rows))).astype(like.dtype)
     return jnp.zeros_like(like) + jnp.expand_dims(blank, range(1, like.ndim))
 
 

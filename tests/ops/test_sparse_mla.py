@@ -37,7 +37,7 @@ def test_conversion_keeps_the_order_and_drops_what_has_no_row(backend, k):
         ]
         valid = [page * 7 + offset for page, offset in pages if 0 <= page < 9]
         assert rows[token].tolist() == valid + [-1] * (k - len(valid))
-        assert counts[token] == len(valid)
+        assert counts[token] == (len(valid) if owner < 3 else -1)
 
 
 @pytest.mark.parametrize(

@@ -37,11 +37,11 @@ class ExampleTest(chex.TestCase):
             chex.assert_trees_all_close(call(np.array(ids)).ravel(), np.array(expected, F32))
 
 
-def test_traced_ids_past_the_initial_states_start_from_zeros(backend):
+def test_traced_ids_past_the_initial_states_give_nan(backend):
     call = jitted(rj.ssd_state_passing, backend=backend)
     ids = np.array([1, 2, 2**31 - 1], np.int32)
     out = call(ONE_TWO_THREE[:, None, None], HALF, ids, initial_state=INITIAL[:, None, None])
-    np.testing.assert_allclose(out.ravel(), [11, 2, 3], rtol=1e-6)
+    np.testing.assert_allclose(out.ravel(), [11, np.nan, np.nan], rtol=1e-6)
 
 
 def test_rounding_the_output_does_not_feed_back(backend):

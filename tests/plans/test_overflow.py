@@ -203,6 +203,18 @@ def test_every_op_gives_nan_to_a_stopped_request_alone(backend, op):
         assert same_bits(rest[0][0], arguments["pool"][0])
 
 
+@pytest.mark.parametrize("op", [rj.conv_prefill, rj.paged_attention], ids=["pool", "cache"])
+def test_a_traced_layer_outside_the_stack_gives_nan(backend, op):
+    arguments = {
+        name: x[None] if name.endswith(("pool", "cache")) else x for name, x in VALID[op].items()
+    }
+    run = jax.jit(lambda layer: jax.tree.leaves(op(**arguments, layer=layer, backend=backend)))
+    for layer in (-1, 0, 1):
+        out, *pools = run(layer)
+        assert ([layer != 0] * 5 + [False] == np.isnan(out).reshape(6, -1).T).all()
+        assert layer == 0 or all(same_bits(pool, arguments["pool"]) for pool in pools)
+
+
 @pytest.mark.parametrize("setting", ["strict", "x64", "explicit mesh"])
 @pytest.mark.slow
 def test_advancing_works_under_any_setting(setting):

@@ -122,7 +122,7 @@ def consume(layout: Layout, shared: Shared, outputs: Outputs, consumer: Array) -
             slot, (step, member) = shared.tiles.slot(number), own_rows()
             tile = shared.read(slot, Tile)
             token, head = tile.token + step, tile.head + member
-            total = state.total + nan_if(tile.overflowed != 0) if layout.paged else state.total
+            total = state.total + nan_if(tile.failed != 0) if layout.paged else state.total
             gain, real = 1 / jnp.where(total == 0, 1, total), token < tile.end
             out = (state.output * across(gain, call.v_dim)).astype(call.dtype)
             tc.store_rows(outputs.out, jnp.where(real, token * call.heads + head, -1), out)

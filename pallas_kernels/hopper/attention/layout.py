@@ -27,7 +27,7 @@ class Tile(NamedTuple):
     token: Array  # Its first token, and the end of the request's.
     end: Array
     head: Array  # Its first head.
-    overflowed: Array  # Its request has outrun its pages, and gets NaN.
+    failed: Array  # It gets NaN; see `Batch.failed`.
 
 
 class KeyNotes(NamedTuple):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.attention.problem import Inputs, key_count, key_rows, overflowed
+from pallas_kernels.attention.problem import Inputs, failed, key_count, key_rows
 from pallas_kernels.batch import START, Batch
 from pallas_kernels.hopper.attention.layout import KeyNotes, Layout, Shared, Tile, ValueNotes
 from pallas_kernels.hopper.instructions import claim
@@ -99,7 +99,7 @@ def _fetch(
     origin = low if batch.page_size == 0 else div(low, run) * run
     blocks = jnp.maximum(cdiv(jnp.maximum(high - origin, 0), size), 1)
     kv_head = div(head, call.group)
-    _announce(shared, progress.tiles, Tile(blocks, token, end, head, overflowed(batch, request)))
+    _announce(shared, progress.tiles, Tile(blocks, token, end, head, failed(batch, request)))
 
     def rows_of(consumer: int) -> tuple[pl.Slice, pl.Slice]:
         return pl.ds(token + consumer * layout.tokens, layout.tokens), pl.ds(head, layout.heads)

@@ -40,7 +40,7 @@ _SPILLED = 32  # Columns of a consumer's queries for which it has no registers.
 _HEADROOM = 8  # Weights may reach 2⁸ before a row's maximum moves, so the output seldom shrinks.
 _OWN = 8  # A tile folds to so many columns without an exchange between threads.
 _SEEN, _ENDING = 0, 1  # A block's notes: a bit for each key, and one of the following.
-_MORE, _LAST, _OVERFLOWED = range(3)  # The tile goes on; it ends; or it ends and gets NaN.
+_MORE, _LAST, _FAILED = range(3)  # The tile goes on; it ends; or it ends and gets NaN.
 
 _Carry = TypeVar("_Carry")
 
@@ -159,8 +159,8 @@ class _Kernel:
             token, head = self._locate(tile)
             request, low, high = _visible(call, batch, token)
             count = jnp.maximum(cdiv(high - low, KEYS), 1)
-            is_stopped = batch.overflowed(request) & (token < batch.tokens)
-            ending = jnp.where(is_stopped, jnp.int32(_OVERFLOWED), _LAST)
+            has_failed = batch.failed(request) & (token < batch.tokens)
+            ending = jnp.where(has_failed, jnp.int32(_FAILED), _LAST)
 
             def look_up(i: Index) -> Array:
                 position = low + i * KEYS + lanes.numbers()
@@ -279,7 +279,7 @@ class _Kernel:
             output, *_, total = mix(number, part, sums)
             (output,) = tc.finish(0, output)
             ring.release(ring.slot(number))
-            total = jnp.sum(total, axis=1) + nan_if(end == _OVERFLOWED)
+            total = jnp.sum(total, axis=1) + nan_if(end == _FAILED)
             output *= across(gain / jnp.where(total == 0, 1, total), width)
             tc.store_rows(out, rows(tile, call.tokens), output.astype(call.dtype), share * width)
             return number + 1

@@ -191,7 +191,7 @@ def _produce(
         request = requests - 1 - order  # Schedulers put the long requests last.
         (start, end), slots = batch.rows(request), batch.slots(request)
         unserved = start, jnp.where(slots.live, start, end)
-        lanes.blank_rows(y, unserved, unit * size, size, nan=batch.overflowed(request))
+        lanes.blank_rows(y, unserved, unit * size, size, nan=batch.failed(request))
         state = pool.at[slots.source, pl.ds(unit * consumers, consumers)]
         # Short requests queue several deep, and L2 would drop their states before they are read.
         pl.when(slots.resumes & (end - start > _SHORT))(lambda: lanes.prefetch(state))

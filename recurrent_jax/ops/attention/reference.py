@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.attention.problem import Inputs, Mask, key_count, most_keys, overflowed
+from pallas_kernels.attention.problem import Inputs, Mask, failed, key_count, most_keys
 from pallas_kernels.batch import Batch, nan_if, owners
 from pallas_kernels.tiles import iota
 from recurrent_jax.ops.attention.keys import bias, gather
@@ -37,7 +37,7 @@ def attention(
         scores = jnp.where(visible[:, None, None] | ~visible.any(), scores, -jnp.inf)
         out = jnp.sum(jax.nn.softmax(scores, axis=0)[..., None] * v[:, :, None], axis=0)
         lse = jnp.where(visible.any(), jax.nn.logsumexp(scores, axis=0), -jnp.inf)
-        mark = nan_if(overflowed(batch, request) & (row < end))
+        mark = nan_if(failed(batch, request) & (row < end))
         out = keep(visible.any(), out).reshape(heads, v_dim) + mark
         return out.astype(inputs.dtype), lse.ravel() + mark
 

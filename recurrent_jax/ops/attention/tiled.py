@@ -13,9 +13,9 @@ from pallas_kernels.attention.problem import (
     NO_MAXIMUM,
     Inputs,
     Mask,
+    failed,
     key_count,
     most_keys,
-    overflowed,
 )
 from pallas_kernels.batch import Batch, nan_if
 from pallas_kernels.tiles import cdiv, iota
@@ -169,7 +169,7 @@ def _fill(results: _Results, inputs: Inputs, batch: Batch, mask: Mask, scale: fl
         blocks = jnp.where(active, cdiv(jnp.maximum(high - low, 0), block), 0)
         empty = vary(_Softmax.empty(q, inputs.k.shape[1], inputs.v_dim), like=q)
         softmax = repeat(blocks, fold, empty)
-        total = softmax.total + nan_if(overflowed(batch, request))
+        total = softmax.total + nan_if(failed(batch, request))
         return rows, valid, *softmax._replace(total=total).result(q)
 
     def store(carry: _Results, tile: tuple[Array, ...]) -> _Results:

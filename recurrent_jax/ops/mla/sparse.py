@@ -312,11 +312,14 @@ def _convert(
 ) -> tuple[Array, Array]:
     rows, valid = locate(indices, owners[:, None], table, page_size, page_stride)
     tokens, k = indices.shape
+    is_known = owners < len(table)
     if not compact:
-        return rows, jnp.full(tokens, k, jnp.int32)
+        return rows, jnp.where(is_known, jnp.int32(k), -1)
     seen = jnp.cumsum(valid, axis=1, dtype=jnp.int32)
     place = iota(tokens)[:, None], jnp.where(valid, seen - 1, k)
-    return jnp.full_like(rows, -1).at[place].set(rows, mode="drop"), seen[:, -1]
+    return jnp.full_like(rows, -1).at[place].set(rows, mode="drop"), jnp.where(
+        is_known, seen[:, -1], -1
+    )
 
 
 _ROWS = Op(

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from pallas_kernels.ssd.state_passing import state_passing
 from recurrent_jax.ops.checks import Shapes, float_dtype
 from recurrent_jax.ops.dispatch import Backend, Op
-from recurrent_jax.ops.packed import float32, keep, take
+from recurrent_jax.ops.packed import float32, keep
 from recurrent_jax.ops.ssd.docstrings import SSD
 from recurrent_jax.ops.varying import vary
 from recurrent_jax.plans.docstrings import documented
@@ -43,7 +43,7 @@ def ssd_state_passing(
             changes, s restarts from that sequence's initial state. A negative entry is padding, and
             gives zeros.
         initial_state: `[sequences, heads, size]`. Zeros by default. A `seq_idx` past its end is
-            refused, or starts from zeros if it is traced.
+            refused, or gives NaN if it is traced.
         out_dtype: The result's dtype; that of `states` by default. s itself is carried in float32.
         $backend
 
@@ -75,7 +75,7 @@ def _formula(
     def advance(carry: Any, chunk: tuple[Array, Array, Array]) -> tuple[Any, Array]:
         state, previous = carry
         new, log_decay, owner = chunk
-        start = zeros if initial is None else take(initial, owner, owner < len(initial))
+        start = zeros if initial is None else jnp.take(initial, owner, axis=0, mode="fill")
         state = jnp.where(owner != previous, float32(start), state)
         state = jnp.exp(float32(log_decay))[:, None] * state + new
         return (state, owner), keep(owner >= 0, state).astype(out_dtype)
