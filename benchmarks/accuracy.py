@@ -4,9 +4,9 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from benchmarks.calls import UNTUNED
-from recurrent_jax.demo.run import distance as worst_row
 
 
 def distance(got: Any, expected: Any) -> float:
@@ -23,4 +23,14 @@ def prepare(got: Any, expected: Any) -> list[jax.stages.Compiled]:
 
 @functools.cache
 def _compiled(got: Any, expected: Any) -> jax.stages.Compiled:
-    return jax.jit(worst_row).lower(got, expected).compile(UNTUNED)
+    return jax.jit(_worst_row).lower(got, expected).compile(UNTUNED)
+
+
+def _worst_row(got: jax.Array, expected: jax.Array) -> jax.Array:
+    """Rows that are smaller than the typical one are judged against that."""
+    rows = len(expected), -1
+    got, expected = got.astype(jnp.float32), expected.astype(jnp.float32)
+    error = jnp.linalg.norm((got - expected).reshape(rows), axis=1)
+    size = jnp.linalg.norm(expected.reshape(rows), axis=1)
+    relative = error / jnp.maximum(size, jnp.sqrt(jnp.mean(size**2)) / 2 + 1e-30)
+    return jnp.where(jnp.isnan(relative), jnp.inf, relative).max()

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import recurrent_jax as rj
-from tests import oracles
-from tests.ops import test_delta, test_ssd
+from tests import delta, oracles, ssd
 from tests.support import F32, normal, pad_rows
 
 FAMILIES = ("kda", "gdn", "ssd")
@@ -23,9 +22,7 @@ def draw(rng, family, length):
         else {"value_dim": ROWS, "key_dim": COLUMNS}
     )
     make = (
-        test_ssd.operands
-        if family == "ssd"
-        else lambda rng, n, **s: test_delta.operands(rng, family, n, **s)
+        ssd.operands if family == "ssd" else lambda rng, n, **s: delta.operands(rng, family, n, **s)
     )
     tokens, params = make(rng, length, **sizes)[0], make(np.random.default_rng(0), 1, **sizes)[1]
     return tokens | {"raw": normal(rng, length, CHANNELS)}, params

@@ -12,11 +12,11 @@ import pytest
 from pytest import approx  # noqa: PT013
 
 import recurrent_jax as rj
+from tests.delta import ACTIVATED
 from tests.probes import counter_inputs, counter_pool, digits, flat, pool_plan
 from tests.support import BF16, F32, jitted, pad_rows
 
 NAN = math.nan
-ACTIVATED = {"scale": 1, "normalize_qk": False, "activate_gate": False, "activate_beta": False}
 
 
 @pytest.fixture(params=[1, 2], ids=["gdn", "kda"])

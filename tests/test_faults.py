@@ -116,6 +116,17 @@ def test_dims_and_lengths_off_the_tile_size(backend, form):
     assert mean(backend, form, 3, 193, heads=(18, 6), dim=96)[-1] == approx(96, rel=1e-5)
 
 
+@pytest.mark.gpu
+@pytest.mark.mosaic
+@pytest.mark.parametrize("form", ["dense", "packed", "paged", "relative", "latent", "sparse"])
+def test_the_attention_faults_on_mosaic(form):
+    test_nan_past_the_last_key_is_not_read("mosaic", form)
+    test_nan_behind_the_window_is_not_read("mosaic", form, 2)
+    test_the_window_counts_the_querys_own_token("mosaic", form)
+    test_the_causal_mask_is_aligned_bottom_right("mosaic", form)
+    test_dims_and_lengths_off_the_tile_size("mosaic", form)
+
+
 def test_a_new_length_gets_a_new_grid(backend):
     for length in (128, 320, 192, 256):
         assert counter(backend, [length], [0]) == ([*range(1, length + 1)], [length])

@@ -9,7 +9,7 @@ from huggingface_hub import errors
 import recurrent_jax as rj
 from examples.serving.__main__ import main
 from examples.serving.text import Text
-from tests.examples.test_command import checkpoint
+from tests.examples.letters import checkpoint
 from tests.layers.hub import MODEL, serving
 
 pytestmark = [pytest.mark.serving, pytest.mark.transformers]

@@ -13,13 +13,13 @@ import recurrent_jax as rj
 from benchmarks.builders.mla import DEEPSEEK, DOTS3, Model
 from benchmarks.calls import Call, Random, retyped
 from benchmarks.offline import H100, L4, compile_for
-from benchmarks.workloads import Builder, workloads
+from benchmarks.workloads import Builder
 from tests import model
+from tests.kernels.programs import ON_MOSAIC, WORKLOADS, largest_copy, size
 from tests.support import BF16, F16, F32, FP8
 
 pytestmark = [pytest.mark.compiles, pytest.mark.slow]
 
-WORKLOADS = workloads(Builder())
 
 # Bytes that one thread may spill at the benchmark's shapes. Some of the fastest tiles do.
 SPILL_LIMITS = {
@@ -83,28 +83,9 @@ FLOAT32_SPILL_LIMITS = {
 XLA_KERNELS = ("loop_", "input_", "wrapped_", "fusion", "copy")
 
 
-def size(tree):
-    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
-
-
-def largest_copy(compiled):
-    """In elements."""
-    shapes = re.findall(r"= \w+\[([\d,]+)\]\S* (?:copy|transpose)\(", compiled.as_text())
-    return max((math.prod(map(int, shape.split(","))) for shape in shapes), default=0)
-
-
 def workspace_bytes(call):
     """The workspace's latents, keys and values; and an allowance for the decodes."""
     return call.arrays["chunks"].workspace * 2 * (1088 + 64 * 320) + 100 * 2**20
-
-
-MOSAIC_PREFIXES = (
-    *("flash_attention", "paged_attention/prefill", "rel_attention/prefill", "mla_prefill"),
-    *("ssd_prefill/8", "ssd_prefill/1", "kda_prefill", "gdn_prefill"),
-    *("mla_decode/b128x2", "sparse_mla/b128", "backward/kda", "backward/gdn"),
-)
-# The Hopper delta rule needs a bounded gate.
-ON_MOSAIC = [n for n in WORKLOADS if n.startswith(MOSAIC_PREFIXES) and "softplus" not in n]
 
 
 @pytest.mark.parametrize(

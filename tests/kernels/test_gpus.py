@@ -9,13 +9,11 @@ import pytest
 import recurrent_jax as rj
 from benchmarks import offline
 from benchmarks.offline import A100, B200, H100, L4, RTX_5090
-from benchmarks.workloads import Builder, workloads
 from pallas_kernels import compat
-from tests.kernels.test_compile import ON_MOSAIC
+from tests.kernels.programs import ON_MOSAIC, WORKLOADS
 
 pytestmark = [pytest.mark.triton, pytest.mark.gpus, pytest.mark.slow]
 
-WORKLOADS = workloads(Builder())
 _TENSOR_MEMORY_COLUMNS = 512  # Blackwell's. A kernel that takes more hangs.
 
 

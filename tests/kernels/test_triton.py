@@ -10,15 +10,13 @@ import pytest
 
 import recurrent_jax as rj
 from benchmarks import offline
-from benchmarks.workloads import Builder, workloads
 from pallas_kernels.triton_lib.call import TRITON_CALL
 from tests.inkling import Layer, packed
-from tests.kernels.test_compile import size
+from tests.kernels.programs import WORKLOADS, size
 from tests.support import F16, F32, assert_close, normal, pad_rows, same_bits
 
 pytestmark = [pytest.mark.compiles, pytest.mark.slow]
 
-WORKLOADS = workloads(Builder())
 IN_TRITON = [n for n in WORKLOADS if n.startswith(("ssd_state", "checkpoint_export", "qkvr"))]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import recurrent_jax as rj
-from tests.layers.test_loading import llama, save
+from tests.layers.checkpoints import llama, save
 
 MODELS = ["llama", "mistral", "qwen3_5_text", "mamba2", "kimi_linear", "deepseek_v32"]
 MODELS += ["dots3_note_text", "inkling_text"]

@@ -6,8 +6,8 @@ import pytest
 from huggingface_hub import constants, errors
 
 import recurrent_jax as rj
+from tests.layers.checkpoints import INDEX, Q, llama, save
 from tests.layers.hub import MODEL, serving
-from tests.layers.test_loading import INDEX, Q, llama, save
 
 UNAVAILABLE = 503, ""
 

@@ -9,7 +9,7 @@ import pytest
 
 import recurrent_jax as rj
 from tests.layers import stepping
-from tests.layers.test_loading import llama, save
+from tests.layers.checkpoints import llama, save
 
 pytestmark = [pytest.mark.transformers, pytest.mark.slow]
 

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import recurrent_jax as rj
-from tests import oracles, test_faults
-from tests.ops import test_mla
+from tests import mla, oracles
 from tests.paging import DRAFTS, HOLES, MIXED, Paged
 from tests.support import (
     BF16,
@@ -112,16 +111,16 @@ def test_paged_with_any_bias(batch, heads, window, dtype, rel):
 @pytest.mark.parametrize(
     ("batch", "model", "window"),
     [
-        *only(slow, (Paged((1, 20, 30), (9, 70, 0)), test_mla.Model(1, 64, 64, 64), 40)),
+        *only(slow, (Paged((1, 20, 30), (9, 70, 0)), mla.Model(1, 64, 64, 64), 40)),
         *only(
             gpu,
-            (HOLES, test_mla.Model(2, 192, 64, 128, 64), 40),
-            (MIXED, test_mla.Model(3, 128, 0, 128, 64, F16, 0.5), 40),
+            (HOLES, mla.Model(2, 192, 64, 128, 64), 40),
+            (MIXED, mla.Model(3, 128, 0, 128, 64, F16, 0.5), 40),
         ),
     ],
 )
 def test_mla_prefill(batch, model, window):
-    test_mla.check("mosaic", batch, model, window, {"workspace": 80})
+    mla.check("mosaic", batch, model, window, {"workspace": 80})
 
 
 @gpu
@@ -132,13 +131,3 @@ def test_dense():
         assert_close(out[i], oracles.attention(q[i], k[i], v[i])[0], BF16)
     mapped = jax.vmap(lambda q: rj.attention(q, k, v, backend="mosaic"))(np.stack([k, q]))
     assert same_bits(mapped[1], out)
-
-
-@gpu
-@pytest.mark.parametrize("form", ["dense", "packed", "paged", "relative"])
-def test_the_attention_faults(form):
-    test_faults.test_nan_past_the_last_key_is_not_read("mosaic", form)
-    test_faults.test_nan_behind_the_window_is_not_read("mosaic", form, 2)
-    test_faults.test_the_window_counts_the_querys_own_token("mosaic", form)
-    test_faults.test_the_causal_mask_is_aligned_bottom_right("mosaic", form)
-    test_faults.test_dims_and_lengths_off_the_tile_size("mosaic", form)

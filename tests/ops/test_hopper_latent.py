@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import recurrent_jax as rj
-from tests import test_faults
-from tests.ops import test_mla, test_sparse_mla
-from tests.ops.test_mla import Model
+from tests import mla
+from tests.mla import Model
+from tests.ops import test_sparse_mla
 from tests.paging import DECODES, DRAFTS, HOLES, MIXED, Paged
 from tests.support import BF16, F16, FP8, only
 
@@ -33,7 +33,7 @@ SHORT = Paged((1, 0, 2), (200, 5, 20), holes=((0, 9),))
     ],
 )
 def test_latent_attention(batch, model, window):
-    test_mla.test_latent_attention("mosaic", batch, model, window)
+    mla.check_latent_attention("mosaic", batch, model, window)
 
 
 @pytest.mark.parametrize(
@@ -49,17 +49,7 @@ def test_sparse_latent_attention(tokens, heads, k, dtype, stored, rank):
 
 @gpu
 def test_with_the_projections():
-    test_mla.check("mosaic", DRAFTS, Model(4, 192, 64, 128, 1024), 65)
-
-
-@gpu
-@pytest.mark.parametrize("form", ["latent", "sparse"])
-def test_the_attention_faults(form):
-    test_faults.test_nan_past_the_last_key_is_not_read("mosaic", form)
-    test_faults.test_nan_behind_the_window_is_not_read("mosaic", form, 2)
-    test_faults.test_the_window_counts_the_querys_own_token("mosaic", form)
-    test_faults.test_the_causal_mask_is_aligned_bottom_right("mosaic", form)
-    test_faults.test_dims_and_lengths_off_the_tile_size("mosaic", form)
+    mla.check("mosaic", DRAFTS, Model(4, 192, 64, 128, 1024), 65)
 
 
 @gpu

@@ -8,8 +8,7 @@ import pytest
 from pytest import approx  # noqa: PT013
 
 import recurrent_jax as rj
-from tests import oracles
-from tests.ops import test_delta, test_ssd
+from tests import delta, oracles, ssd
 from tests.probes import flat, pool_plan
 from tests.support import (
     BF16,
@@ -57,11 +56,11 @@ EMPTY = dataclasses.replace(MIXED, lengths=(0,) * 7)
 )
 def test_mamba2(requests, heads, groups, width, pool_dtype, changes):
     rng, sizes = np.random.default_rng(0), {"heads": heads, "groups": groups, "state": width}
-    tokens, params = test_ssd.operands(rng, sum(requests.lengths), dim=64, dtype=BF16, **sizes)
+    tokens, params = ssd.operands(rng, sum(requests.lengths), dim=64, dtype=BF16, **sizes)
     del tokens["z"]
     pool = normal(rng, requests.capacity.slots, heads, 64, width, dtype=pool_dtype)
     options = {"dt_softplus": True, "dt_limit": (0.01, 0.9) if changes else (0, math.inf)}
-    test_ssd.check(rj.ssd_prefill, "mosaic", requests, tokens, params | changes, pool, **options)
+    ssd.check(rj.ssd_prefill, "mosaic", requests, tokens, params | changes, pool, **options)
 
 
 @pytest.mark.parametrize("gate", ["bounded", "gdn"])
@@ -80,18 +79,18 @@ def test_mamba2(requests, heads, groups, width, pool_dtype, changes):
 def test_delta_rule(gate, requests, heads, dims, pool_dtype, options):
     rng, names = np.random.default_rng(0), ("key_heads", "heads", "key_dim", "value_dim")
     sizes = dict(zip(names, (*heads, *dims), strict=True))
-    tokens, params = test_delta.operands(rng, gate, sum(requests.lengths), dtype=BF16, **sizes)
+    tokens, params = delta.operands(rng, gate, sum(requests.lengths), dtype=BF16, **sizes)
     pool = normal(rng, requests.capacity.slots, heads[1], *dims[::-1], dtype=pool_dtype)
-    options = options | test_delta.GATES[gate]
-    test_delta.check(rj.delta_rule_prefill, "mosaic", requests, tokens, params, pool, **options)
+    options = options | delta.GATES[gate]
+    delta.check(rj.delta_rule_prefill, "mosaic", requests, tokens, params, pool, **options)
 
 
 @gpu
 @pytest.mark.parametrize("gate", ["bounded", "gdn"])
 @pytest.mark.parametrize(("keys", "values"), [(1, 1), (1e6, 1e12), (1e-2, 1e-12)])
 def test_a_dense_delta_rule_at_any_scale(gate, keys, values):
-    rng, options = np.random.default_rng(0), test_delta.GATES[gate]
-    tokens, params = test_delta.operands(rng, gate, 2, 150, key_dim=128, value_dim=128)
+    rng, options = np.random.default_rng(0), delta.GATES[gate]
+    tokens, params = delta.operands(rng, gate, 2, 150, key_dim=128, value_dim=128)
     scales = {"q": keys, "k": keys, "v": values}
     tokens = {name: (x * scales.get(name, 1)).astype(BF16) for name, x in tokens.items()}
     state = normal(rng, 2, 4, 128, 128) * values
@@ -155,23 +154,23 @@ def test_the_faults_of_ssd():
 def test_the_faults_of_the_delta_rule(channels):
     """q = k = e₀. A raw gate of −99 is no decay, and one of 99 is g = −5."""
 
-    def delta(lengths, initial, v=1, gate=-99, beta=1, **options):
+    def run(lengths, initial, v=1, gate=-99, beta=1, **options):
         tokens = {"q": (1, 1, 64), "k": (1, 1, 64), "v": (v, 1, 128), "beta": (beta, 1)}
         options = {"scale": 1, "lower_bound": -5.0, "activate_beta": False} | options
         tokens["gate"] = gate, 1, *channels
         return probe(rj.delta_rule_prefill, lengths, initial, tokens, {}, **options)
 
-    o, state = delta([128], [0], gate=99, beta=0.5)
+    o, state = run([128], [0], gate=99, beta=0.5)
     assert [o[0], *o[2:], *state] == approx([0.5] + [0.50169] * 127, rel=1.5e-2)
     if not channels:
-        assert delta([128], [0], gate=1e4, beta=0.5, lower_bound=None)[0] == [0.5] * 128
+        assert run([128], [0], gate=1e4, beta=0.5, lower_bound=None)[0] == [0.5] * 128
     v = np.arange(256) % 7
-    assert delta([256], [0], v=v)[0] == approx(v, abs=1e-4)
-    state = delta([1], [1], v=0, gate=0, beta=0, activate_beta=True)[1]
+    assert run([256], [0], v=v)[0] == approx(v, abs=1e-4)
+    state = run([1], [1], v=0, gate=0, beta=0, activate_beta=True)[1]
     assert state == approx([math.exp(-2.5) / 2], rel=1.5e-2)
-    assert delta([3], [96], v=0, beta=0.5) == ([48, 24, 12], approx([12], rel=1e-4))
-    assert delta([2], [NAN], beta=0.5, computed=0)[0] == [0.5, 0.75]
-    assert delta([0, 70, 0, 3], [10, 20, 30, 40], v=7)[1] == approx([10, 7, 30, 7], rel=1e-4)
-    assert delta([63], [0], v=np.arange(63), rows=64)[1] == approx([62], rel=1e-4)
-    o, state = delta([2, 2, 2], [0, 0, 0], v=[NAN, NAN, 4, 5, NAN, NAN])
+    assert run([3], [96], v=0, beta=0.5) == ([48, 24, 12], approx([12], rel=1e-4))
+    assert run([2], [NAN], beta=0.5, computed=0)[0] == [0.5, 0.75]
+    assert run([0, 70, 0, 3], [10, 20, 30, 40], v=7)[1] == approx([10, 7, 30, 7], rel=1e-4)
+    assert run([63], [0], v=np.arange(63), rows=64)[1] == approx([62], rel=1e-4)
+    o, state = run([2, 2, 2], [0, 0, 0], v=[NAN, NAN, 4, 5, NAN, NAN])
     assert [*o[2:4], state[1]] == approx([4, 5, 5], rel=1e-4)

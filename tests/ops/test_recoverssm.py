@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 import recurrent_jax as rj
-from tests import oracles
-from tests.ops import test_delta, test_ssd
+from tests import delta, oracles, ssd
 from tests.recurrences import blank_pools, commit, draw, pack, run
 from tests.support import BF16, F16, F32, assert_close, jitted, normal, pad_rows, same_bits
 
@@ -36,12 +35,12 @@ ACCEPTED = np.array([3, 1, 2, 5, 7, 1])
 def test_verify_then_commit(backend, family, rows, columns, dtype, pool_dtype):
     rng = np.random.default_rng(0)
     if family == "ssd":
-        tokens, params = test_ssd.operands(rng, 14, dim=rows, state=columns, dtype=dtype)
+        tokens, params = ssd.operands(rng, 14, dim=rows, state=columns, dtype=dtype)
         op, oracle, options = rj.ssd_verify, oracles.ssd, {"dt_softplus": True}
     else:
         sizes = {"value_dim": rows, "key_dim": columns, "dtype": dtype}
-        tokens, params = test_delta.operands(rng, family, 14, **sizes)
-        op, oracle, options = rj.delta_rule_verify, oracles.delta_rule, test_delta.GATES[family]
+        tokens, params = delta.operands(rng, family, 14, **sizes)
+        op, oracle, options = rj.delta_rule_verify, oracles.delta_rule, delta.GATES[family]
     tokens = {name: pad_rows(x, 16) for name, x in tokens.items()}
     for x in tokens.values():
         x[3:11] = np.nan  # A rejected draft, and the requests that are not verified.

@@ -6,7 +6,7 @@ from absl.testing import parameterized
 
 import recurrent_jax as rj
 from tests import oracles
-from tests.ops.test_ssd import operands
+from tests.ssd import operands
 from tests.support import BACKENDS, BF16, F32, assert_close, jitted, normal, row_slices
 
 HALF = np.full((1, 3, 1), np.log(0.5), F32)

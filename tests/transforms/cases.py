@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import recurrent_jax as rj
-from tests import oracles
-from tests.ops import test_bad_input, test_delta, test_ssd
+from tests import delta, oracles, ssd
+from tests.ops import test_bad_input
 from tests.support import F32, assert_close, normal, pad_rows, row_slices
 
 # More than a chunk, an empty document, one shorter than the filter, and a spare request.
@@ -47,12 +47,12 @@ def _conv(rng, *rows):
 
 
 def _ssd(rng, *rows):
-    return *test_ssd.operands(rng, *rows, dim=6, state=5), (4, 6, 5), {"dt_softplus": True}
+    return *ssd.operands(rng, *rows, dim=6, state=5), (4, 6, 5), {"dt_softplus": True}
 
 
 def _delta(gate, rng, *rows):
-    arrays = test_delta.operands(rng, gate, *rows, key_dim=5, value_dim=6)
-    return *arrays, (4, 6, 5), test_delta.GATES[gate]
+    arrays = delta.operands(rng, gate, *rows, key_dim=5, value_dim=6)
+    return *arrays, (4, 6, 5), delta.GATES[gate]
 
 
 def _attention(rng, *rows):
@@ -80,7 +80,7 @@ FAMILIES = {
             oracles.delta_rule,
             functools.partial(_delta, gate),
         )
-        for gate in test_delta.GATES
+        for gate in delta.GATES
     },
     "attention": (rj.attention, rj.packed_attention, _attend, _attention),
 }
@@ -185,6 +185,24 @@ def assert_trees_close(got, expected, dtype=F32):
     for a, b in zip(*map(jax.tree.leaves, (got, expected)), strict=True):
         assert np.isfinite(b).all()
         assert_close(np.asarray(a)[None], np.asarray(b)[None], dtype)
+
+
+def directions(arrays):
+    rng = np.random.default_rng(1)
+    return {name: normal(rng, *x.shape) for name, x in arrays.items()}
+
+
+def assert_matches_finite_differences(got, case):
+    """Each array's gradient along a random direction, against the float64 formula."""
+    exact, step = {n: x.astype(np.float64) for n, x in case.arrays.items()}, 1e-6
+    for key, direction in directions(exact).items():
+        above, below = (
+            loss_of(case.oracle)(exact | {key: exact[key] + h * direction.astype(np.float64)})
+            for h in (step, -step)
+        )
+        terms = np.asarray(got[key], np.float64) * direction
+        assert np.linalg.norm(terms) > 0, key
+        assert abs(terms.sum() - (above - below) / (2 * step)) <= 5e-5 * np.linalg.norm(terms), key
 
 
 def _other_ops():

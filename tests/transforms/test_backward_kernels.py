@@ -11,8 +11,8 @@ import recurrent_jax as rj
 from benchmarks import accuracy
 from benchmarks.offline import L4, tracing_for
 from benchmarks.workloads import Builder
+from tests import ssd
 from tests.layers.stepping import quick_jit
-from tests.ops import test_ssd
 from tests.support import BF16, F16, F32, TOLERANCE, normal
 from tests.transforms.cases import assert_trees_close, loss_of
 
@@ -33,9 +33,7 @@ def check(op, arrays, dtype):
 @pytest.mark.parametrize("dtype", [F16, F32])
 def test_ssd_with_several_tiles_and_slices_and_clamped_steps(dtype):
     rng = np.random.default_rng(0)
-    tokens, params = test_ssd.operands(
-        rng, 1, 70, heads=2, dim=80, groups=1, state=136, dtype=dtype
-    )
+    tokens, params = ssd.operands(rng, 1, 70, heads=2, dim=80, groups=1, state=136, dtype=dtype)
     del tokens["z"]
     op = functools.partial(rj.ssd, dt_softplus=True, dt_limit=(0.05, 0.3))
     check(op, tokens | params | {"D": normal(rng, 2, 80)}, dtype)

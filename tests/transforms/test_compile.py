@@ -8,7 +8,7 @@ from jax.sharding import Mesh, NamedSharding
 
 import recurrent_jax as rj
 from benchmarks import offline
-from tests.kernels.test_compile import ON_MOSAIC, WORKLOADS, largest_copy, size
+from tests.kernels.programs import ON_MOSAIC, WORKLOADS, largest_copy, size
 from tests.support import BF16, F32
 from tests.transforms.meshes import collectives
 

@@ -8,8 +8,8 @@ import pytest
 import recurrent_jax as rj
 from benchmarks import accuracy
 from benchmarks.workloads import Builder
+from tests.delta import GATES, operands
 from tests.layers.stepping import quick_jit
-from tests.ops.test_delta import GATES, operands
 from tests.support import BF16, F16, F32, TOLERANCE, distance, normal, only, pad_rows, same_bits
 
 pytestmark = pytest.mark.transforms

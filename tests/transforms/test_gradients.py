@@ -13,8 +13,10 @@ from tests.transforms.cases import (
     EVERY_OP,
     LENGTHS,
     PACKED,
+    assert_matches_finite_differences,
     assert_trees_close,
     cases,
+    directions,
     loss_of,
     random_arguments,
 )
@@ -36,24 +38,6 @@ FUSED = ["ssd", "packed ssd", "kda", "packed gdn", "attention", "packed attentio
 
 def gradients(case, backend, arrays=None):
     return quick_jit(jax.grad(loss_of(case.on(backend))))(arrays or case.arrays)
-
-
-def directions(arrays):
-    rng = np.random.default_rng(1)
-    return {name: normal(rng, *x.shape) for name, x in arrays.items()}
-
-
-def assert_matches_finite_differences(got, case):
-    """Each array's gradient along a random direction, against the float64 formula."""
-    exact, step = {n: x.astype(np.float64) for n, x in case.arrays.items()}, 1e-6
-    for key, direction in directions(exact).items():
-        above, below = (
-            loss_of(case.oracle)(exact | {key: exact[key] + h * direction.astype(np.float64)})
-            for h in (step, -step)
-        )
-        terms = np.asarray(got[key], np.float64) * direction
-        assert np.linalg.norm(terms) > 0, key
-        assert abs(terms.sum() - (above - below) / (2 * step)) <= 5e-5 * np.linalg.norm(terms), key
 
 
 @pytest.mark.parametrize("name", cases(PACKED, fast=["packed conv", "packed ssd", "packed gdn"]))

@@ -8,8 +8,12 @@ from recurrent_jax.layers.rope import Rope, dense_positions, rotate
 from tests.layers import small
 from tests.layers.stepping import quick_jit
 from tests.support import ON_GPU, normal
-from tests.transforms.cases import CASES, assert_trees_close, loss_of
-from tests.transforms.test_gradients import assert_matches_finite_differences
+from tests.transforms.cases import (
+    CASES,
+    assert_matches_finite_differences,
+    assert_trees_close,
+    loss_of,
+)
 
 pytestmark = pytest.mark.transforms
 

@@ -9,10 +9,11 @@ from jax import P
 import recurrent_jax as rj
 from recurrent_jax.layers import Shards
 from tests.layers import small
-from tests.layers.stepping import LENGTHS, MIXED, pack, plan_for, quick_jit
+from tests.layers.stepping import MIXED, quick_jit
 from tests.support import F32, normal, same_bits
 from tests.transforms.cases import assert_trees_close, cases, loss_of
 from tests.transforms.meshes import collectives, mesh_of
+from tests.transforms.shards import steps
 
 pytestmark = [pytest.mark.transforms, pytest.mark.usefixtures("on_cpu")]
 
@@ -20,26 +21,12 @@ LAYERS = {
     name: dataclasses.replace(layer, bias=True) if hasattr(layer, "bias") else layer
     for name, layer in small.LAYERS.items()
 }
-# For each of two shards of requests: a prefill, and then a mixed batch that reads the cache.
-SCHEDULES = (((19, 1, 0), (40, 1, 29)), ((3, 4, 30), (1, 0, 2)))
 
 
 def sharded(name):
     mesh = mesh_of(data=2, model=2)
     shards = Shards(LAYERS[name], mesh, heads="model", requests="data")
     return mesh, shards, small.weights(LAYERS[name])
-
-
-def steps(capacity, **more):
-    """Each step's rows and plans, for each shard."""
-    for step in range(2):
-        xs, plans = [], []
-        for seed, schedule in enumerate(SCHEDULES):
-            new, computed = schedule[step], schedule[0] if step else (0,) * len(LENGTHS)
-            xs.append(np.nan_to_num(pack(small.sequences(seed), new, computed, capacity)))
-            flags = {name: [step > 0 and 0 < n <= 2 for n in new] for name in more}
-            plans.append(plan_for(new, computed, capacity, **flags))
-        yield xs, plans
 
 
 def serve(name, method, backend, capacity, **more):

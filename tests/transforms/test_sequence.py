@@ -10,24 +10,11 @@ from tests.layers.stepping import quick_jit
 from tests.support import BF16, F32
 from tests.transforms.cases import CASES, assert_trees_close, cases, loss_of
 from tests.transforms.meshes import collectives, mesh_of
+from tests.transforms.shards import cut, wide
 
 pytestmark = [pytest.mark.transforms, pytest.mark.usefixtures("on_cpu")]
 
 NAMES = ("conv", "ssd", "kda", "bounded", "gdn")
-
-
-def cut(case, arrays, backend, mesh):
-    specs = {key: P(None, "time") if key in case.tokens else P() for key in arrays}
-    return jax.shard_map(
-        case.on(backend, sequence_axis="time"),
-        mesh=mesh,
-        in_specs=(specs,),
-        out_specs=[P(None, "time"), P()],
-    )
-
-
-def wide(arrays):
-    return {key: x.astype(np.float64) for key, x in arrays.items()}
 
 
 @pytest.mark.parametrize("name", cases(NAMES, fast=["ssd"]))

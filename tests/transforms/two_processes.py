@@ -10,8 +10,7 @@ from tests.layers import small
 from tests.layers.stepping import MIXED
 from tests.transforms.cases import CASES, assert_trees_close
 from tests.transforms.meshes import mesh_of
-from tests.transforms.test_layer_shards import steps
-from tests.transforms.test_sequence import cut, wide
+from tests.transforms.shards import cut, steps, wide
 
 
 def put(mesh, tree, spec):
