@@ -4,8 +4,10 @@ VENV ?= .venv
 CUDA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
 	| awk -F. 'NR == 1 && $$1 + 0 { print ($$1 < 580 ? ",cuda12" : ",cuda") }')
 INSTALL := $(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable
-# Each test process holds a copy of JAX, and on a GPU some of its memory.
-PYTEST := $(VENV)/bin/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
+# Each test process holds a copy of JAX, and on a GPU some of its memory. There, the tests of one
+# file take turns, since the largest would not fit side by side.
+PYTEST := $(VENV)/bin/python -m pytest -q --numprocesses=auto --maxprocesses=4 \
+	--dist=$(if $(CUDA),loadfile,worksteal)
 
 .PHONY: demo test test-all bench peers lint notebooks docs
 

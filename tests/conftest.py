@@ -1,4 +1,6 @@
 # ruff: noqa: E402
+import gc
+import math
 import os
 from importlib.util import find_spec
 from pathlib import Path
@@ -7,6 +9,16 @@ from pathlib import Path
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Idle threads spin on other workers' cores.
+
+# On a CPU, compiling is most of a test's time. XLA's older code generator, with LLVM's optimiser
+# off, takes a sixth as long. `FULL_XLA=1` compiles as a user's process does.
+FULL_XLA = os.environ.get("FULL_XLA") == "1"
+if not FULL_XLA:
+    os.environ["XLA_FLAGS"] = (
+        "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true "
+        f"--xla_cpu_parallel_codegen_split_count=1 {os.environ.get('XLA_FLAGS', '')}"
+    )
 
 import jax
 import pytest
@@ -18,6 +30,19 @@ from benchmarks import offline
 from pallas_kernels import compat
 from pallas_kernels.device import current_device
 from tests.support import ON_GPU
+
+pytest_plugins = ["tests.thinning"]
+
+CPU_SETTINGS = {
+    "jax_disable_most_optimizations": not FULL_XLA,
+    "jax_compilation_cache_dir": str(Path(__file__).parents[1] / ".jax_cache"),
+    "jax_persistent_cache_min_compile_time_secs": 0.05,
+    "jax_include_full_tracebacks_in_locations": False,
+}
+if not ON_GPU:
+    for name, value in CPU_SETTINGS.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)  # For the processes that tests start.
 
 
 def pytest_addoption(parser):
@@ -53,10 +78,24 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason=reason))
 
 
+def pytest_collection_finish():
+    """Tracing makes many objects that stay, and the collector would visit them again and again."""
+    gc.set_threshold(100_000)
+
+
 @pytest.fixture
 def as_if_triton(monkeypatch):
     """Tracing for a GPU needs no Triton, so tests of it also run where none is installed."""
     monkeypatch.setattr(compat, "triton_failure", lambda: None)
+
+
+@pytest.fixture(autouse=True)
+def _no_cache_of_gpu_programs(request):
+    """Their kernels are read from the compiler's dump, which a cached program does not write."""
+    name = "jax_persistent_cache_min_compile_time_secs"
+    if not ON_GPU:
+        compiles = request.node.get_closest_marker("compiles")
+        jax.config.update(name, math.inf if compiles else CPU_SETTINGS[name])
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +106,7 @@ def _room_for_compiled_programs():
         jax.clear_caches()
 
 
-# `make test` still runs the reference on the recorded cases and the dense suites.
+# `make test` still runs the reference on the recorded cases.
 @pytest.fixture(params=[pytest.param("reference", marks=pytest.mark.slow), "xla", "pallas"])
 def backend(request):
     return request.param

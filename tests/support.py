@@ -23,6 +23,14 @@ def only(mark, *cases):
     return [pytest.param(*case, marks=mark) for case in cases]
 
 
+def cases(names, fast=(), spare=()):
+    """Parameters of which `make test` runs the `fast` ones, and a CPU all but the `spare` ones."""
+    assert {*fast, *spare} <= set(names)
+    slow = [pytest.mark.slow]
+    marks = dict.fromkeys(fast, ()) | dict.fromkeys(spare, (*slow, pytest.mark.spare))
+    return [pytest.param(name, marks=marks.get(name, slow)) for name in names]
+
+
 def normal(rng, *shape, dtype=F32):
     return rng.standard_normal(shape).astype(dtype)
 

@@ -17,6 +17,8 @@ from tests.probes import counter_inputs, counter_pool, digits, flat, pool_plan
 from tests.support import BF16, F32, jitted, pad_rows
 
 NAN = math.nan
+PREFILL = rj.Capacity(tokens=256, requests=4, slots=4)
+DECODE = rj.Capacity(tokens=3, requests=3, slots=4, tokens_per_request=1)
 
 
 @pytest.fixture(params=[1, 2], ids=["gdn", "kda"])
@@ -37,18 +39,24 @@ def states(width, values):
 
 
 def delta(backend, width, lengths, initial, *, metadata=None, options=ACTIVATED, **values):
-    pool = states(width, initial)
-    plan = pool_plan(lengths, pool, tokens=values.get("rows"), **metadata or {})
-    op = rj.delta_rule_decode if max(lengths) == 1 else rj.delta_rule_prefill
-    o, pool = jitted(op, backend=backend, **options)(
-        *inputs(width, sum(lengths), **values), pool, plan
+    """Unless `rows` is given, every batch is padded to one capacity, and shares its compilation."""
+    decode = max(lengths) == 1
+    if "rows" in values:
+        pool = states(width, initial)
+        plan = pool_plan(lengths, pool, tokens=values["rows"], **metadata or {})
+    else:
+        capacity = DECODE if decode else PREFILL
+        pool, values["rows"] = pad_rows(states(width, initial), capacity.slots), capacity.tokens
+        resumed = {"slots": range(len(lengths)), "computed": [1] * len(lengths)}
+        plan = rj.plan_batch(lengths, capacity=capacity, **resumed | (metadata or {}))
+    op = rj.delta_rule_decode if decode else rj.delta_rule_prefill
+    o, pool = jax.device_get(
+        jitted(op, backend=backend, **options)(*inputs(width, sum(lengths), **values), pool, plan)
     )
-    return flat((o, pool[..., 0]))
+    return flat((o[: sum(lengths)], pool[: len(initial), ..., 0]))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"), [pytest.param(F32, 1e-5, marks=pytest.mark.slow), (BF16, 4e-3)]
-)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(F32, 1e-5), (BF16, 4e-3)])
 def test_strong_decay_does_not_overflow(backend, width, dtype, tolerance):
     for g, later in ((-5, 0.50169), (-100, 0.5), (-math.inf, 0.5)):
         o, state = delta(backend, width, [128], [0], g=g, beta=0.5, dtype=dtype)
@@ -81,7 +89,7 @@ def test_running_state_is_not_kept_in_16_bits(backend, width):
 
 def test_padding_lanes_stay_dead_after_activation(backend, width):
     options = {"scale": 1, "normalize_qk": False}  # Raw zeros halve the state twice a token.
-    _, state = delta(backend, width, [5], [1], v=0, beta=0, options=options)
+    _, state = delta(backend, width, [5], [1], v=0, beta=0, options=options, rows=5)
     assert state == approx([4**-5], rel=1e-4)
 
 
@@ -91,7 +99,7 @@ def test_initial_state_decays_from_its_requests_start(backend, width):
 
 
 def test_a_batch_of_one_keeps_its_initial_state(backend, width):
-    assert delta(backend, width, [3], [96], v=0, beta=0.5) == ([48, 24, 12], [12])
+    assert delta(backend, width, [3], [96], v=0, beta=0.5, rows=3) == ([48, 24, 12], [12])
 
 
 @pytest.mark.parametrize("length", [1, 2])
@@ -135,7 +143,7 @@ def test_a_checkpoint_is_counted_from_its_requests_start(backend, offset):
     for width in (1, 2):
         v = np.arange(300) - 99
         _, state = delta(
-            backend, width, [100, 200], [0, 0, NAN], v=v, metadata=metadata, dtype=BF16
+            backend, width, [100, 200], [0, 0, NAN], v=v, metadata=metadata, dtype=BF16, rows=300
         )
         assert state == [0, 200, offset]
 

@@ -9,6 +9,7 @@ from recurrent_jax.demo import run
 from tests.support import ON_GPU
 
 
+@pytest.mark.slow
 def test_reports_every_op_and_succeeds():
     command = [sys.executable, "-m", "recurrent_jax"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout

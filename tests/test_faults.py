@@ -10,22 +10,16 @@ from pytest import approx  # noqa: PT013
 
 import recurrent_jax as rj
 from tests.probes import counter, counter_inputs, counter_pool, digits, flat, mean, pool_plan
-from tests.support import BF16, jitted
+from tests.support import BF16, cases, jitted
 
 NAN = math.nan
 CONV_OPS = pytest.mark.parametrize("op", [rj.conv_prefill, rj.conv_decode])
 FORMS = pytest.mark.parametrize(
     "form",
-    [
-        "dense",
-        "packed",
-        "paged",
-        "latent",
-        *(
-            pytest.param(form, marks=pytest.mark.slow)
-            for form in ("relative", "expanded", "sparse")
-        ),
-    ],
+    cases(
+        ["dense", "packed", "paged", "latent", "relative", "expanded", "sparse"],
+        fast=["dense", "paged", "latent"],
+    ),
 )
 
 
@@ -90,27 +84,32 @@ def test_packed_neighbours_do_not_leak(backend):
     assert (y[2:5], state[1]) == ([11, 12, 13], 13)
 
 
+@pytest.mark.covering("form", backend=["xla", "pallas"])
 @FORMS
 def test_nan_past_the_last_key_is_not_read(backend, form):
     assert mean(backend, form, 1, 13) == approx(6)
 
 
+@pytest.mark.covering("form", backend=["xla", "pallas"])
 @FORMS
 @pytest.mark.parametrize("queries", [1, 2])
 def test_nan_behind_the_window_is_not_read(backend, form, queries):
     assert mean(backend, form, queries, 40, window=8, nan_before=33 - queries)[-1] == approx(35.5)
 
 
+@pytest.mark.covering("form", backend=["pallas"])
 @FORMS
 def test_the_window_counts_the_querys_own_token(backend, form):
     assert mean(backend, form, 9, 9, window=4)[8] == approx(6.5)
 
 
+@pytest.mark.covering("form", backend=["pallas"])
 @FORMS
 def test_the_causal_mask_is_aligned_bottom_right(backend, form):
     assert mean(backend, form, 2, 5)[:, 0] == approx([1.5, 2])
 
 
+@pytest.mark.covering("form", backend=["pallas"])
 @FORMS
 def test_dims_and_lengths_off_the_tile_size(backend, form):
     assert mean(backend, form, 3, 193, heads=(18, 6), dim=96)[-1] == approx(96, rel=1e-5)

@@ -43,6 +43,7 @@ def test_reordering_requests(backend, seed):
     assert_same(reordered, model.serve(requests, [lengths], CAPACITY, backend))
 
 
+@pytest.mark.covering
 @SEEDS
 @pytest.mark.slow
 def test_adding_padding(backend, seed):
@@ -51,6 +52,7 @@ def test_adding_padding(backend, seed):
     assert_same(roomy, model.serve(requests, [lengths], CAPACITY, backend))
 
 
+@pytest.mark.slow
 def test_a_decode_loop_in_scan_equals_a_prefill(backend):
     tokens = model.tokens(np.random.default_rng(0), 50, 2)
     plan = model.plan([3, 1], [1, 1], [0, 0], model.capacity(2, 2, tokens_per_request=1))
@@ -66,6 +68,7 @@ def test_a_decode_loop_in_scan_equals_a_prefill(backend):
     assert_same(({3: y[:, 0], 1: y[:, 1]}, state), expected)
 
 
+@pytest.mark.covering("capacity", backend=["pallas"])
 @pytest.mark.parametrize("capacity", [CAPACITY, model.capacity(2, 2, 1)], ids=["prefill", "decode"])
 @pytest.mark.slow
 def test_a_traced_layer_reaches_its_own_pool_and_no_other(backend, capacity):
@@ -104,6 +107,7 @@ def test_100_batches_of_one_capacity_compile_once(backend):
     assert model.step._cache_size() == before + 1
 
 
+@pytest.mark.covering("decode", backend=["pallas"])
 @pytest.mark.parametrize("decode", [False, True])
 @pytest.mark.slow
 def test_64_bit_mode_changes_nothing(backend, decode):

@@ -18,6 +18,7 @@ def assert_holds(pools, slot, family, tokens, params):
     assert same_bits(pools[1][slot], history)
 
 
+@pytest.mark.covering("family", backend=["pallas"])
 @pytest.mark.parametrize("seed", range(3))
 def test_resuming_from_a_checkpoint_equals_an_uninterrupted_prefill(backend, family, seed):
     rng = np.random.default_rng(seed)
@@ -44,6 +45,8 @@ def test_resuming_from_a_checkpoint_equals_an_uninterrupted_prefill(backend, fam
             assert_holds(pools, slot, family, requests[i], params[0])
 
 
+@pytest.mark.covering("family", backend=["pallas"])
+@pytest.mark.covering("block_size", backend=["xla", "pallas"])
 @pytest.mark.parametrize("block_size", [None, 5], ids=["plain", "align"])
 @pytest.mark.parametrize("seed", range(2))
 def test_verifies_and_commits_equal_plain_decoding(backend, family, block_size, seed):
@@ -95,6 +98,7 @@ def test_verifies_and_commits_equal_plain_decoding(backend, family, block_size, 
         assert_holds(pools, table[i, column], family, whole, params[0])
 
 
+@pytest.mark.covering
 def test_a_speculative_loop_over_stacked_layers_stays_on_the_device(backend, family):
     rng = np.random.default_rng(0)
     blocks = {"block_size": 4, "blocks_per_request": 5}

@@ -294,6 +294,8 @@ SHAPES = [
 ]  # fmt: skip
 
 
+@pytest.mark.covering("shape", target=[L4])  # It has the least shared memory.
+@pytest.mark.covering("target", shape=[shape for shape in SHAPES if 512 in shape])
 @pytest.mark.parametrize("target", [H100, L4], ids=lambda target: target.architecture)
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda s: f"{s[0].__name__}{SHAPES.index(s)}")
 def test_other_shapes_fit(target, shape):

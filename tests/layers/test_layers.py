@@ -50,6 +50,7 @@ def test_steps_in_a_scan_equal_the_dense_call(name):
     assert_close(np.concatenate(got), np.concatenate(dense_outputs(name)))
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("capacity", [MIXED, DECODE], ids=["mixed", "decode"])
 @pytest.mark.parametrize("name", EACH)
 def test_a_scan_copies_no_pool(name, capacity):

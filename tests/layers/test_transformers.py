@@ -58,6 +58,7 @@ def assert_matches(got, expected):
     np.testing.assert_allclose(got, expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("backend", ["xla", "pallas"])
 @pytest.mark.parametrize("title", LAYERS)
 def test_steps_match(case, title, backend):

@@ -38,6 +38,7 @@ def unseen(queries, keys, window):
     return keys if not queries else max(0, keys - queries - window + 1) if window else 0
 
 
+@slow
 class DenseTest(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
     @parameterized.product(
@@ -68,6 +69,7 @@ def test_dense_without_causality(backend, window):
     assert_close(out[0], expected)
 
 
+@slow
 @pytest.mark.parametrize("backend", ["xla", "pallas"])
 def test_dense_gradients_match_the_reference(backend):
     rng = np.random.default_rng(2)
@@ -83,11 +85,12 @@ def test_dense_gradients_match_the_reference(backend):
         assert_close(got, expected)
 
 
+@pytest.mark.covering("heads", backend=["xla", "pallas"])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "qk_dim", "v_dim", "dtype", "causal", "window"),
     [
         (4, 1, 128, 128, BF16, True, None),
-        (2, 2, 256, 128, BF16, True, 70),
+        pytest.param(2, 2, 256, 128, BF16, True, 70, marks=slow),
         (6, 2, 20, 12, F32, False, 40),
         pytest.param(2, 1, 192, 128, F16, True, 1, marks=slow),
         pytest.param(3, 1, 80, 80, BF16, False, None, marks=slow),
@@ -123,6 +126,8 @@ def test_packed(backend, heads, kv_heads, qk_dim, v_dim, dtype, causal, window):
             assert_attends(out[rows], lse[:, rows], expected, dtype)
 
 
+@pytest.mark.covering("page_size", backend=["xla", "pallas"])
+@pytest.mark.covering("lengths", "backend")
 @pytest.mark.parametrize(
     ("lengths", "computed"),
     [((90, 1, 0, 5, 1, 1), (0, 700, 20, 200, 0, 31)), ((1, 0, 1, 1), (1100, 9, 0, 130))],
@@ -131,8 +136,8 @@ def test_packed(backend, heads, kv_heads, qk_dim, v_dim, dtype, causal, window):
 @pytest.mark.parametrize(
     ("page_size", "heads", "dim", "dtype", "cache_dtype", "window"),
     [
-        (128, 8, 128, BF16, BF16, None),
-        (5, 6, 24, F32, F32, 150),
+        pytest.param(128, 8, 128, BF16, BF16, None, marks=slow),
+        pytest.param(5, 6, 24, F32, F32, 150, marks=slow),
         (16, 4, 64, BF16, FP8, 300),
         pytest.param(64, 40, 96, F16, F16, 9, marks=slow),
         pytest.param(1, 2, 256, F16, FP8, None, marks=slow),

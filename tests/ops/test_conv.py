@@ -48,13 +48,15 @@ def test_dense_starts_from_zeros(backend):
     assert state.ravel().tolist() == [0, 4, 5]
 
 
+@pytest.mark.covering("channels", backend=["xla", "pallas"])
+@pytest.mark.covering("op", "backend")
 @pytest.mark.parametrize(
     ("op", "requests"), [(rj.conv_prefill, CHECKPOINTED), (rj.conv_decode, DECODES)]
 )
 @pytest.mark.parametrize(
     ("channels", "taps", "history", "dtype", "pool_dtype", "activation"),
     [
-        (300, 4, 3, BF16, BF16, "silu"),
+        pytest.param(300, 4, 3, BF16, BF16, "silu", marks=pytest.mark.slow),
         (7, 2, 4, F32, F32, None),
         pytest.param(64, 7, 6, F16, F32, "silu", marks=pytest.mark.slow),
         pytest.param(80, 5, 10, F32, BF16, None, marks=pytest.mark.slow),

@@ -16,6 +16,7 @@ from tests.support import (
     F32,
     MIXED,
     assert_close,
+    cases,
     distance,
     jitted,
     normal,
@@ -24,6 +25,7 @@ from tests.support import (
 slow = pytest.mark.slow
 
 
+@slow
 class DenseTest(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
     @parameterized.product(backend=BACKENDS, gate=("kda", "gdn"))
@@ -45,6 +47,11 @@ class DenseTest(chex.TestCase):
             assert_close(final[i], expected[1])
 
 
+@pytest.mark.covering("op", "heads", backend=["pallas"])
+@pytest.mark.covering("op", "gate", backend=["pallas"])
+@pytest.mark.covering("heads", backend=["xla"])
+@pytest.mark.covering("gate", "backend")
+@pytest.mark.covering("op", "backend")
 @pytest.mark.parametrize(
     ("op", "requests"),
     [
@@ -53,7 +60,7 @@ class DenseTest(chex.TestCase):
     ],
     ids=["prefill", "decode"],
 )
-@pytest.mark.parametrize("gate", GATES)
+@pytest.mark.parametrize("gate", cases(GATES, fast=["bounded"]))
 @pytest.mark.parametrize(
     ("key_heads", "heads", "key_dim", "value_dim", "dtype", "pool_dtype"),
     [
@@ -73,6 +80,8 @@ def test_pool_ops(
     check(op, backend, requests, tokens, params, pool, **GATES[gate])
 
 
+@pytest.mark.covering("form", "backend")
+@pytest.mark.covering("form", "op", backend=["pallas"])
 @pytest.mark.parametrize(
     ("op", "requests"), [(rj.delta_rule_prefill, MIXED), (rj.delta_rule_decode, DECODES)]
 )

@@ -13,6 +13,8 @@ from tests.support import BF16, F16, F32, FP8, assert_close, jitted, normal, row
 slow = pytest.mark.slow
 
 
+@pytest.mark.covering("model", backend=["xla", "pallas"])
+@pytest.mark.covering("chunks", "backend")
 @pytest.mark.parametrize(
     ("model", "window"),
     [
@@ -33,6 +35,7 @@ def test_holes_are_not_attended(backend, chunks):
     check(backend, HOLES, Model(padding=8), 40, chunks)
 
 
+@pytest.mark.covering("model", backend=["xla", "pallas"])
 @pytest.mark.parametrize(
     ("batch", "model", "window"),
     [
@@ -47,13 +50,15 @@ def test_latent_attention(backend, batch, model, window):
     check_latent_attention(backend, batch, model, window)
 
 
+@pytest.mark.covering
+@slow
 @pytest.mark.parametrize(
     "chunks",
     [
         {"workspace": 80},
-        pytest.param({"workspace": 72, "decode_tokens": 0}, marks=slow),
-        pytest.param({"workspace": 5, "decode_tokens": 70}, marks=slow),
-        pytest.param({"decode_tokens": 2}, marks=slow),
+        {"workspace": 72, "decode_tokens": 0},
+        {"workspace": 5, "decode_tokens": 70},
+        {"decode_tokens": 2},
     ],
     ids=str,
 )
@@ -68,6 +73,7 @@ def test_a_short_prefill_that_the_planner_absorbs(backend):
     check(backend, batch, Model(), 70, {})
 
 
+@pytest.mark.covering("page_size", backend=["pallas"])
 @slow
 @pytest.mark.parametrize("page_size", [1, 5, 64, 128])
 def test_page_size_and_order_do_not_matter(backend, page_size):

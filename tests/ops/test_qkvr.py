@@ -22,6 +22,7 @@ def assert_caches(got, expected, dtype):
         assert_close(*(np.reshape(x, (-1, x.shape[-1])) for x in (cache, wanted)), dtype)
 
 
+@pytest.mark.covering("layer", "backend")
 @BACKENDS
 @pytest.mark.parametrize(
     "layer",
@@ -154,8 +155,10 @@ def test_zero_tokens_write_nothing(backend):
     assert all(map(same_bits, after, caches))
 
 
+@pytest.mark.covering
+@slow
 @BACKENDS
-@pytest.mark.parametrize("logits", [pytest.param(True, marks=slow), False])
+@pytest.mark.parametrize("logits", [True, False])
 def test_a_whole_layer_decodes_in_a_scan(backend, logits):
     tau, steps, computed = np.full(3, 1.2, F32), 6, [30, 0, 13]
     prepare = LAYER.op(backend, logits=logits, log_scaling=tau)

@@ -7,7 +7,7 @@ import pytest
 import recurrent_jax as rj
 from tests import delta, oracles, ssd
 from tests.recurrences import blank_pools, commit, draw, pack, run
-from tests.support import BF16, F16, F32, assert_close, jitted, normal, pad_rows, same_bits
+from tests.support import BF16, F16, F32, assert_close, cases, jitted, normal, pad_rows, same_bits
 
 CAPACITY = rj.Capacity(tokens=16, requests=6, slots=7, speculative_tokens=4)
 # A full window, an empty request, a null slot, a prefill, and a new request that forks nothing.
@@ -22,7 +22,9 @@ PLAN = rj.plan_batch(
 ACCEPTED = np.array([3, 1, 2, 5, 7, 1])
 
 
-@pytest.mark.parametrize("family", ["ssd", "bounded", "gdn"])
+@pytest.mark.covering("rows", backend=["xla", "pallas"])
+@pytest.mark.covering("family", "backend")
+@pytest.mark.parametrize("family", cases(["ssd", "bounded", "gdn"], fast=["gdn"]))
 @pytest.mark.parametrize(
     ("rows", "columns", "dtype", "pool_dtype"),
     [

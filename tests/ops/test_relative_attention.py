@@ -6,12 +6,14 @@ import pytest
 import recurrent_jax as rj
 from tests import oracles
 from tests.paging import DECODES, DRAFTS, HOLES, MIXED, Paged
-from tests.support import BF16, F16, F32, jitted, normal
+from tests.support import BF16, F16, F32, cases, jitted, normal
 
 slow = pytest.mark.slow
 
 
-@pytest.mark.parametrize("features", [None, 16, pytest.param(3, marks=slow)])
+@pytest.mark.covering("batch", backend=["pallas"])
+@pytest.mark.covering("features", "backend")
+@pytest.mark.parametrize("features", cases([None, 16, 3], fast=[16]))
 @pytest.mark.parametrize(
     ("batch", "heads", "extent", "window", "dtype"),
     [

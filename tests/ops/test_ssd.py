@@ -17,11 +17,13 @@ from tests.support import (
     MIXED,
     Requests,
     assert_close,
+    cases,
     jitted,
     normal,
 )
 
 
+@pytest.mark.slow
 class DenseTest(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
     @parameterized.product(backend=BACKENDS, time=(1, 77))
@@ -45,11 +47,14 @@ POOL_OPS = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.covering("op", "heads", backend=["pallas"])
+@pytest.mark.covering("heads", backend=["xla"])
+@pytest.mark.covering("op", "backend")
 @POOL_OPS
 @pytest.mark.parametrize(
     ("heads", "dim", "groups", "state", "dtype", "pool_dtype"),
     [
-        (4, 64, 2, 128, BF16, F32),
+        pytest.param(4, 64, 2, 128, BF16, F32, marks=pytest.mark.slow),
         (3, 80, 1, 24, F32, F32),
         pytest.param(2, 5, 2, 3, F16, F16, marks=pytest.mark.slow),
         pytest.param(2, 64, 1, 256, BF16, BF16, marks=pytest.mark.slow),
@@ -66,8 +71,10 @@ def test_pool_ops(backend, op, requests, heads, dim, groups, state, dtype, pool_
     check(op, backend, requests, tokens, params, pool, dt_softplus=True)
 
 
+@pytest.mark.covering("form", "backend")
+@pytest.mark.covering("form", "op", backend=["pallas"])
 @POOL_OPS
-@pytest.mark.parametrize("form", ["bare", "limits and D per channel"])
+@pytest.mark.parametrize("form", cases(["bare", "limits and D per channel"], fast=["bare"]))
 def test_options(backend, op, requests, form):
     rng = np.random.default_rng(2)
     tokens, params = operands(rng, sum(requests.lengths))
@@ -123,6 +130,7 @@ def test_long_requests_are_cut_into_segments(lengths, checkpoints):
     check(rj.ssd_prefill, "pallas", requests, tokens, params, pool, dt_softplus=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["xla", "pallas"])
 def test_dense_gradients_match_the_reference(backend):
     rng = np.random.default_rng(4)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-import pytest
 
 import recurrent_jax as rj
 from tests import delta, oracles, ssd
@@ -163,11 +162,6 @@ DENSE = {
 }
 PACKED = {f"packed {name}": functools.partial(family, name, True) for name in FAMILIES}
 CASES = DENSE | PACKED
-
-
-def cases(names, fast=()):
-    """Parameters of which `make test` runs only some."""
-    return [name if name in fast else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def loss_of(run):

@@ -6,7 +6,7 @@ import pytest
 
 import recurrent_jax as rj
 from tests.layers.stepping import quick_jit
-from tests.support import BF16, F32, normal
+from tests.support import BF16, F32, normal, only
 from tests.transforms.cases import CASES, PACKED, assert_trees_close, loss_of
 
 pytestmark = pytest.mark.transforms
@@ -46,7 +46,7 @@ def test_a_strong_decay_keeps_the_small_gradient_of_ssds_rates():
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
-        *((name, "xla") for name in PACKED),
+        *only(pytest.mark.slow, *((name, "xla") for name in PACKED)),
         *((name, "pallas") for name in ("conv", "packed conv", "norm")),
     ],
 )

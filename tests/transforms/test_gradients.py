@@ -7,7 +7,7 @@ import pytest
 
 import recurrent_jax as rj
 from tests.layers.stepping import quick_jit
-from tests.support import BF16, F32, distance, normal, row_slices
+from tests.support import BF16, F32, cases, distance, normal, row_slices
 from tests.transforms.cases import (
     CASES,
     EVERY_OP,
@@ -15,7 +15,6 @@ from tests.transforms.cases import (
     PACKED,
     assert_matches_finite_differences,
     assert_trees_close,
-    cases,
     directions,
     loss_of,
     random_arguments,
@@ -40,6 +39,7 @@ def gradients(case, backend, arrays=None):
     return quick_jit(jax.grad(loss_of(case.on(backend))))(arrays or case.arrays)
 
 
+@pytest.mark.covering("name", backend=["xla", "pallas"])
 @pytest.mark.parametrize("name", cases(PACKED, fast=["packed conv", "packed ssd", "packed gdn"]))
 def test_packed_documents_match_the_formula(name, backend):
     case = CASES[name]()
@@ -57,7 +57,10 @@ def test_gradients_match_the_reference_and_it_matches_finite_differences(name):
     assert_matches_finite_differences(expected, case)
 
 
-@pytest.mark.parametrize("name", cases(["conv", "ssd", "kda", "attention", *PACKED]))
+@pytest.mark.parametrize(
+    "name",
+    cases(["conv", "ssd", "kda", "attention", *PACKED], spare=["ssd", "packed kda", "attention"]),
+)
 def test_gradients_of_16_bit_tokens_keep_their_dtype(name):
     case = CASES[name]()
     narrow = case.arrays | {n: x.astype(BF16) for n, x in case.tokens.items()}
@@ -67,7 +70,10 @@ def test_gradients_of_16_bit_tokens_keep_their_dtype(name):
     assert_trees_close(got, gradients(case, "reference", wide), BF16)
 
 
-@pytest.mark.parametrize("name", cases(CASES, fast=["packed conv"]))
+@pytest.mark.parametrize(
+    "name",
+    cases(CASES, fast=["packed conv"], spare=["bounded", "gdn", "packed kda", "packed bounded"]),
+)
 def test_forward_mode_and_second_derivatives_on_xla(name):
     case = CASES[name]()
 
@@ -81,7 +87,8 @@ def test_forward_mode_and_second_derivatives_on_xla(name):
     assert_trees_close(derivatives("xla"), derivatives("reference"))
 
 
-@pytest.mark.parametrize("name", cases(PACKED, fast=["packed gdn"]))
+@pytest.mark.covering("name", backend=["pallas"])
+@pytest.mark.parametrize("name", cases(PACKED, fast=["packed gdn"], spare=["packed bounded"]))
 def test_no_gradient_crosses_between_documents(name, backend):
     case, (first, _, second, last) = CASES[name](), row_slices(LENGTHS)
 
@@ -172,6 +179,8 @@ def delta_probe(backend, gate, g, beta, v, plan=None):
     return result["v"].ravel()
 
 
+@pytest.mark.covering("gate", "backend")
+@pytest.mark.covering("time", backend=["xla", "pallas"])
 @pytest.mark.parametrize("gate", cases(["kda", "gdn"], fast=["kda"]))
 @pytest.mark.parametrize(
     ("time", "g"), [(64, -5), *(pytest.param(128, g, marks=pytest.mark.slow) for g in (-5, -100))]
@@ -182,6 +191,7 @@ def test_fast_decay_gives_finite_gradients(backend, gate, time, g):
     assert of_v[0] == pytest.approx(0.5 / (1 - 0.5 * np.exp(g)), rel=1e-5)
 
 
+@pytest.mark.covering("gate", backend=["pallas"])
 @pytest.mark.slow
 @pytest.mark.parametrize("gate", ["kda", "gdn"])
 def test_equal_keys_and_nan_padding_give_finite_gradients(backend, gate):

@@ -1,4 +1,4 @@
-"""Every op's and layer's gradient, with all of XLA's rewrites. It is quick, to run on each JAX."""
+"""Every op's and layer's gradient, with all of XLA's rewrites. CI runs it on each JAX."""
 
 import jax
 import numpy as np
@@ -7,7 +7,7 @@ import pytest
 from recurrent_jax.layers.rope import Rope, dense_positions, rotate
 from tests.layers import small
 from tests.layers.stepping import quick_jit
-from tests.support import ON_GPU, normal
+from tests.support import ON_GPU, cases, normal
 from tests.transforms.cases import (
     CASES,
     assert_matches_finite_differences,
@@ -31,7 +31,7 @@ def test_ops(name):
     assert_matches_finite_differences(gradients, case)
 
 
-@pytest.mark.parametrize("name", small.LAYERS)
+@pytest.mark.parametrize("name", cases(small.LAYERS, fast=["GQA"]))
 def test_layers(name):
     """20 tokens make one tile, which XLA takes out of its loop and fuses with its neighbours."""
     layer = small.LAYERS[name]

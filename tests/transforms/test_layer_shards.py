@@ -10,8 +10,8 @@ import recurrent_jax as rj
 from recurrent_jax.layers import Shards
 from tests.layers import small
 from tests.layers.stepping import MIXED, quick_jit
-from tests.support import F32, normal, same_bits
-from tests.transforms.cases import assert_trees_close, cases, loss_of
+from tests.support import F32, cases, normal, same_bits
+from tests.transforms.cases import assert_trees_close, loss_of
 from tests.transforms.meshes import collectives, mesh_of
 from tests.transforms.shards import steps
 
@@ -51,6 +51,7 @@ def serve(name, method, backend, capacity, **more):
     return compiled
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("backend", cases(["xla", "pallas"], fast=["xla"]))
 @pytest.mark.parametrize("name", cases(LAYERS, fast=["Inkling"]))
 def test_steps_equal_unsharded_ones_and_only_the_output_crosses(name, backend):

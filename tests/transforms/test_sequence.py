@@ -7,8 +7,8 @@ from jax import P
 
 import recurrent_jax as rj
 from tests.layers.stepping import quick_jit
-from tests.support import BF16, F32
-from tests.transforms.cases import CASES, assert_trees_close, cases, loss_of
+from tests.support import BF16, F32, cases
+from tests.transforms.cases import CASES, assert_trees_close, loss_of
 from tests.transforms.meshes import collectives, mesh_of
 from tests.transforms.shards import cut, wide
 
@@ -17,7 +17,8 @@ pytestmark = [pytest.mark.transforms, pytest.mark.usefixtures("on_cpu")]
 NAMES = ("conv", "ssd", "kda", "bounded", "gdn")
 
 
-@pytest.mark.parametrize("name", cases(NAMES, fast=["ssd"]))
+@pytest.mark.covering
+@pytest.mark.parametrize("name", cases(NAMES, fast=["conv"], spare=["bounded"]))
 def test_outputs_and_gradients_equal_those_of_one_device(name, backend):
     case = CASES[name]()
     run = cut(case, case.arrays, backend, mesh_of(time=4))
@@ -28,8 +29,9 @@ def test_outputs_and_gradients_equal_those_of_one_device(name, backend):
     assert_trees_close(got, expected)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("devices", cases([1, 3], fast=[3]))
-@pytest.mark.parametrize("name", cases(NAMES, fast=["conv", "gdn"]))
+@pytest.mark.parametrize("name", cases(NAMES, fast=["gdn"]))
 def test_16_bit_tokens_with_no_initial_state(name, devices):
     case = CASES[name]()
     arrays = case.params | {key: x.astype(BF16) for key, x in case.tokens.items()}

@@ -7,12 +7,11 @@ from jax import P
 
 import recurrent_jax as rj
 from tests.layers.stepping import quick_jit
-from tests.support import F32
+from tests.support import F32, cases
 from tests.transforms.cases import (
     CASES,
     EVERY_OP,
     assert_trees_close,
-    cases,
     loss_of,
     random_arguments,
 )
@@ -37,8 +36,9 @@ def on_shards(name, backend, split):
     return sharded, joined, run, each
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("backend", ["xla", "pallas"])
-@pytest.mark.parametrize("name", cases(EVERY_OP, fast=["ssd_prefill", "paged_attention"]))
+@pytest.mark.parametrize("name", cases(EVERY_OP, fast=["ssd_prefill"]))
 def test_every_op_gives_each_device_its_own_result(name, backend):
     sharded, joined, run, each = on_shards(name, backend, split=random_arguments(name)[0])
     compiled = quick_jit(sharded).lower(joined).compile()
@@ -47,8 +47,9 @@ def test_every_op_gives_each_device_its_own_result(name, backend):
     assert collectives(compiled) == []
 
 
+@pytest.mark.covering("name", backend=["xla"])
 @pytest.mark.parametrize("backend", ["reference", "xla"])
-@pytest.mark.parametrize("name", cases(EVERY_OP, fast=["ssd_decode", "mla_prefill"]))
+@pytest.mark.parametrize("name", cases(EVERY_OP, fast=["ssd_decode"]))
 def test_the_checks_pass_whichever_argument_varies(name, backend):
     for key in random_arguments(name)[0]:
         sharded, joined, run, each = on_shards(name, backend, split=[key])
@@ -62,6 +63,7 @@ def explicit_mesh(**sizes):
     return jax.make_mesh(tuple(sizes.values()), tuple(sizes), devices=jax.devices("cpu"))
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("backend", ["xla", "pallas"])
 @pytest.mark.parametrize("name", cases(EVERY_OP, fast=["packed_conv"]))
 def test_replicated_arrays_under_an_explicit_mesh(name, backend):
@@ -95,6 +97,7 @@ def test_an_explicitly_split_array_is_refused_outside_shard_map():
         jax.jit(rj.causal_conv)(x, np.ones((2, 2), F32))
 
 
+@pytest.mark.slow
 def test_each_shard_gets_its_own_mla_chunks():
     arrays, options = random_arguments("mla_prefill")
     capacity, each = arrays["plan"].capacity, []
@@ -118,11 +121,17 @@ def head_axis(name, x):
     return 1 if name == "initial_state" else x.ndim - 2
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize(
     ("backend", "checks"), [("xla", True), ("pallas", True), ("pallas", False)]
 )
 @pytest.mark.parametrize(
-    "name", cases([name for name in CASES if "bounded" not in name], fast=["packed conv"])
+    "name",
+    cases(
+        [name for name in CASES if "bounded" not in name],
+        fast=["packed conv"],
+        spare=["gdn", "packed kda", "norm, then gate"],
+    ),
 )
 def test_gradients_with_heads_on_two_devices(name, backend, checks):
     case = CASES[name]()

@@ -6,12 +6,11 @@ import pytest
 
 from pallas_kernels import compat
 from tests.layers.stepping import quick_jit
+from tests.support import cases, only
 from tests.transforms.cases import (
     CASES,
-    DENSE,
     EVERY_OP,
     assert_trees_close,
-    cases,
     loss_of,
     random_arguments,
 )
@@ -46,8 +45,11 @@ def launches(fn, *arrays):
     )
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("backend", ["xla", "pallas"])
-@pytest.mark.parametrize("name", cases(CASES, fast=["conv", "norm"]))
+@pytest.mark.parametrize(
+    "name", cases(CASES, fast=["norm"], spare=["bounded", "gdn", "packed kda", "packed bounded"])
+)
 def test_mapped_calls_equal_separate_ones(name, backend):
     case = CASES[name]()
     run, keys = case.on(backend), list(case.arrays)
@@ -71,12 +73,14 @@ def test_every_subset_of_the_arguments(name, backend):
     [
         ("conv", "pallas", ["weight"]),  # The final state does not depend on it.
         ("state passing", "pallas", ["states"]),  # Its formula puts the mapped axis second.
-        *(
-            pytest.param(name, backend, None, marks=pytest.mark.slow)
-            for name, backend in [
-                *((name, "pallas") for name in DENSE if name != "state passing"),
-                *((f"packed {name}", "xla") for name in ("ssd", "attention")),
-            ]
+        *only(
+            pytest.mark.slow,
+            *((name, "pallas", None) for name in ("conv", "ssd", "gdn", "attention", "norm")),
+            *((f"packed {name}", "xla", None) for name in ("ssd", "attention")),
+        ),
+        *only(
+            [pytest.mark.slow, pytest.mark.spare],
+            *((name, "pallas", None) for name in ("kda", "bounded", "norm, then gate")),
         ),
     ],
 )
