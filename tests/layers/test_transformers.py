@@ -9,7 +9,7 @@ import pytest
 
 import recurrent_jax as rj
 from tests.layers import stepping
-from tests.layers.test_loading import llama, save
+from tests.layers.checkpoints import llama, save
 
 pytestmark = [pytest.mark.transformers, pytest.mark.slow]
 
@@ -58,6 +58,7 @@ def assert_matches(got, expected):
     np.testing.assert_allclose(got, expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("backend", ["xla", "pallas"])
 @pytest.mark.parametrize("title", LAYERS)
 def test_steps_match(case, title, backend):

@@ -6,6 +6,7 @@ from absl.testing import parameterized
 
 import recurrent_jax as rj
 from tests import oracles
+from tests.delta import GATES, check, operands
 from tests.support import (
     BACKENDS,
     BF16,
@@ -15,42 +16,16 @@ from tests.support import (
     F32,
     MIXED,
     assert_close,
-    check_pool_op,
+    cases,
     distance,
     jitted,
     normal,
 )
 
 slow = pytest.mark.slow
-GATES = {"kda": {}, "bounded": {"lower_bound": -5.0}, "gdn": {}}
 
 
-def operands(rng, gate, *rows, key_heads=2, heads=4, key_dim=32, value_dim=16, dtype=F32):
-    """Per-token arrays, and parameters. Gates range from very slow to very fast."""
-    shape = (heads,) if gate == "gdn" else (heads, key_dim)
-    tokens = {
-        "v": normal(rng, *rows, heads, value_dim, dtype=dtype),
-        "q": normal(rng, *rows, key_heads, key_dim, dtype=dtype),
-        "k": normal(rng, *rows, key_heads, key_dim, dtype=dtype),
-        "gate": normal(rng, *rows, *shape, dtype=dtype),
-        "beta": normal(rng, *rows, heads, dtype=dtype),
-    }
-    bias = np.linspace(-7, 4, np.prod(shape), dtype=F32).reshape(shape[::-1]).T
-    return tokens, {"A_log": normal(rng, heads) / 2, "dt_bias": bias}
-
-
-def check(op, backend, requests, tokens, params, pool, **options):
-    call = jitted(op, backend=backend, **options)
-    check_pool_op(
-        lambda tokens, pool, plan: call(**tokens, **params, pool=pool, plan=plan),
-        lambda tokens, state: oracles.delta_rule(**tokens, **params, state=state, **options),
-        requests,
-        tokens,
-        pool,
-        min(tokens["v"].dtype, pool.dtype, key=lambda t: t.itemsize),
-    )
-
-
+@slow
 class DenseTest(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
     @parameterized.product(backend=BACKENDS, gate=("kda", "gdn"))
@@ -72,6 +47,11 @@ class DenseTest(chex.TestCase):
             assert_close(final[i], expected[1])
 
 
+@pytest.mark.covering("op", "heads", backend=["pallas"])
+@pytest.mark.covering("op", "gate", backend=["pallas"])
+@pytest.mark.covering("heads", backend=["xla"])
+@pytest.mark.covering("gate", "backend")
+@pytest.mark.covering("op", "backend")
 @pytest.mark.parametrize(
     ("op", "requests"),
     [
@@ -80,7 +60,7 @@ class DenseTest(chex.TestCase):
     ],
     ids=["prefill", "decode"],
 )
-@pytest.mark.parametrize("gate", GATES)
+@pytest.mark.parametrize("gate", cases(GATES, fast=["bounded"]))
 @pytest.mark.parametrize(
     ("key_heads", "heads", "key_dim", "value_dim", "dtype", "pool_dtype"),
     [
@@ -100,6 +80,8 @@ def test_pool_ops(
     check(op, backend, requests, tokens, params, pool, **GATES[gate])
 
 
+@pytest.mark.covering("form", "backend")
+@pytest.mark.covering("form", "op", backend=["pallas"])
 @pytest.mark.parametrize(
     ("op", "requests"), [(rj.delta_rule_prefill, MIXED), (rj.delta_rule_decode, DECODES)]
 )

@@ -6,6 +6,7 @@ from absl.testing import parameterized
 
 import recurrent_jax as rj
 from tests import oracles
+from tests.ssd import check, operands
 from tests.support import (
     BACKENDS,
     BF16,
@@ -16,37 +17,13 @@ from tests.support import (
     MIXED,
     Requests,
     assert_close,
-    check_pool_op,
+    cases,
     jitted,
     normal,
 )
 
 
-def operands(rng, *rows, heads=4, dim=16, groups=2, state=16, dtype=F32):
-    """Per-token arrays, and per-head parameters. Some heads forget slowly."""
-    tokens = {
-        "x": normal(rng, *rows, heads, dim, dtype=dtype),
-        "dt": normal(rng, *rows, heads, dtype=dtype),
-        "B": normal(rng, *rows, groups, state, dtype=dtype),
-        "C": normal(rng, *rows, groups, state, dtype=dtype),
-        "z": normal(rng, *rows, heads, dim, dtype=dtype),
-    }
-    rates = -np.geomspace(0.003, 4, heads).astype(F32)
-    return tokens, {"A": rates, "D": normal(rng, heads), "dt_bias": normal(rng, heads) - 2}
-
-
-def check(op, backend, requests, tokens, params, pool, **options):
-    call = jitted(op, backend=backend, **options)
-    check_pool_op(
-        lambda tokens, pool, plan: call(**tokens, **params, pool=pool, plan=plan),
-        lambda tokens, state: oracles.ssd(**tokens, **params, state=state, **options),
-        requests,
-        tokens,
-        pool,
-        min(tokens["x"].dtype, pool.dtype, key=lambda t: t.itemsize),
-    )
-
-
+@pytest.mark.slow
 class DenseTest(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True)
     @parameterized.product(backend=BACKENDS, time=(1, 77))
@@ -70,11 +47,14 @@ POOL_OPS = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.covering("op", "heads", backend=["pallas"])
+@pytest.mark.covering("heads", backend=["xla"])
+@pytest.mark.covering("op", "backend")
 @POOL_OPS
 @pytest.mark.parametrize(
     ("heads", "dim", "groups", "state", "dtype", "pool_dtype"),
     [
-        (4, 64, 2, 128, BF16, F32),
+        pytest.param(4, 64, 2, 128, BF16, F32, marks=pytest.mark.slow),
         (3, 80, 1, 24, F32, F32),
         pytest.param(2, 5, 2, 3, F16, F16, marks=pytest.mark.slow),
         pytest.param(2, 64, 1, 256, BF16, BF16, marks=pytest.mark.slow),
@@ -91,8 +71,10 @@ def test_pool_ops(backend, op, requests, heads, dim, groups, state, dtype, pool_
     check(op, backend, requests, tokens, params, pool, dt_softplus=True)
 
 
+@pytest.mark.covering("form", "backend")
+@pytest.mark.covering("form", "op", backend=["pallas"])
 @POOL_OPS
-@pytest.mark.parametrize("form", ["bare", "limits and D per channel"])
+@pytest.mark.parametrize("form", cases(["bare", "limits and D per channel"], fast=["bare"]))
 def test_options(backend, op, requests, form):
     rng = np.random.default_rng(2)
     tokens, params = operands(rng, sum(requests.lengths))
@@ -148,6 +130,7 @@ def test_long_requests_are_cut_into_segments(lengths, checkpoints):
     check(rj.ssd_prefill, "pallas", requests, tokens, params, pool, dt_softplus=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["xla", "pallas"])
 def test_dense_gradients_match_the_reference(backend):
     rng = np.random.default_rng(4)
