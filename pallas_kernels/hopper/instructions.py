@@ -98,17 +98,19 @@ def afresh(number: Array) -> Array:
     return jnp.asarray(assemble(lambda out, x: f"mov.b32 {out[0]}, {x};", number, like=WORD))
 
 
-def any_in_warp(flags: Array) -> Array:
-    """Whether any of a tile's flags is set, among at least this warp's rows."""
+def any_above(tile: Array, limit: Array) -> Array:
+    """Whether any element exceeds its row's limit, among at least this warp's rows."""
     if not compiling_mosaic():
-        return jnp.any(flags)
+        return jnp.any(tile > limit[:, None])
 
-    def write(out: list[str], flags: list[str]) -> str:
+    def write(out: list[str], tile: list[str], limit: list[str]) -> str:
         code = ".reg .pred p; mov.pred p, 0;"
-        code += "".join(f"setp.ne.or.s32 p, {flag}, 0, p;" for flag in flags)
+        code += "".join(
+            f"setp.gt.or.f32 p, {x}, {limit[i // 2 % 2]}, p;" for i, x in enumerate(tile)
+        )
         return f"{code} vote.sync.ballot.b32 {out[0]}, p, -1;"
 
-    return jnp.asarray(assemble(write, jnp.where(flags, jnp.int32(1), 0), like=WORD)) != 0
+    return jnp.asarray(assemble(write, tile, limit, like=WORD)) != 0
 
 
 def load_tile(ref: Ref) -> Array:

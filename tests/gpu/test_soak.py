@@ -15,8 +15,7 @@ import numpy as np
 import pytest
 
 import recurrent_jax as rj
-from recurrent_jax.demo.run import distance
-from tests.support import BF16, F32, FP8, normal, page_table
+from tests.support import BF16, F32, FP8, TOLERANCE, normal, page_table
 
 pytestmark = [pytest.mark.gpu, pytest.mark.mosaic]
 
@@ -25,8 +24,6 @@ TOKENS, REQUESTS, SLOTS, PAGE, WIDTH, PAGES = 640, 12, 30, 16, 64, 600
 PACKED = rj.Capacity(tokens=TOKENS, requests=REQUESTS)
 POOLED = dataclasses.replace(PACKED, slots=SLOTS, checkpoints=True)
 PAGED = dataclasses.replace(PACKED, pages=PAGES, page_size=PAGE, pages_per_request=WIDTH)
-# On the worst of 100,000 tokens, some with only two heads. bfloat16's rounding reaches half of it.
-TOLERANCE = 3e-2
 
 
 def draw_lengths(rng):
@@ -146,15 +143,17 @@ CASES = {
 
 
 @jax.jit
-def error(got, again, expected):
-    """The worst row's error. It is infinite if the two runs differ in any bit.
+def compare(got, again, expected):
+    """Each row's L2 error and size. The errors are infinite if the two runs differ in any bit.
 
     Untouched slots hold NaN and padding's LSE is −∞, so such entries must stand in the same places.
     """
     bits = [x.view(f"uint{8 * x.itemsize}") for x in (got, again)]
     finite = jnp.isfinite(expected)
     sound = jnp.array_equal(*bits) & jnp.array_equal(jnp.isfinite(got), finite)
-    return jnp.where(sound, distance(*(jnp.where(finite, x, 0) for x in (got, expected))), jnp.inf)
+    rows = (jnp.where(finite, x, 0).reshape(len(x), -1) for x in (got - expected, expected))
+    error, size = (jnp.linalg.norm(x, axis=1) for x in rows)
+    return jnp.where(sound, error, jnp.inf), size
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -178,11 +177,16 @@ def test_random_batches(name):
         arrays = jax.tree.map(poisoned, values)
         return jax.tree.leaves(op(**arrays, plan=plan, **options, backend=backend))
 
-    errors = []
+    results = []
     for _ in range(BATCHES):
         batch = jax.device_put(draw_batch(rng))
         runs = [run(backend, values, *batch) for backend in ("mosaic", "mosaic", "xla")]
-        errors.append(jax.tree.map(error, *runs))
-    errors = np.array(jax.device_get(errors))
-    worst = f"each result's worst error is {errors.max(axis=0)}, in batch {errors.argmax(axis=0)}"
-    assert errors.max() <= (2 if "gradients" in name else 1) * TOLERANCE, worst
+        results.append(jax.tree.map(compare, *runs))
+    for number, by_batch in enumerate(zip(*jax.device_get(results), strict=True)):
+        error, size = np.swapaxes(by_batch, 0, 1)
+        typical = np.sqrt(
+            np.mean(size[size > 0] ** 2)
+        )  # A row that happens to cancel counts as one.
+        worst = (error / np.maximum(size, typical)).max(axis=1)
+        print(f"{name}, result {number}: {worst.max():.1e} in batch {worst.argmax()}")
+        assert worst.max() <= (2 if "gradients" in name else 1) * TOLERANCE[BF16]

@@ -14,13 +14,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.call import Outputs
-from pallas_kernels.attention.problem import NO_MAXIMUM
 from pallas_kernels.batch import Batch, nan_if
 from pallas_kernels.hopper import instructions as tc
 from pallas_kernels.hopper.attention import bias
 from pallas_kernels.hopper.attention.layout import KeyNotes, Layout, Shared, Tile, ValueNotes
-from pallas_kernels.hopper.exponent import Scale
 from pallas_kernels.hopper.instructions import ROWS, across
+from pallas_kernels.hopper.softmax import Softmax
 from pallas_kernels.maths import LOG2_E
 from pallas_kernels.schedule import for_each
 from pallas_kernels.tiles import cdiv, divide
@@ -30,13 +29,12 @@ class _State(NamedTuple):
     block: Array  # Blocks so far, over all tiles.
     weights: Array  # Of the last block, whose values are still to be added.
     output: Array
-    maximum: Array
-    total: Array
+    softmax: Softmax
 
 
 def consume(layout: Layout, shared: Shared, outputs: Outputs, consumer: Array) -> None:
     call, size = layout.call, layout.keys
-    scale = Scale.of(call.scale * LOG2_E)
+    scale = call.scale * LOG2_E
 
     def own_rows() -> tuple[Array, Array]:
         """Each row's token and head within the tile."""
@@ -92,10 +90,17 @@ def consume(layout: Layout, shared: Shared, outputs: Outputs, consumer: Array) -
         if layout.paged:
             hide = functools.partial(_hide_holes, layout, notes.holes)
             scores = lax.cond(notes.holes != 0, hide, lambda x: x, scores)
-        maximum = tc.filled(NO_MAXIMUM) if ended else state.maximum
-        peak, factor = scale.raised(maximum, jnp.max(scores, axis=1))
-        weights = jnp.exp2(scores * across(factor, size) - across(peak, size))
-        weights, total = lax.optimization_barrier((weights, jnp.sum(weights, axis=1)))
+        if ended:
+            softmax, scores, _ = Softmax.empty().raised(scores, scale)
+        else:
+            raises = state.softmax.is_exceeded_by(scores)
+            softmax, scores, shrink = lax.cond(
+                raises,
+                lambda scores: state.softmax.raised(scores, scale),
+                lambda scores: (state.softmax, scores, tc.filled(1)),
+                scores,
+            )
+        softmax, weights = lax.optimization_barrier(softmax.weigh(scores, scale))
 
         # This wait is a loop, which also keeps ptxas from moving the next one above the softmax.
         shared.v.wait(slot)
@@ -106,9 +111,8 @@ def consume(layout: Layout, shared: Shared, outputs: Outputs, consumer: Array) -
             output = tc.filled(0, call.v_dim)
         else:
             shared.v.release(before)
-            shrink = jnp.exp2(maximum - peak)
-            output, total = output * across(shrink, call.v_dim), total + state.total * shrink
-        state = _State(state.block + 1, weights.astype(call.dtype), output, peak, total)
+            output = lax.cond(raises, lambda x: x * across(shrink, call.v_dim), lambda x: x, output)
+        state = _State(state.block + 1, weights.astype(call.dtype), output, softmax)
         # A zero weight would not hide a NaN in a row that is not the request's.
         low, high = shared.read(slot, ValueNotes)
         pl.when((low > 0) | (high < size))(
@@ -122,12 +126,14 @@ def consume(layout: Layout, shared: Shared, outputs: Outputs, consumer: Array) -
             slot, (step, member) = shared.tiles.slot(number), own_rows()
             tile = shared.read(slot, Tile)
             token, head = tile.token + step, tile.head + member
-            total = state.total + nan_if(tile.failed != 0) if layout.paged else state.total
+            total = state.softmax.total
+            if layout.paged:
+                total += nan_if(tile.failed != 0)
             gain, real = 1 / jnp.where(total == 0, 1, total), token < tile.end
             out = (state.output * across(gain, call.v_dim)).astype(call.dtype)
             tc.store_rows(outputs.out, jnp.where(real, token * call.heads + head, -1), out)
             if outputs.lse is not None:
-                lse = scale.restored(state.maximum) / LOG2_E + jnp.log(total)
+                lse = state.softmax.maximum * call.scale + jnp.log(total)
                 tc.store_each(outputs.lse, jnp.where(real, head * call.tokens + token, -1), lse)
             shared.tiles.release(slot)
 
@@ -147,8 +153,8 @@ def consume(layout: Layout, shared: Shared, outputs: Outputs, consumer: Array) -
         )
         return number + 1, await_tile(number + 1), state
 
-    zero, nothing = jnp.int32(0), tc.filled(0)
-    state = _State(zero, tc.filled(0, size, call.dtype), tc.filled(0, call.v_dim), nothing, nothing)
+    zero = jnp.int32(0)
+    state = _State(zero, tc.filled(0, size, call.dtype), tc.filled(0, call.v_dim), Softmax.empty())
     pl.when(consumer == 1)(lambda: tc.pass_turn(consumer))
     if shared.bias and call.features:
         shared.bias.wait(0)

@@ -42,7 +42,7 @@ class Exchange:
             return f"""
                 .reg .pred live; .reg .b32 own;
                 setp.lt.s32 live, {number}, {2 * _WARPS}; mad.lo.s32 own, {number}, 8, {at};
-                @live mbarrier.init.shared.b64 [own], {CONSUMERS};
+                @live mbarrier.init.shared.b64 [own], {CONSUMERS * 32};
                 fence.mbarrier_init.release.cluster;
                 barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;
             """
@@ -61,7 +61,7 @@ class Exchange:
         def write(_: list[str], tile: list[str], base: str, barrier: str, consumer: str) -> str:
             quads = [(i // 4 * _ROUND, vector(tile[i : i + 4])) for i in range(0, len(tile), 4)]
             code = f"""
-                .reg .b32 at, peer, far, signal; .reg .pred first;
+                .reg .b32 at, peer, far, signal;
                 mad.lo.s32 at, {consumer}, {part_bytes}, {base};
             """
             if remote:
@@ -75,10 +75,9 @@ class Exchange:
                 code += f"[far + {CONSUMERS * part_bytes + offset}], {quad}, [signal];"
             for offset, quad in quads:
                 code += f"st.shared.v4.b32 [at + {offset}], {quad};"
-            expected = remote * part_bytes // _WARPS
+            expected = remote * part_bytes // _THREADS
             return f"""{code}
-                bar.warp.sync -1; elect.sync _|first, -1;
-                @first mbarrier.arrive.expect_tx.shared.b64 _, [{barrier}], {expected};
+                mbarrier.arrive.expect_tx.shared.b64 _, [{barrier}], {expected};
             """
 
         assemble(write, tile, *self._addresses(number), consumer)

@@ -6,7 +6,6 @@ summed through shared memory. A program fetches only its own columns, and fetche
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.call import Attention
-from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs, Mask, key_count
+from pallas_kernels.attention.problem import Inputs, Mask, key_count
 from pallas_kernels.batch import Batch, nan_if
 from pallas_kernels.device import current_device
 from pallas_kernels.fp8 import E4M3
@@ -24,11 +23,11 @@ from pallas_kernels.hopper import blocks, lanes
 from pallas_kernels.hopper import instructions as tc
 from pallas_kernels.hopper.blocks import Place
 from pallas_kernels.hopper.choices import PROGRAM_RANK
-from pallas_kernels.hopper.exponent import Scale
 from pallas_kernels.hopper.instructions import ROWS, Columns, across
 from pallas_kernels.hopper.latent.exchange import Exchange
 from pallas_kernels.hopper.latent.gather import KEYS, Gather
 from pallas_kernels.hopper.launch import CONSUMERS, STRIP, Ring, Role, launch, operand
+from pallas_kernels.hopper.softmax import Softmax
 from pallas_kernels.launch import Ref
 from pallas_kernels.maths import LOG2_E
 from pallas_kernels.schedule import bisect_request
@@ -37,8 +36,6 @@ from pallas_kernels.tiles import Index, cdiv, div, divide
 _RANKS = 128, 256, 512, 1024
 _SLOTS = 4
 _SPILLED = 32  # Columns of a consumer's queries for which it has no registers.
-_HEADROOM = 8  # Weights may reach 2⁸ before a row's maximum moves, so the output seldom shrinks.
-_OWN = 8  # A tile folds to so many columns without an exchange between threads.
 _SEEN, _ENDING = 0, 1  # A block's notes: a bit for each key, and one of the following.
 _MORE, _LAST, _FAILED = range(3)  # The tile goes on; it ends; or it ends and gets NaN.
 
@@ -54,18 +51,7 @@ class _Shared(NamedTuple):
 
 class _Sums(NamedTuple):
     output: Array
-    peak: Array
-    total: Array  # A tile, whose columns are yet to be summed.
-
-    def exponents(self, scores: Array, scale: Scale) -> Array:
-        factor, peak = (across(x, scores.shape[1]) for x in (scale.at(self.peak), self.peak))
-        return scores * factor - peak
-
-    def raised(self, largest: Array, scale: Scale) -> "_Sums":
-        peak, _ = scale.raised(self.peak, largest)
-        shrink = jnp.exp2(self.peak - peak)
-        output, total = (x * across(shrink, x.shape[1]) for x in (self.output, self.total))
-        return _Sums(output, peak, total)
+    softmax: Softmax
 
 
 def obstacle(inputs: Inputs, *_: Any, **__: Any) -> str | None:
@@ -194,7 +180,7 @@ class _Kernel:
         key_gain, gain = (
             jnp.float32(1) if x is None else x[0] for x in (inputs.k_scale, inputs.v_scale)
         )
-        scale = Scale.of(key_gain * (call.scale * LOG2_E))
+        scale = key_gain * (call.scale * LOG2_E)
         shared.exchange.open(False)
         pl.when(consumer == 1)(lambda: tc.pass_turn(consumer))
 
@@ -242,17 +228,16 @@ class _Kernel:
             seen = shared.notes[ring.slot(number), _SEEN]
             scores = shared.exchange.receive(number, consumer, part)
             scores = lax.cond(seen == -1, lambda x: x, lambda x: _hide(seen, x), scores)
-            excess = sums.exponents(_fold(jnp.maximum, scores), scale)
-            sums = lax.cond(
-                tc.any_in_warp(excess > _HEADROOM),
-                lambda sums: sums.raised(jnp.max(scores, axis=1), scale),
-                lambda sums: sums,
-                sums,
-            )
-            weights = jnp.exp2(sums.exponents(scores, scale))
-            total = sums.total + _fold(jnp.add, weights)
+
+            def rescale(sums: _Sums, scores: Array) -> tuple[_Sums, Array]:
+                softmax, scores, shrink = sums.softmax.raised(scores, scale)
+                return _Sums(sums.output * across(shrink, width), softmax), scores
+
+            raises = sums.softmax.is_exceeded_by(scores)
+            sums, scores = lax.cond(raises, rescale, lambda *same: same, sums, scores)
+            softmax, weights = sums.softmax.weigh(scores, scale)
             weights, output = tc.settle(weights.astype(call.dtype), sums.output)
-            return sums._replace(output=tc.multiply(output, [(weights, keys(number))]), total=total)
+            return _Sums(tc.multiply(output, [(weights, keys(number))]), softmax)
 
         def attend(tile: Array, number: Array) -> Array:
             q = load_queries(tile)
@@ -272,14 +257,12 @@ class _Kernel:
                 return *offered[:2], *tc.settle(offered[2]), sums._replace(output=output)
 
             first = offer(number, *tc.finish(0, score(number, q)))
-            sums = _Sums(
-                tc.settle(tc.filled(0, width))[0], tc.filled(NO_MAXIMUM), tc.filled(0, _OWN)
-            )
+            sums = _Sums(tc.settle(tc.filled(0, width))[0], Softmax.empty())
             number, end, part, sums = lax.while_loop(lambda c: c[1] == _MORE, fold, (*first, sums))
-            output, *_, total = mix(number, part, sums)
+            output, softmax = mix(number, part, sums)
             (output,) = tc.finish(0, output)
             ring.release(ring.slot(number))
-            total = jnp.sum(total, axis=1) + nan_if(end == _FAILED)
+            total = softmax.total + nan_if(end == _FAILED)
             output *= across(gain / jnp.where(total == 0, 1, total), width)
             tc.store_rows(out, rows(tile, call.tokens), output.astype(call.dtype), share * width)
             return number + 1
@@ -299,10 +282,6 @@ def _visible(call: Attention, batch: Batch, token: Array) -> tuple[Array, Array,
     (start, end), keys = batch.rows(request), key_count(batch, request)
     low, high = call.mask.reach(keys - (end - token), keys - (end - token), keys)
     return request, low, jnp.where((start <= token) & (token < end), high, low)
-
-
-def _fold(combine: Callable[[Array, Array], Array], tile: Array) -> Array:
-    return functools.reduce(combine, (tile[:, i : i + _OWN] for i in range(0, KEYS, _OWN)))
 
 
 def _hide(seen: Array, scores: Array) -> Array:
