@@ -70,18 +70,12 @@ def _stored_bias(call: Attention, inputs: Inputs, queries: Queries) -> Bias:
         return jnp.max(x.reshape(size // run, run), axis=1)[:, None, None]
 
     # Any row will do where the result is dropped.
-    row = jnp.where(queries.valid, queries.rows(call).index, 0)
-    number = by_run(div(row, run))
+    number = by_run(div(jnp.where(queries.valid, queries.rows(call).index, 0), run))
     own, member = by_run(queries.position), iota(run)[None, :, None]
 
     def stored(position: Array) -> Array:
         distance = own - position[None, None, :]
         near = (distance >= 0) & (distance < call.extent)
-        # Triton does not pipeline this load, so the next block's logits are at least sent to L2.
-        following = jnp.clip(
-            queries.position - jnp.max(position) - len(position), 0, call.extent - 1
-        )
-        inputs.rel.prefetch((*divide(row, run), following))
         return load_each(inputs.rel, number, member, distance, where=near).reshape(size, -1)
 
     return stored

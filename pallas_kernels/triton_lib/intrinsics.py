@@ -67,10 +67,6 @@ class Buffer:
         else:
             _masked_store(self.ref, tile, mask, *self._checked(index))
 
-    def prefetch(self, index: tuple[Any, ...]) -> None:
-        """Asks L2 for the lines that hold these elements, which must all exist."""
-        _prefetch(self.ref, *self._checked(index))
-
     def finish_reads(self) -> None:
         """Orders every thread's loads before the stores that follow, for an update in place."""
         _barrier(self.ref)
@@ -109,11 +105,6 @@ def _masked_store(ref: Any, tile: Array, mask: Array, first: Array, *rest: Array
 @_intrinsic
 def _barrier(ref: Any) -> None:
     ref[...] = ref[...]  # JAX would drop a call that has no effect.
-
-
-@_intrinsic
-def _prefetch(ref: Any, *index: Array) -> None:
-    ref[...] = ref[...]
 
 
 @_intrinsic

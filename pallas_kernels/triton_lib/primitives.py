@@ -259,12 +259,6 @@ def _masked_load(step: Step, ref: Value, mask: Value, other: Value, *index: Valu
     return _load(step, ref, *index, options=f", mask={mask}, other={other}")
 
 
-def _prefetch(step: Step, ref: Value, *index: Value) -> None:
-    pointers = _pointers(step, ref, index, _common_shape(index))
-    text = f'"prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [{pointers}]'
-    step.source.line(f"tl.inline_asm_elementwise({text}, tl.int32, is_pure=False, pack=1)")
-
-
 def _store(step: Step, ref: Value, tile: Value, *index: Value, options: str = "") -> None:
     step.source.line(f"tl.store({_pointers(step, ref, index, step.shape_of(1))}, {tile}{options})")
 
@@ -322,6 +316,5 @@ RULES: dict[str, Rule] = {
     f"{PREFIX}load": _load,
     f"{PREFIX}masked_load": _masked_load,
     f"{PREFIX}masked_store": _masked_store,
-    f"{PREFIX}prefetch": _prefetch,
     f"{PREFIX}store": _store,
 }

@@ -174,7 +174,6 @@ def masked_update(source, target):
         rows, columns = span(2 * program - 1, 2, 6), span(0, 8, 5)
         rows = Axis(rows.index, rows.valid & (rows.index > 0))
         tile = load(source, rows, columns, other=-3) + load(target, rows, span(0, 8, 7))
-        source.prefetch((program, iota(4)))
         target.finish_reads()
         pl.when(program != 2)(lambda: store(target, rows, span(0, 8, 7), value=tile + source[0, 1]))
         store(target, 0, program, value=program, where=program > 1)
