@@ -1,6 +1,7 @@
 """Times every backend over many models and batches, to find cliffs and wrong automatic choices."""
 
 import argparse
+import dataclasses
 import functools
 import json
 import sys
@@ -70,6 +71,7 @@ def cases(less: int = 1) -> dict[str, Call]:
         if family != "inkling":
             for batch, lengths in (_PREFILLS | _DECODES).items():
                 found[f"{family}/{batch}"] = build(make, lengths)
+    found |= _reflecting(make)
     for size in (24, 40, 80, 128):
         found[f"mla/b{size}"] = make.mla_decode(size)
     found["mla/64x32"] = make.mla_prefill([32] * 64, 1024)
@@ -99,6 +101,24 @@ def cases(less: int = 1) -> dict[str, Call]:
     }
     found |= {f"float32/{name}": retyped(call, jnp.float32) for name, call in in_float32.items()}
     return dict(sorted(found.items(), key=lambda item: item[0].split("/")[0]))
+
+
+def _reflecting(make: Builder) -> dict[str, Call]:
+    """The delta rule where it multiplies in float32, and where the device finds no need."""
+    gdn, kda = make.delta(_PREFILL, "scalar"), make.delta(_PREFILL)
+
+    def with_options(call: Call, **options: Any) -> Call:
+        return dataclasses.replace(call, options=call.options | options)
+
+    reflects = functools.partial(with_options, negative_eigenvalues=True)
+    beta = {"beta": dataclasses.replace(gdn.arrays["beta"], mean=0.5, spread=0.05)}
+    activated = dataclasses.replace(gdn, arrays=gdn.arrays | beta)
+    return {
+        "gdn/negative eigenvalues, 4x2k": reflects(gdn),
+        "gdn/negative eigenvalues with backward, 4x2k": make.backward(reflects(gdn)),
+        "gdn/activated beta, 4x2k": with_options(activated, activate_beta=False),
+        "kda/negative eigenvalues, 4x2k": reflects(kda),
+    }
 
 
 def main(argv: list[str] | None = None) -> None:
