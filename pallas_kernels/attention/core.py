@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from pallas_kernels.attention.bias import Bias, relative_bias
 from pallas_kernels.attention.call import Attention, Keys, Outputs, Part, Queries, Tiling
-from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs
-from pallas_kernels.batch import Batch
+from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs, failed
+from pallas_kernels.batch import Batch, nan_if
 from pallas_kernels.fp8 import widen
 from pallas_kernels.maths import LOG2_E, dot, exp2
 from pallas_kernels.schedule import fill_rows, for_each, sum_over
@@ -28,8 +28,8 @@ def attend(
     queries: Queries,
     low: Array,
     high: Array,
-) -> tuple[Array, Array]:
-    """Attention of a tile over its visible keys in [low, high): the output and log₂ Σ exp(score).
+) -> Softmax:
+    """The normalised softmax of a tile over its visible keys in [low, high).
 
     Keys outside the range are never read, so NaN there is harmless.
     """
@@ -74,9 +74,9 @@ def attend(
             scores = jnp.where(present[None, :], scores, -jnp.inf)
         scores = lax.cond(is_edge, hide, lambda scores: scores, scores)
 
-        peak = jnp.maximum(maximum, jnp.max(scores, axis=1) * scale)
-        weights = exp2(scores * scale - peak[:, None])
-        shrink = exp2(maximum - peak)
+        # The maximum stays unscaled, so that it cancels exactly, however large it is.
+        peak = jnp.maximum(maximum, jnp.max(scores, axis=1))
+        weights, shrink = exp2((scores - peak[:, None]) * scale), exp2((maximum - peak) * scale)
         values = k[0] if call.latent and not tiling.depth else value_tile(keys)
         output = output * shrink[:, None] + dot(weights.astype(dtype), values)
         return output, peak, total * shrink + jnp.sum(weights, axis=1)
@@ -91,7 +91,8 @@ def attend(
         return widen(load(ref, keys, queries.kv_head, span(call.v_first, call.v_width, end)), dtype)
 
     blocks = jnp.where(high > low, cdiv(high - origin, size), jnp.int32(0))
-    carry, plain = empty_softmax(tiling.rows, call.v_width), blocks
+    output, maximum, total = empty_softmax(tiling.rows, call.v_width)
+    carry, plain = (output, maximum, total + nan_if(failed(batch, queries.request))), blocks
     if call.extent:  # Only the last blocks lie within the extent of a query.
         near = jnp.maximum(queries.oldest - (call.extent - 1) - origin, 0)
         plain = jnp.minimum(div(near, size), blocks)
@@ -100,7 +101,9 @@ def attend(
     if call.extent:
         bias = relative_bias(call, inputs, queries, batch.longest)
         carry = lax.fori_loop(plain, blocks, functools.partial(fold, bias=bias), carry)
-    return normalise(carry, gain=1.0 if inputs.v_scale is None else inputs.v_scale[0])
+    output, maximum, total = carry
+    gain = 1.0 if inputs.v_scale is None else inputs.v_scale[0]
+    return normalise((output, maximum * scale, total), gain)
 
 
 def empty_softmax(rows: int, width: int) -> Softmax:
@@ -108,10 +111,10 @@ def empty_softmax(rows: int, width: int) -> Softmax:
     return jnp.zeros((rows, width), jnp.float32), zeros + NO_MAXIMUM, zeros
 
 
-def normalise(softmax: Softmax, gain: Array | float = 1.0) -> tuple[Array, Array]:
-    """The output and log₂ sum. A row with no visible key gives 0 and −∞."""
+def normalise(softmax: Softmax, gain: Array | float = 1.0) -> Softmax:
+    """Divides the weighted values by the sum of the weights. A row with no visible key gives 0."""
     output, maximum, total = softmax
-    return output * (gain / jnp.where(total == 0, 1, total))[:, None], maximum + jnp.log2(total)
+    return output * (gain / jnp.where(total == 0, 1, total))[:, None], maximum, total
 
 
 def write(
@@ -120,14 +123,15 @@ def write(
     token: Array,
     head: Array,
     valid: Array,
-    result: tuple[Array, Array],
+    softmax: Softmax,
 ) -> None:
-    """Stores the output and log₂ sum of each (token, head) row."""
-    output, log2_sum = result
+    """Stores the output and the LSE of each (token, head) row of a normalised softmax."""
+    output, maximum, total = softmax
     rows = Axis(token * call.heads + head, valid)
     store(outputs.out, rows, block(0, call.v_width, call.v_dim), value=output)
     if outputs.lse is not None:
-        store(outputs.lse, Axis(head * call.tokens + token, valid), value=log2_sum / LOG2_E)
+        lse = (maximum + jnp.log2(total)) / LOG2_E
+        store(outputs.lse, Axis(head * call.tokens + token, valid), value=lse)
 
 
 def write_padding(call: Attention, outputs: Outputs, batch: Batch, lane: Array, lanes: int) -> None:

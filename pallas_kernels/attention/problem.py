@@ -111,6 +111,11 @@ def key_count(batch: Batch, request: Index) -> Array:
     return batch.field(COMPUTED, request) + end - start
 
 
+def failed(batch: Batch, request: Index) -> Array:
+    """`Batch.failed`, for keys in a cache. Packed keys have no table to outrun."""
+    return batch.failed(request) if batch.page_size else jnp.bool_(False)
+
+
 def most_keys(inputs: Inputs, batch: Batch) -> int:
     """A static bound on the keys of one request."""
     if batch.page_size == 0:

@@ -98,17 +98,19 @@ def afresh(number: Array) -> Array:
     return jnp.asarray(assemble(lambda out, x: f"mov.b32 {out[0]}, {x};", number, like=WORD))
 
 
-def any_in_warp(flags: Array) -> Array:
-    """Whether any of a tile's flags is set, among at least this warp's rows."""
+def any_above(tile: Array, limit: Array) -> Array:
+    """Whether any element exceeds its row's limit, among at least this warp's rows."""
     if not compiling_mosaic():
-        return jnp.any(flags)
+        return jnp.any(tile > limit[:, None])
 
-    def write(out: list[str], flags: list[str]) -> str:
+    def write(out: list[str], tile: list[str], limit: list[str]) -> str:
         code = ".reg .pred p; mov.pred p, 0;"
-        code += "".join(f"setp.ne.or.s32 p, {flag}, 0, p;" for flag in flags)
+        code += "".join(
+            f"setp.gt.or.f32 p, {x}, {limit[i // 2 % 2]}, p;" for i, x in enumerate(tile)
+        )
         return f"{code} vote.sync.ballot.b32 {out[0]}, p, -1;"
 
-    return jnp.asarray(assemble(write, jnp.where(flags, jnp.int32(1), 0), like=WORD)) != 0
+    return jnp.asarray(assemble(write, tile, limit, like=WORD)) != 0
 
 
 def load_tile(ref: Ref) -> Array:
@@ -151,7 +153,11 @@ def load_row(ref: Ref, first: Index = 0, width: int | None = None) -> Array:
 
 
 def copy_rows(strip: Ref, ref: Ref, row: Array, first: Array, count: Array) -> None:
-    """`ref[row:, first:]` in global memory takes the first rows of a strip."""
+    """`ref[row:, first:]` in global memory takes the first rows of a strip.
+
+    A proxy fence follows its reads, so the strip can then be released to TMA. Placed after the
+    stores to global memory, that fence would wait for them.
+    """
     if not compiling_mosaic():
         index = jnp.where(row_numbers() < count, row + row_numbers(), -1)
         store_rows(ref, index, strip[...], first)
@@ -166,6 +172,7 @@ def copy_rows(strip: Ref, ref: Ref, row: Array, first: Array, count: Array) -> N
         pieces = [vector([f"x{4 * i + j}" for j in range(4)]) for i in range(4)]
         for i, x in enumerate(pieces):
             code += f"ld.shared.v4.b32 {x}, [{at} + {2048 * i}];"
+        code += "fence.proxy.async.shared::cta;"
         for i, x in enumerate(pieces):
             code += f"setp.gt.s32 live, {left}, {16 * i};"
             code += f"@live st.global.v4.b32 [to + {16 * i * pitch}], {x};"

@@ -48,6 +48,12 @@ class Selection(Batch):
     def column(self, field: int) -> Array:
         return self.field(field, iota(self.requests))
 
+    def overflowed(self, request: Index) -> Array:
+        """`sparse_mla_rows` gives the tokens of such a request a negative count."""
+        if self.counts is None:
+            return jnp.zeros(jnp.shape(request), jnp.bool_)
+        return jnp.asarray(self.counts[self._token(request)] < 0)
+
     def cache_rows(self, request: Index, position: Array) -> tuple[Array, Array]:
         last = self.pages_per_request - 1
         row, present = self.in_stack(self.table[self._token(request), jnp.minimum(position, last)])
@@ -93,7 +99,8 @@ def select_rows(
             return jnp.max(seen)
 
         count = lax.fori_loop(jnp.int32(0), jnp.int32(pl.cdiv(k, size)), convert, jnp.int32(0))
-        store(counts, token, value=count if compact else jnp.int32(k))
+        count = count if compact else jnp.int32(k)
+        store(counts, token, value=jnp.where(owners[token] < len(pages), count, -1))
 
     results = launch(
         kernel,

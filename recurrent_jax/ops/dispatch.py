@@ -221,9 +221,16 @@ class Op:
 
 
 def backends_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[tuple[str, str]]:
-    """The `(op, backend)` of each of this library's calls in `fn(*args, **kwargs)`, in order.
+    """Lists the `(op, backend)` of each library call in `fn(*args, **kwargs)`, in order.
 
-    It traces `fn` on its array arguments, and runs nothing. Arrays may be `jax.ShapeDtypeStruct`.
+    It traces `fn` on its array arguments, and runs nothing.
+
+    Args:
+        fn: A function that calls this library's ops or layers.
+        args, kwargs: Its arguments. An array may be given as a `jax.ShapeDtypeStruct`.
+
+    Returns:
+        Pairs of names, such as `("ssd", "mosaic")`.
     """
     leaves, tree = jax.tree.flatten((args, kwargs))
 

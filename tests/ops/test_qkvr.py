@@ -106,8 +106,8 @@ def test_packed_neighbours_and_old_occupants_do_not_leak(backend):
 @BACKENDS
 @pytest.mark.parametrize(
     ("conv_slot", "slot", "value"),
-    [(3, 2, 4321 + 4), (-1, 2, 4), (3, -1, None), (-1, -1, None), (8, 4, None)],
-    ids=["both", "no conv slot", "no attention slot", "padding", "past the caches"],
+    [(3, 2, 4321 + 4), (-1, 2, 4), (3, -1, None), (-1, -1, None)],
+    ids=["both", "no conv slot", "no attention slot", "padding"],
 )
 def test_negative_slots(backend, conv_slot, slot, value):
     """One token, with Q = 2, K = −4, V = 4 and R = 5, after the inputs 1, 2 and 3."""

@@ -72,7 +72,7 @@ def test_advance_clamps_the_accepted_counts():
         rj.plan_batch(**BATCH).advance([2, 0, 0, 0])
 
 
-@pytest.mark.parametrize(("lookahead", "expected"), [(0, [0, 0, 0, 0]), (1, [0, 0, 0, 7])])
+@pytest.mark.parametrize(("lookahead", "expected"), [(0, [0, 0, 0, 0]), (None, [0, 0, 0, 7])])
 def test_vllms_stale_pages_are_not_written(lookahead, expected):
     """Even within the lookahead, request 0 may not enter page 2, which request 1 has in use."""
     capacity = rj.Capacity(tokens=2, requests=2, pages=4, page_size=4, pages_per_request=2)

@@ -8,7 +8,14 @@ from jax import Array, lax
 from pallas_kernels.batch import START, Batch, owners
 from pallas_kernels.conv import Filter, Inputs
 from pallas_kernels.tiles import iota
-from recurrent_jax.ops.packed import every_request, float32, keep, put_histories, without_padding
+from recurrent_jax.ops.packed import (
+    blank_output,
+    every_request,
+    float32,
+    keep,
+    put_histories,
+    without_padding,
+)
 
 
 def dense(inputs: Inputs, state: Array, *, activation: str | None) -> tuple[Array, Array]:
@@ -46,7 +53,7 @@ def verify(
 def _convolve(
     inputs: Inputs, pool: Array, batch: Batch, activation: str | None
 ) -> tuple[Array, Callable[[Array, Array], Array], Array]:
-    """y; a reader of each request's history ‖ x by packed row; and the pool to write to."""
+    """Returns y, a function that reads a request's history and x by packed row, and the pool."""
     x = without_padding(batch, inputs.x).astype(pool.dtype)
     width = inputs.weight.shape[1] - 1
     slots, start = batch.slots(every_request(batch)), batch.column(START)
@@ -62,7 +69,7 @@ def _convolve(
     rows = iota(len(x))
     owner = jnp.minimum(owners(batch, rows), batch.requests - 1)
     y = _filter(inputs, activation)([extended(owner, rows - width + j) for j in range(width + 1)])
-    y = keep(slots.live[owner] & (rows < batch.tokens), y)
+    y = jnp.where((slots.live[owner] & (rows < batch.tokens))[:, None], y, blank_output(batch, y))
     return y.astype(pool.dtype).astype(inputs.x.dtype), extended, pool
 
 

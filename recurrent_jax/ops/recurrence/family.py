@@ -1,4 +1,4 @@
-"""The ops of a recurrence, on every backend, from its formulas and its kernels."""
+"""Builds the five ops of a recurrence, on every backend, from its formulas and its kernels."""
 
 from collections.abc import Callable
 from functools import partial
@@ -26,7 +26,9 @@ Across: TypeAlias = Callable[[Implementation, Any, Array, Any, Axis], tuple[Arra
 
 
 class Family:
-    """Each op takes checked operands, and checks the state or pool against them.
+    """The dense, packed, prefill, decode and verify ops of one recurrence.
+
+    Each method takes checked operands, and checks the state or pool against them.
 
     Args:
         state_dims: The names, in `Shapes`, of a state's three dimensions.
@@ -152,5 +154,4 @@ class Family:
         self, op: Op, backend: str, binding: Binding, inputs: Operands, pool: Array, rule: Any
     ) -> Any:
         slots = binding.pool("pool", pool, self._dims)
-        y, kept = op(backend, inputs, slots, binding.batch, rule=rule)
-        return binding.mark_overflow(y), kept
+        return op(backend, inputs, slots, binding.batch, rule=rule)
