@@ -48,6 +48,8 @@ def test_fails_on_a_wrong_result(monkeypatch, capsys, factor):
 
     monkeypatch.setattr(rj, "gated_rms_norm", wrong)
     monkeypatch.setattr(run.arrays, "FULL", run.arrays.SMALL)
+    prefill = run._phases(run.arrays.SMALL)[:1]
+    monkeypatch.setattr(run, "_phases", lambda _: prefill)
     assert run.main() == 1
     flagged = {line.split()[0] for line in capsys.readouterr().out.splitlines() if "WRONG" in line}
     assert "gated_rms_norm" in flagged

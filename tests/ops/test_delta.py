@@ -124,6 +124,7 @@ def test_near_reflections_of_one_key_stay_accurate_in_float32(backend):
 
 
 @slow
+@pytest.mark.covering
 @pytest.mark.parametrize("backend", ["xla", "pallas"])
 @pytest.mark.parametrize("gate", ["bounded", "gdn"])
 def test_dense_gradients_match_the_reference(backend, gate):
