@@ -15,7 +15,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
@@ -47,6 +47,15 @@ B200 = Target("NVIDIA B200", 10, 0, 148, 232448)
 RTX_5090 = Target("NVIDIA GeForce RTX 5090", 12, 0, 170, 101376)
 
 
+class Entry(NamedTuple):
+    """A kernel's PTX, and what its launch adds to that."""
+
+    name: str
+    ptx: str
+    shared_bytes: int | None
+    programs: int | None = None  # Known only for a Triton kernel.
+
+
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     name: str
@@ -73,7 +82,15 @@ def obstacle() -> str | None:
 def compile_for(
     target: Target, fn: Callable[..., Any], *args: Any, donate: tuple[int, ...] = ()
 ) -> tuple[jax.stages.Compiled, list[Kernel]]:
-    """Compiles `fn` on arguments of these shapes and dtypes. Too much shared memory raises.
+    """Compiles `fn` on arguments of these shapes and dtypes. Too much shared memory raises."""
+    compiled, entries = ptx_for(target, fn, *args, donate=donate)
+    return compiled, [assemble(target, x.name, x.ptx, x.shared_bytes) for x in entries]
+
+
+def ptx_for(
+    target: Target, fn: Callable[..., Any], *args: Any, donate: tuple[int, ...] = ()
+) -> tuple[jax.stages.Compiled, list[Entry]]:
+    """`compile_for`, without ptxas's reports.
 
     Mosaic reports a kernel only the first time that a process compiles it.
     """
@@ -88,12 +105,12 @@ def compile_for(
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=dump),
     ):
         compiled = lowered.compile({"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"})
-        kernels = list(_kernels(target, Path(dump)))
+        entries = list(_dumped(Path(dump)))
     for kernel in triton_kernels(traced.jaxpr):
         descriptor = compiler.describe(kernel)
         ptx, shared_bytes = compiler.ptx(descriptor), compiler.shared_bytes(descriptor)
-        kernels.append(assemble(target, kernel.name, ptx, shared_bytes))
-    return compiled, kernels
+        entries.append(Entry(kernel.name, ptx, shared_bytes, kernel.programs))
+    return compiled, entries
 
 
 def triton_kernels(jaxpr: Any) -> list[TritonKernel]:
@@ -168,13 +185,14 @@ def devices(target: Target, count: int = 1) -> Any:
     return topologies.get_topology_desc(target.kind, "cuda", **options).devices
 
 
-def _kernels(target: Target, dump: Path) -> Iterator[Kernel]:
+def _dumped(dump: Path) -> Iterator[Entry]:
+    """XLA's own kernels and Mosaic's."""
     thunks = "".join(path.read_text() for path in dump.glob("*.thunk_sequence.txt"))
     shared = dict(re.findall(r"(\w+) grid: .*shared_memory: (\d+) bytes", thunks))
     for path in sorted(dump.glob("*.ptx")):
         ptx = path.read_text()
         for name in re.findall(r"\.entry (\w+)", ptx):
-            yield assemble(target, name, ptx, int(shared[name]) if name in shared else None)
+            yield Entry(name, ptx, int(shared[name]) if name in shared else None)
 
 
 def main(prefixes: tuple[str, ...]) -> None:

@@ -111,10 +111,11 @@ def two_pass(call: Attention, passes: Passes, inputs: Inputs, batch: Batch) -> O
             origin = Keys.origin(batch, low, size)
             used = jnp.minimum(cdiv(jnp.maximum(high - origin, 0), size), blocks)
             rows, each = queries.rows(call), span(0, tile_size(blocks), used)
+            # All three load before the first reduction, so the program waits for memory once.
+            blank, sums = batch.blank(queries.request), load(space.sums, each, rows)
             peaks = load(space.peaks, each, rows, other=NO_MAXIMUM)
             peak = jnp.max(peaks, axis=0)
-            total = jnp.sum(load(space.sums, each, rows) * exp2(peaks - peak), axis=0)
-            total += batch.blank(queries.request)
+            total = blank + jnp.sum(sums * exp2(peaks - peak), axis=0)
 
             def add(i: Array, output: Array) -> Array:
                 keys = Keys.locate(batch, queries.request, origin + i * size, size, low, high).rows
