@@ -9,7 +9,7 @@ INSTALL := $(VENV)/bin/python -m pip install --quiet --constraint constraints.tx
 PYTEST := $(VENV)/bin/python -m pytest -q --numprocesses=auto --maxprocesses=4 \
 	--dist=$(if $(CUDA),loadfile,worksteal)
 
-.PHONY: demo test test-all bench peers lint notebooks docs
+.PHONY: demo test test-all test-gpu changed-kernels bench peers lint notebooks docs
 
 demo: $(VENV)/installed
 	$(VENV)/bin/python -m recurrent_jax
@@ -19,6 +19,15 @@ test: $(VENV)/installed
 
 test-all: $(VENV)/installed-all
 	$(PYTEST) --require-extras $(ARGS)
+
+# On an H100. The fingerprints are recorded only if every test passes.
+test-gpu: $(VENV)/installed-offline
+	$(VENV)/bin/python -c 'import jax; assert "H100" in jax.devices()[0].device_kind'
+	$(PYTEST) -m gpu
+	JAX_PLATFORMS=cpu $(VENV)/bin/python -m benchmarks.fingerprints --record
+
+changed-kernels: $(VENV)/installed-offline
+	JAX_PLATFORMS=cpu $(VENV)/bin/python -m benchmarks.fingerprints $(ARGS)
 
 bench: $(VENV)/installed-dev
 	$(VENV)/bin/python -m benchmarks $(ARGS)
@@ -46,6 +55,10 @@ $(VENV)/installed: pyproject.toml constraints.txt | $(VENV)/bin/python
 
 $(VENV)/installed-dev: $(VENV)/installed
 	$(INSTALL) ".[dev]"
+	touch $@
+
+$(VENV)/installed-offline: $(VENV)/installed-dev
+	$(INSTALL) ".[offline]"
 	touch $@
 
 $(VENV)/installed-all: $(VENV)/installed

@@ -21,7 +21,7 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 
-from pallas_kernels import compat
+from pallas_kernels.common import versions
 from pallas_kernels.triton_lib import compiler
 from pallas_kernels.triton_lib.call import TRITON_CALL
 from pallas_kernels.triton_lib.kernel import Kernel as TritonKernel
@@ -115,7 +115,7 @@ def ptx_for(
 
 def triton_kernels(jaxpr: Any) -> list[TritonKernel]:
     """The distinct Triton kernels that a jaxpr launches."""
-    calls = (x for x in compat.equations(jaxpr) if x.primitive is TRITON_CALL)
+    calls = (x for x in versions.equations(jaxpr) if x.primitive is TRITON_CALL)
     return list(dict.fromkeys(x.params["kernel"] for x in calls))
 
 

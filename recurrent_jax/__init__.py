@@ -3,7 +3,7 @@
 The names exported here are the whole public interface.
 """
 
-from pallas_kernels.batch import CHECKPOINT_ALIGNMENT
+from pallas_kernels.batch.table import CHECKPOINT_ALIGNMENT
 from recurrent_jax import layers
 from recurrent_jax.ops.attention.api import (
     RelativeFeatures,

@@ -27,8 +27,8 @@ import pytest
 jax.config.update("jax_num_cpu_devices", int(os.environ["JAX_NUM_CPU_DEVICES"]))
 
 from benchmarks import offline
-from pallas_kernels import compat
-from pallas_kernels.device import current_device
+from pallas_kernels.common import versions
+from pallas_kernels.common.device import current_device
 from tests.support import ON_GPU
 
 pytest_plugins = ["tests.thinning"]
@@ -56,7 +56,7 @@ def pytest_addoption(parser):
 
 def no_mosaic():
     other_gpu = current_device().capability not in (None, 90)
-    return "needs a Hopper GPU" if other_gpu else compat.mosaic_failure()
+    return "needs a Hopper GPU" if other_gpu else versions.mosaic_failure()
 
 
 @pytest.hookimpl(trylast=True)  # Tests that `-m` leaves out need no compiler.
@@ -72,7 +72,7 @@ def pytest_collection_modifyitems(config, items):
         if item.get_closest_marker("mosaic") and (reason := no_mosaic()):
             item.add_marker(pytest.mark.skip(reason=reason))
         reason = item.get_closest_marker("compiles") and offline.obstacle()
-        if reason := reason or (item.get_closest_marker("triton") and compat.triton_failure()):
+        if reason := reason or (item.get_closest_marker("triton") and versions.triton_failure()):
             if config.getoption("--require-compiler"):
                 raise pytest.UsageError(reason)
             item.add_marker(pytest.mark.skip(reason=reason))
@@ -86,7 +86,7 @@ def pytest_collection_finish():
 @pytest.fixture
 def as_if_triton(monkeypatch):
     """Tracing for a GPU needs no Triton, so tests of it also run where none is installed."""
-    monkeypatch.setattr(compat, "triton_failure", lambda: None)
+    monkeypatch.setattr(versions, "triton_failure", lambda: None)
 
 
 @pytest.fixture(autouse=True)

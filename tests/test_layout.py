@@ -1,6 +1,11 @@
-"""Imports run one way: demo and examples → public names; layers → ops → plans → kernels."""
+"""The import rules in `.importlinter` hold, and names are unique and documented."""
 
 import ast
+import collections
+import os
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,43 +13,52 @@ import pytest
 import recurrent_jax as rj
 
 ROOT = Path(__file__).parents[1]
-OURS = ("recurrent_jax", "pallas_kernels", "benchmarks", "examples", "tests")
-ALLOWED = {
-    "pallas_kernels": ("pallas_kernels",),
-    "recurrent_jax/plans": ("pallas_kernels", "recurrent_jax.plans"),
-    "recurrent_jax/ops": ("pallas_kernels", "recurrent_jax.plans", "recurrent_jax.ops"),
-    "recurrent_jax/layers": (
-        "pallas_kernels",
-        "recurrent_jax.plans",
-        "recurrent_jax.ops",
-        "recurrent_jax.layers",
-    ),
-}
+PACKAGES = "recurrent_jax", "pallas_kernels", "benchmarks", "examples"
 
 
-def imports(folder):
-    paths = list((ROOT / folder).rglob("*.py"))
-    assert paths
-    for path in paths:
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                assert node.level == 0, path
-                yield node.module
+def lint_imports(folder):
+    command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
+    environment = os.environ | {"PYTHONPATH": str(folder), "COLUMNS": "200"}
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("folder", ALLOWED)
-def test_imports_run_one_way(folder):
-    ours = {name for name in imports(folder) if name.startswith(OURS)}
-    assert {name for name in ours if not name.startswith(ALLOWED[folder])} == set()
+def test_imports_follow_the_layout():
+    result = lint_imports(ROOT)
+    assert result.returncode == 0, result.stdout
 
 
-@pytest.mark.parametrize("folder", ["recurrent_jax/demo", "examples"])
-def test_demos_use_public_names_only(folder):
-    ours = {name for name in imports(folder) if name.startswith(OURS)}
-    own = folder.replace("/", ".")
-    assert {name for name in ours if not name.startswith(own)} == {"recurrent_jax"}
+def test_each_import_rule_can_fail(tmp_path):
+    shutil.copy(ROOT / ".importlinter", tmp_path)
+    for package in PACKAGES:
+        shutil.copytree(ROOT / package, tmp_path / package, ignore=shutil.ignore_patterns("*.pyc"))
+    for folder, module in {
+        "recurrent_jax/plans": "recurrent_jax.ops.packed",
+        "pallas_kernels/ssd": "pallas_kernels.delta.inputs",
+        "recurrent_jax/layers": "pallas_kernels.common.maths",
+        "examples": "recurrent_jax.ops.packed",
+        "pallas_kernels/conv": "pallas_kernels.mosaic_lib.ptx",
+        "recurrent_jax/ops": "pallas_kernels.ssd.hopper.prefill",
+    }.items():
+        (tmp_path / folder / "stray.py").write_text(f"import {module}\n")
+    assert "Contracts: 0 kept, 6 broken" in lint_imports(tmp_path).stdout
+
+
+def test_importing_the_library_imports_neither_mosaic_nor_triton():
+    code = "import sys, recurrent_jax; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert "pallas_kernels.ssd.backends" in modules
+    assert not {"triton", "jax_triton", "jax.experimental.pallas.mosaic_gpu"} & set(modules)
+
+
+def test_no_two_classes_of_the_kernels_share_a_name():
+    names = collections.Counter(
+        node.name
+        for path in (ROOT / "pallas_kernels").rglob("*.py")
+        for node in ast.parse(path.read_text(encoding="utf-8")).body
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    )
+    assert names
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 @pytest.mark.parametrize("name", [*rj.__all__, *rj.layers.__all__])

@@ -57,7 +57,6 @@ class MLA(Base):
         workspace: int | None = None,
         model: Model = DOTS3,
         fp8: bool = False,
-        decode_tokens: int | None = None,
         **room: Any,
     ) -> Call:
         lengths, computed = [self._less(n) for n in lengths], self._less(computed)
@@ -69,7 +68,6 @@ class MLA(Base):
             computed=[computed] * len(lengths),
             window=options["window"],
             workspace=workspace,
-            decode_tokens=decode_tokens,
             capacity=plan.capacity,
         )
         arrays = {"cache": cache, "plan": plan, "chunks": chunks}

@@ -8,10 +8,11 @@ from typing import TypeAlias
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.attention.call import Attention, Queries
-from pallas_kernels.attention.problem import Inputs
-from pallas_kernels.maths import dot
-from pallas_kernels.tiles import Axis, div, divide, iota, load, load_each, tile_size
+from pallas_kernels.attention.call import AttentionCall, QueryTile
+from pallas_kernels.attention.inputs import AttentionInputs
+from pallas_kernels.common.indexing import div, divide, iota, tile_size
+from pallas_kernels.common.maths import dot
+from pallas_kernels.triton_lib.tiles import Axis, load, load_each
 
 # From a block's key positions to its bias, `[rows, keys]`.
 Bias: TypeAlias = Callable[[Array], Array]
@@ -19,7 +20,7 @@ Bias: TypeAlias = Callable[[Array], Array]
 _LEAST_ROWS = 16  # Every tile has a multiple of so many rows.
 
 
-def with_bias_operands(call: Attention, inputs: Inputs) -> Inputs:
+def with_bias_operands(call: AttentionCall, inputs: AttentionInputs) -> AttentionInputs:
     """Lays `rel` out by (token, head) rows, and `rel_proj` as one run of features per distance.
 
     Stored logits are also grouped into runs of heads that no tile cuts.
@@ -35,12 +36,14 @@ def with_bias_operands(call: Attention, inputs: Inputs) -> Inputs:
     return dataclasses.replace(inputs, rel=rel, rel_proj=table)
 
 
-def feature_width(call: Attention, rows: int, longest: int) -> int:
+def feature_width(call: AttentionCall, rows: int, longest: int) -> int:
     """The depth of the product that makes the bias of a tile of so many rows; 0 if it is stored."""
     return tile_size(call.tile_tokens(rows, longest) * _stride(call), 16) if call.features else 0
 
 
-def relative_bias(call: Attention, inputs: Inputs, queries: Queries, longest: int) -> Bias:
+def relative_bias(
+    call: AttentionCall, inputs: AttentionInputs, queries: QueryTile, longest: int
+) -> Bias:
     rows = queries.rows(call)
     if not call.features:
         return _stored_bias(call, inputs, queries)
@@ -61,7 +64,7 @@ def relative_bias(call: Attention, inputs: Inputs, queries: Queries, longest: in
     return projected
 
 
-def _stored_bias(call: Attention, inputs: Inputs, queries: Queries) -> Bias:
+def _stored_bias(call: AttentionCall, inputs: AttentionInputs, queries: QueryTile) -> Bias:
     """A run of heads has one token, so it shares a distance, a mask and most of an address."""
     assert inputs.rel is not None
     size, run = len(queries.token), inputs.rel.shape[1]
@@ -81,5 +84,5 @@ def _stored_bias(call: Attention, inputs: Inputs, queries: Queries) -> Bias:
     return stored
 
 
-def _stride(call: Attention) -> int:
+def _stride(call: AttentionCall) -> int:
     return tile_size(call.features, 8)  # Whole 16-byte loads.

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_kernels.attention.problem import Inputs, Mask, key_count, key_rows
-from pallas_kernels.batch import Batch
-from pallas_kernels.launch import Ref
-from pallas_kernels.tiles import Axis, div, divide, iota, tile_size
+from pallas_kernels.attention.inputs import AttentionInputs, Mask, key_count, key_rows
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.indexing import div, divide, iota, tile_size
+from pallas_kernels.common.tracing import Ref
+from pallas_kernels.triton_lib.tiles import Axis
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Tiling:
     depth: int = 0
 
 
-class Part(NamedTuple):
+class ColumnRange(NamedTuple):
     """Some columns of the queries and keys, and the width of the tile that holds them."""
 
     first: int
@@ -44,8 +45,8 @@ class Outputs(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Attention:
-    """The static description of one call. `Inputs` explains the sizes."""
+class AttentionCall:
+    """The static description of one call. `AttentionInputs` explains the sizes."""
 
     mask: Mask
     scale: float
@@ -63,7 +64,7 @@ class Attention:
     features: int  # 0 unless the bias comes from features.
 
     @classmethod
-    def of(cls, inputs: Inputs, mask: Mask, scale: float) -> "Attention":
+    def of(cls, inputs: AttentionInputs, mask: Mask, scale: float) -> "AttentionCall":
         tokens, heads, qk_dim = inputs.q.shape
         return cls(
             mask=mask,
@@ -95,12 +96,12 @@ class Attention:
         return tile_size(self.v_dim, 16)
 
     @property
-    def qk_parts(self) -> list[Part]:
+    def qk_parts(self) -> list[ColumnRange]:
         """A head's own columns take at most two tiles: 192 is 128 + 64, not a padded 256."""
         half = tile_size(self.own_dim, 16) // 2
         cut = half if tile_size(self.own_dim - half, 16) < half else 0
         cuts = sorted({0, self.v_dim if self.latent else cut, self.own_dim, self.qk_dim})
-        return [Part(a, tile_size(b - a, 16), b) for a, b in itertools.pairwise(cuts)]
+        return [ColumnRange(a, tile_size(b - a, 16), b) for a, b in itertools.pairwise(cuts)]
 
     @property
     def qk_width(self) -> int:
@@ -120,7 +121,7 @@ class Attention:
         )
 
 
-class Queries(NamedTuple):
+class QueryTile(NamedTuple):
     """A tile of queries."""
 
     request: Array
@@ -135,8 +136,14 @@ class Queries(NamedTuple):
 
     @classmethod
     def locate(
-        cls, call: Attention, batch: Batch, request: Array, kv_head: Array, first: Array, size: int
-    ) -> "Queries":
+        cls,
+        call: AttentionCall,
+        batch: Batch,
+        request: Array,
+        kv_head: Array,
+        first: Array,
+        size: int,
+    ) -> "QueryTile":
         """The tile of `size` rows that begins at the request's row `first`."""
         start, end = batch.rows(request)
         keys = key_count(batch, request)
@@ -154,11 +161,11 @@ class Queries(NamedTuple):
             keys=keys,
         )
 
-    def rows(self, call: Attention) -> Axis:
+    def rows(self, call: AttentionCall) -> Axis:
         return Axis(self.token * call.heads + self.head, self.valid)
 
 
-class Keys(NamedTuple):
+class KeyBlock(NamedTuple):
     """A block of a request's keys."""
 
     position: Array
@@ -175,7 +182,7 @@ class Keys(NamedTuple):
     @classmethod
     def locate(
         cls, batch: Batch, request: Array, first: Array, size: int, low: Array, high: Array
-    ) -> "Keys":
+    ) -> "KeyBlock":
         """The block that begins at position `first`, of which [low, high) is in range."""
         position = first + iota(size)
         if batch.page_size % size == 0:
@@ -192,5 +199,5 @@ class Keys(NamedTuple):
     def rows(self) -> Axis:
         return Axis(self.row, self.wanted)
 
-    def seen_by(self, call: Attention, queries: Queries) -> Array:
+    def seen_by(self, call: AttentionCall, queries: QueryTile) -> Array:
         return call.mask.sees(queries.position[:, None], self.position[None, :]) & self.wanted

@@ -1,8 +1,8 @@
 """Attention for requests of one query.
 
-A request that holds at least two lanes' worth of the batch's keys is split over that many lanes,
-and a second kernel merges its pieces. Lengths are read on the device, so one long request among
-short ones, or alone in a large capacity, still fills the GPU.
+A request that holds at least two workers' worth of the batch's keys is split over that many
+workers, and a second kernel merges its pieces. Lengths are read on the device, so one long request
+among short ones, or alone in a large capacity, still fills the GPU.
 """
 
 import dataclasses
@@ -13,45 +13,47 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.attention.call import Attention, Outputs, Queries, Tiling
-from pallas_kernels.attention.core import (
-    Softmax,
+from pallas_kernels.attention.call import AttentionCall, Outputs, QueryTile, Tiling
+from pallas_kernels.attention.inputs import AttentionInputs, key_count
+from pallas_kernels.attention.softmax import (
+    RunningSoftmax,
     attend,
     empty_softmax,
     normalise,
     write,
     write_padding,
 )
-from pallas_kernels.attention.problem import Inputs, key_count
-from pallas_kernels.batch import Batch
-from pallas_kernels.device import current_device
-from pallas_kernels.launch import Ref, launch
-from pallas_kernels.maths import exp2
-from pallas_kernels.schedule import count_lanes, for_each
-from pallas_kernels.tiles import Axis, block, cdiv, div, divide, iota, load, span, store, tile_size
+from pallas_kernels.batch.schedule import count_workers, for_each
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.device import current_device
+from pallas_kernels.common.indexing import cdiv, div, divide, iota, tile_size
+from pallas_kernels.common.maths import exp2
+from pallas_kernels.common.tracing import Ref
+from pallas_kernels.triton_lib.launch import launch
+from pallas_kernels.triton_lib.tiles import Axis, block, load, span, store
 
 MAX_REQUESTS = 8192  # Each program holds every request's length while it finds its piece.
 _SHORTEST_PIECE = 128
-_PROGRAMS_PER_CORE = 6  # Two full waves, as a core runs three at once.
+_PROGRAMS_PER_SM = 6  # Two full waves, as an SM runs three at once.
 _WORKSPACE_BYTES = 24 << 20
 _DECODE_TOKENS = 4  # A capacity with no more tokens for each request counts as decode.
 _MERGE_PIECES, _MERGE_ELEMENTS = 16, 256
 
 
 class Pieces(NamedTuple):
-    """Lane l's piece of a split request, and the lanes that each request was split over."""
+    """Worker l's piece of a split request, and the workers that each request was split over."""
 
-    out: Ref  # [lanes, heads, v_dim]
-    peak: Ref  # [lanes, heads], like `total`. As one LSE, a large peak would swamp the total.
+    out: Ref  # [workers, heads, v_dim]
+    peak: Ref  # [workers, heads], like `total`. As one LSE, a large peak would swamp the total.
     total: Ref
     first: Ref  # [requests]
     parts: Ref  # [requests]; 0 for a request that was not split.
 
 
 def decode(
-    call: Attention,
+    call: AttentionCall,
     tiling: Tiling,
-    inputs: Inputs,
+    inputs: AttentionInputs,
     batch: Batch,
     outputs: Outputs,
 ) -> Outputs:
@@ -64,13 +66,15 @@ def decode(
     if not alone and call.tokens > _DECODE_TOKENS * batch.requests:
         budget = min(budget, outputs.out.nbytes)  # A prefill takes no more than its output's size.
     spare = (budget - 8 * batch.requests - 1024) // (4 * call.heads * (call.v_dim + 2))
-    lanes = max(1, _PROGRAMS_PER_CORE * current_device().cores // width)
-    if lanes / 2 < batch.requests < lanes:  # Unsplit, a full batch leaves the last wave part empty.
-        lanes *= 2
-    splits = min(lanes, spare)
+    workers = max(1, _PROGRAMS_PER_SM * current_device().sm_count // width)
+    if (
+        workers / 2 < batch.requests < workers
+    ):  # Unsplit, a full batch leaves the last wave part empty.
+        workers *= 2
+    splits = min(workers, spare)
     if splits < 2:
         splits = 0
-    lanes = min(lanes, max(splits, batch.requests))
+    workers = min(workers, max(splits, batch.requests))
 
     def visible_keys(batch: Batch, request: Array) -> tuple[Array, Array]:
         start, end = batch.rows(request)
@@ -79,9 +83,13 @@ def decode(
         return low, jnp.where(end - start == 1, high, low)
 
     def kernel(
-        program: Array, inputs: Inputs, batch: Batch, outputs: Outputs, pieces: Pieces | None
+        program: Array,
+        inputs: AttentionInputs,
+        batch: Batch,
+        outputs: Outputs,
+        pieces: Pieces | None,
     ) -> None:
-        lane, rest = divide(program, width)
+        worker, rest = divide(program, width)
         kv_head, tile = divide(rest, tiles)
         requests = jnp.minimum(iota(tile_size(batch.requests)), batch.requests)
         counts = jnp.zeros_like(requests)
@@ -94,10 +102,10 @@ def decode(
             counts = jnp.where(counts > 1, counts, jnp.int32(0))
         ends = jnp.cumsum(counts, dtype=jnp.int32)
         taken = jnp.max(ends)
-        owner = jnp.sum((ends <= lane).astype(jnp.int32), dtype=jnp.int32)
+        owner = jnp.sum((ends <= worker).astype(jnp.int32), dtype=jnp.int32)
 
         def run(item: Array) -> None:
-            """Items are the pieces, and then every request; a split one only records its lanes."""
+            """Items are the pieces, and then every request; a split one only records its range."""
             is_piece = item < taken
             request = jnp.where(is_piece, owner, item - taken)
             count = jnp.max(jnp.where(requests == request, counts, jnp.int32(0)))
@@ -115,19 +123,19 @@ def decode(
                 origin += jnp.where(is_piece, item - first, jnp.int32(0)) * size
                 low, high = jnp.maximum(low, origin), jnp.minimum(high, origin + size)
                 rows = tile * tiling.rows
-                queries = Queries.locate(call, batch, request, kv_head, rows, tiling.rows)
+                queries = QueryTile.locate(call, batch, request, kv_head, rows, tiling.rows)
                 result = attend(call, tiling, inputs, batch, queries, low, high)
                 write(call, outputs, queries.token, queries.head, queries.valid & ~is_piece, result)
                 if pieces is not None:
                     heads = Axis(queries.head, queries.valid & is_piece)
                     columns = block(0, call.v_width, call.v_dim)
-                    store(pieces.out, lane, heads, columns, value=result[0])
-                    store(pieces.peak, lane, heads, value=result[1])
-                    store(pieces.total, lane, heads, value=result[2])
+                    store(pieces.out, worker, heads, columns, value=result[0])
+                    store(pieces.peak, worker, heads, value=result[1])
+                    store(pieces.total, worker, heads, value=result[2])
 
-        for_each(lane, lanes, taken + batch.count, run)
+        for_each(worker, workers, taken + batch.count, run)
         if alone:
-            write_padding(call, outputs, batch, program, lanes * width)
+            write_padding(call, outputs, batch, program, workers * width)
 
     space = Pieces(
         jax.ShapeDtypeStruct((splits, call.heads, call.v_dim), jnp.float32),
@@ -141,7 +149,7 @@ def decode(
         name="attention_decode",
         inputs={"inputs": inputs, "batch": batch},
         outputs={"outputs": outputs, "pieces": space if splits else None},
-        programs=lanes * width,
+        programs=workers * width,
         warps=tiling.warps,
         stages=tiling.stages,
     )
@@ -149,20 +157,20 @@ def decode(
     return _merge(call, batch, results["pieces"], outputs) if splits else outputs
 
 
-def _merge(call: Attention, batch: Batch, pieces: Pieces, outputs: Outputs) -> Outputs:
+def _merge(call: AttentionCall, batch: Batch, pieces: Pieces, outputs: Outputs) -> Outputs:
     """Averages each split request's pieces, weighted by their sums."""
     height = max(1, _MERGE_ELEMENTS // call.v_width)
     blocks = pl.cdiv(call.heads, height)
-    lanes = count_lanes(batch.requests, blocks, 8)
+    workers = count_workers(batch.requests, blocks, 8)
 
     def kernel(program: Array, batch: Batch, pieces: Pieces, outputs: Outputs) -> None:
-        lane, number = divide(program, blocks)
+        worker, number = divide(program, blocks)
         heads, columns = block(number, height, call.heads), block(0, call.v_width, call.v_dim)
 
         def run(request: Array) -> None:
             first, count = pieces.first[request], pieces.parts[request]
 
-            def fold(i: Array, carry: Softmax) -> Softmax:
+            def fold(i: Array, carry: RunningSoftmax) -> RunningSoftmax:
                 output, maximum, total = carry
                 some = span(first + i * _MERGE_PIECES, _MERGE_PIECES, first + count)
                 peaks = load(pieces.peak, some, heads, other=-jnp.inf)
@@ -181,14 +189,14 @@ def _merge(call: Attention, batch: Batch, pieces: Pieces, outputs: Outputs) -> O
                 valid = heads.index < call.heads
                 write(call, outputs, token, heads.index, valid, normalise(state))
 
-        for_each(lane, lanes, batch.count, run)
+        for_each(worker, workers, batch.count, run)
 
     results = launch(
         kernel,
         name="attention_merge",
         inputs={"batch": batch, "pieces": pieces},
         outputs={"outputs": outputs},
-        programs=lanes * blocks,
+        programs=workers * blocks,
         warps=4,
     )
     return Outputs(*results["outputs"])

@@ -3,12 +3,12 @@
 import dataclasses
 
 from pallas_kernels.attention.bias import feature_width
-from pallas_kernels.attention.call import Attention, Tiling
-from pallas_kernels.attention.two_pass import Pass, Passes
-from pallas_kernels.batch import Batch
-from pallas_kernels.device import current_device
-from pallas_kernels.maths import float32_bytes
-from pallas_kernels.tiles import tile_size
+from pallas_kernels.attention.call import AttentionCall, Tiling
+from pallas_kernels.attention.two_pass import PassTiling, TwoPassTiling
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.device import current_device
+from pallas_kernels.common.indexing import tile_size
+from pallas_kernels.common.maths import float32_bytes
 
 _SMALLER = (Tiling(64, 32, 4, 2), Tiling(32, 32, 4, 2), Tiling(16, 16, 4, 2), Tiling(16, 16, 4, 1))
 _ACCUMULATOR = 128  # Registers of a thread that the output may take.
@@ -18,7 +18,7 @@ _MOST_BLOCKS = 64
 _LONG_WINDOW = 2048
 
 
-def choose_tiling(call: Attention, longest: int) -> Tiling | None:
+def choose_tiling(call: AttentionCall, longest: int) -> Tiling | None:
     """The tiles of the online softmax, for requests of at most so many queries, if any fit."""
     rows = longest * call.group
     is_float32 = call.dtype.itemsize == 4
@@ -34,7 +34,7 @@ def choose_tiling(call: Attention, longest: int) -> Tiling | None:
     return next(filter(fits, sized), None)
 
 
-def _half_tilings(call: Attention, rows: int) -> tuple[Tiling, ...]:
+def _half_tilings(call: AttentionCall, rows: int) -> tuple[Tiling, ...]:
     """The tiles to try for 16-bit products, fastest first."""
     if call.v_width > 512:
         best = Tiling(16, 32, 4, 2)
@@ -51,7 +51,7 @@ def _half_tilings(call: Attention, rows: int) -> tuple[Tiling, ...]:
     return best, dataclasses.replace(best, stages=2), *_SMALLER
 
 
-def _half_shared_bytes(call: Attention, t: Tiling, features: int) -> int:
+def _half_shared_bytes(call: AttentionCall, t: Tiling, features: int) -> int:
     depth = call.qk_width + features
     key = depth + (0 if call.latent else call.v_width)
     # Scores pass through shared memory unless each warp has its own rows and no bias is loaded.
@@ -62,7 +62,7 @@ def _half_shared_bytes(call: Attention, t: Tiling, features: int) -> int:
     return elements * call.itemsize
 
 
-def _float32_tilings(call: Attention, rows: int) -> tuple[Tiling, ...]:
+def _float32_tilings(call: AttentionCall, rows: int) -> tuple[Tiling, ...]:
     """The tiles to try for split products, fastest first."""
     if call.features:  # Their product gets deeper with each token of the tile.
         options = Tiling(64, 32, 4, 1), Tiling(16, 32, 4, 1)
@@ -72,20 +72,20 @@ def _float32_tilings(call: Attention, rows: int) -> tuple[Tiling, ...]:
         options = Tiling(64 if call.v_width == 256 else 32, 32, 8, 2), Tiling(16, 16, 8, 2)
     elif rows <= 32 or call.qk_width > 128:
         options = Tiling(64, 64, 4, 2), Tiling(32, 32, 4, 2)
-    else:  # With one stage, two programs share a core.
+    else:  # With one stage, two programs share an SM.
         options = Tiling(64, 64, 4, 1), Tiling(64, 32, 4, 1)
     depth = 64 if call.qk_width > 128 else 0
     return tuple(dataclasses.replace(t, depth=depth) for t in (*options, Tiling(16, 16, 4, 1)))
 
 
-def _float32_shared_bytes(call: Attention, t: Tiling, features: int) -> int:
+def _float32_shared_bytes(call: AttentionCall, t: Tiling, features: int) -> int:
     """What one stage takes. The launch drops further stages that do not fit."""
     held = features + (call.qk_dim - call.own_dim + t.depth if t.depth else call.qk_width)
     elements = t.rows * held + t.keys * max(held, call.v_width)
     return elements * float32_bytes(t.rows)
 
 
-def choose_passes(call: Attention, batch: Batch) -> Passes | None:
+def choose_passes(call: AttentionCall, batch: Batch) -> TwoPassTiling | None:
     """The tiles of the two-pass form, for latent attention whose weights take little memory."""
     if not call.latent:
         return None
@@ -97,24 +97,30 @@ def choose_passes(call: Attention, batch: Batch) -> Passes | None:
     return passes if small and blocks <= _MOST_BLOCKS else None
 
 
-def _float32_passes(call: Attention, batch: Batch) -> Passes:
+def _float32_passes(call: AttentionCall, batch: Batch) -> TwoPassTiling:
     rows = tile_size(batch.longest * call.group, 16, 64)
-    return Passes(rows, 64, Pass(32, 4, 2), Pass(min(64, call.v_width), 4, 2))
+    return TwoPassTiling(rows, 64, PassTiling(32, 4, 2), PassTiling(min(64, call.v_width), 4, 2))
 
 
-def _half_passes(call: Attention, batch: Batch) -> Passes:
+def _half_passes(call: AttentionCall, batch: Batch) -> TwoPassTiling:
     device = current_device()
     roomy, rows = device.is_roomy, batch.longest * call.group
     most = min(call.tokens * call.heads, batch.requests * rows)
-    rows = tile_size(rows, 16, 128 if most >= 64 * device.cores else 64)
+    rows = tile_size(rows, 16, 128 if most >= 64 * device.sm_count else 64)
     tiles = -(-most // rows)
-    if tiles * call.v_width >= 256 * device.cores:
-        values = Pass(256, max(4, rows // 16), 5 if roomy else 3)
-    else:  # Few tiles: narrow slices fill more cores, and deep pipelines hide the latency.
-        values = Pass(128, 4, 4) if tiles * call.v_width >= 128 * device.cores else Pass(64, 4, 7)
+    if tiles * call.v_width >= 256 * device.sm_count:
+        values = PassTiling(256, max(4, rows // 16), 5 if roomy else 3)
+    else:  # Few tiles: narrow slices fill more SMs, and deep pipelines hide the latency.
+        values = (
+            PassTiling(128, 4, 4)
+            if tiles * call.v_width >= 128 * device.sm_count
+            else PassTiling(64, 4, 7)
+        )
     values = values._replace(columns=min(values.columns, call.v_width))
-    passes = Passes(rows, 64, Pass(64, 4, 4), values)
+    passes = TwoPassTiling(rows, 64, PassTiling(64, 4, 4), values)
     blocks = passes.blocks(call, batch)
-    if roomy and tiles * blocks <= device.cores and rows <= 64:
-        passes = dataclasses.replace(passes, weights=Pass(tile_size(call.v_dim, 16, 128), 4, 6))
+    if roomy and tiles * blocks <= device.sm_count and rows <= 64:
+        passes = dataclasses.replace(
+            passes, weights=PassTiling(tile_size(call.v_dim, 16, 128), 4, 6)
+        )
     return passes

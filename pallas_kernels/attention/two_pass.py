@@ -14,31 +14,33 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.attention.call import Attention, Keys, Outputs, Queries
-from pallas_kernels.attention.core import normalise, write_padding
-from pallas_kernels.attention.problem import NO_MAXIMUM, Inputs
-from pallas_kernels.batch import Batch
-from pallas_kernels.fp8 import widen
-from pallas_kernels.launch import Ref, launch
-from pallas_kernels.maths import LOG2_E, dot, exp2
-from pallas_kernels.schedule import Tiles
-from pallas_kernels.tiles import Axis, block, cdiv, divide, iota, load, span, store, tile_size
+from pallas_kernels.attention.call import AttentionCall, KeyBlock, Outputs, QueryTile
+from pallas_kernels.attention.inputs import NO_MAXIMUM, AttentionInputs
+from pallas_kernels.attention.softmax import normalise, write_padding
+from pallas_kernels.batch.schedule import Tiles
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.fp8 import widen
+from pallas_kernels.common.indexing import cdiv, divide, iota, tile_size
+from pallas_kernels.common.maths import LOG2_E, dot, exp2
+from pallas_kernels.common.tracing import Ref
+from pallas_kernels.triton_lib.launch import launch
+from pallas_kernels.triton_lib.tiles import Axis, block, load, span, store
 
 
-class Pass(NamedTuple):
+class PassTiling(NamedTuple):
     columns: int
     warps: int
     stages: int
 
 
 @dataclasses.dataclass(frozen=True)
-class Passes:
+class TwoPassTiling:
     rows: int
     keys: int
-    weights: Pass
-    values: Pass
+    weights: PassTiling
+    values: PassTiling
 
-    def blocks(self, call: Attention, batch: Batch) -> int:
+    def blocks(self, call: AttentionCall, batch: Batch) -> int:
         """The most blocks of keys that a tile sees."""
         tokens = call.tile_tokens(self.rows, batch.longest)
         keys = batch.pages_per_request * batch.page_size
@@ -54,7 +56,9 @@ class Weights(NamedTuple):
     sums: Ref
 
 
-def two_pass(call: Attention, passes: Passes, inputs: Inputs, batch: Batch) -> Outputs:
+def two_pass(
+    call: AttentionCall, passes: TwoPassTiling, inputs: AttentionInputs, batch: Batch
+) -> Outputs:
     """Latent attention over a cache."""
     tiles = Tiles.of(batch, call.tokens, passes.rows, call.group)
     blocks, size = passes.blocks(call, batch), passes.keys
@@ -63,26 +67,26 @@ def two_pass(call: Attention, passes: Passes, inputs: Inputs, batch: Batch) -> O
     dtype = jnp.float16 if inputs.v_scale is not None and call.itemsize == 2 else call.dtype
 
     def on_tile(
-        batch: Batch, body: Callable[[Queries, Array, Array], None]
+        batch: Batch, body: Callable[[QueryTile, Array, Array], None]
     ) -> Callable[[Array, Array], None]:
         def run(request: Array, first: Array) -> None:
-            queries = Queries.locate(call, batch, request, jnp.int32(0), first, passes.rows)
+            queries = QueryTile.locate(call, batch, request, jnp.int32(0), first, passes.rows)
             body(queries, *call.mask.reach(queries.oldest, queries.newest, queries.keys))
 
         return run
 
-    def weigh(program: Array, inputs: Inputs, batch: Batch, space: Weights) -> None:
-        lane, number = divide(program, blocks)
+    def weigh(program: Array, inputs: AttentionInputs, batch: Batch, space: Weights) -> None:
+        worker, number = divide(program, blocks)
         width = passes.weights.columns
         # Each pass loads its scale first: after the products, it would wait for memory again.
         gain = 1.0 if inputs.k_scale is None else inputs.k_scale[0]
 
-        def run(queries: Queries, low: Array, high: Array) -> None:
-            first, rows = Keys.origin(batch, low, size) + number * size, queries.rows(call)
+        def run(queries: QueryTile, low: Array, high: Array) -> None:
+            first, rows = KeyBlock.origin(batch, low, size) + number * size, queries.rows(call)
 
             @pl.when(first < high)
             def _() -> None:
-                keys = Keys.locate(batch, queries.request, first, size, low, high)
+                keys = KeyBlock.locate(batch, queries.request, first, size, low, high)
 
                 def add(i: Array, scores: Array) -> Array:
                     q = load(inputs.q, rows, block(i, width, call.qk_dim))
@@ -100,15 +104,17 @@ def two_pass(call: Attention, passes: Passes, inputs: Inputs, batch: Batch) -> O
                 store(space.peaks, number, rows, value=peak)
                 store(space.sums, number, rows, value=jnp.sum(weights, axis=1))
 
-        tiles.visit(batch, lane, on_tile(batch, run))
+        tiles.visit(batch, worker, on_tile(batch, run))
 
-    def mix(program: Array, inputs: Inputs, batch: Batch, space: Weights, outputs: Outputs) -> None:
-        lane, number = divide(program, slices)
+    def mix(
+        program: Array, inputs: AttentionInputs, batch: Batch, space: Weights, outputs: Outputs
+    ) -> None:
+        worker, number = divide(program, slices)
         width = passes.values.columns
         gain = 1.0 if inputs.v_scale is None else inputs.v_scale[0]
 
-        def run(queries: Queries, low: Array, high: Array) -> None:
-            origin = Keys.origin(batch, low, size)
+        def run(queries: QueryTile, low: Array, high: Array) -> None:
+            origin = KeyBlock.origin(batch, low, size)
             used = jnp.minimum(cdiv(jnp.maximum(high - origin, 0), size), blocks)
             rows, each = queries.rows(call), span(0, tile_size(blocks), used)
             # All three load before the first reduction, so the program waits for memory once.
@@ -118,7 +124,9 @@ def two_pass(call: Attention, passes: Passes, inputs: Inputs, batch: Batch) -> O
             total = blank + jnp.sum(sums * exp2(peaks - peak), axis=0)
 
             def add(i: Array, output: Array) -> Array:
-                keys = Keys.locate(batch, queries.request, origin + i * size, size, low, high).rows
+                keys = KeyBlock.locate(
+                    batch, queries.request, origin + i * size, size, low, high
+                ).rows
                 shrink = exp2(load(space.peaks, i, rows, other=NO_MAXIMUM) - peak)
                 weights = load(space.weights, rows, Axis(i * size + iota(size)))
                 values = load(inputs.k, keys, 0, block(number, width, call.v_dim))
@@ -131,8 +139,8 @@ def two_pass(call: Attention, passes: Passes, inputs: Inputs, batch: Batch) -> O
             store(outputs.out, rows, block(number, width, call.v_dim), value=output)
 
         # The keys that the first pass read last are still in L2.
-        tiles.visit(batch, lane, on_tile(batch, run), backwards=True)
-        write_padding(call, outputs, batch, program, tiles.lanes * slices)
+        tiles.visit(batch, worker, on_tile(batch, run), backwards=True)
+        write_padding(call, outputs, batch, program, tiles.workers * slices)
 
     rows = call.tokens * call.heads
     per_block = jax.ShapeDtypeStruct((blocks, rows), jnp.float32)
@@ -143,7 +151,7 @@ def two_pass(call: Attention, passes: Passes, inputs: Inputs, batch: Batch) -> O
         name="attention_weights",
         inputs=operands,
         outputs={"space": space},
-        programs=tiles.lanes * blocks,
+        programs=tiles.workers * blocks,
         warps=passes.weights.warps,
         stages=passes.weights.stages,
     )
@@ -152,7 +160,7 @@ def two_pass(call: Attention, passes: Passes, inputs: Inputs, batch: Batch) -> O
         name="attention_values",
         inputs=operands,
         outputs={"outputs": call.outputs()},
-        programs=tiles.lanes * slices,
+        programs=tiles.workers * slices,
         warps=passes.values.warps,
         stages=passes.values.stages,
     )

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_kernels.batch import CHECKPOINT, CHECKPOINT_ALIGNMENT, Batch
-from pallas_kernels.delta.inputs import Inputs, Rule
-from pallas_kernels.launch import Ref
-from pallas_kernels.schedule import count_tiles, find_tile, first_tile, for_each, tile_lanes
-from pallas_kernels.tiles import Axis, divide, iota
+from pallas_kernels.batch.schedule import count_tiles, find_tile, first_tile, for_each, tile_workers
+from pallas_kernels.batch.table import CHECKPOINT, CHECKPOINT_ALIGNMENT, Batch
+from pallas_kernels.common.indexing import divide, iota
+from pallas_kernels.common.tracing import Ref
+from pallas_kernels.delta.inputs import DeltaInputs, Rule
+from pallas_kernels.triton_lib.tiles import Axis
 
 
 class Prepared(NamedTuple):
@@ -69,13 +70,13 @@ class Chunking:
         index = first + iota(self.size)
         return Axis(index, (index < end) & (index >= start) if self.shifts else index < end)
 
-    def lanes(self, batch: Batch, tokens: int) -> int:
-        return tile_lanes(pl.cdiv(tokens, self.size), batch.requests * self._spare)
+    def workers(self, batch: Batch, tokens: int) -> int:
+        return tile_workers(pl.cdiv(tokens, self.size), batch.requests * self._spare)
 
     def visit(
-        self, batch: Batch, tokens: int, lane: Array, body: Callable[[Array, Axis], None]
+        self, batch: Batch, tokens: int, worker: Array, body: Callable[[Array, Axis], None]
     ) -> None:
-        """Calls `body(item, rows)` on this lane's share of the live requests' chunks."""
+        """Calls `body(item, rows)` on this worker's share of the live requests' chunks."""
 
         def run(item: Array) -> None:
             request, number = self.find(batch, item)
@@ -84,10 +85,10 @@ class Chunking:
             wanted = batch.slots(request).live & (first < end)
             pl.when(wanted)(lambda: body(item, self.rows(first, start, end)))
 
-        lanes, most = self.lanes(batch, tokens), self.capacity(batch, tokens)
-        for_each(lane, lanes, self.count(batch), run, most)
+        workers, most = self.workers(batch, tokens), self.capacity(batch, tokens)
+        for_each(worker, workers, self.count(batch), run, most)
 
-    def workspace(self, inputs: Inputs, batch: Batch, rule: Rule) -> Prepared:
+    def workspace(self, inputs: DeltaInputs, batch: Batch, rule: Rule) -> Prepared:
         tokens, heads, _ = inputs.v.shape
         key_dim, dtype = inputs.k.shape[-1], rule.operand_dtype
         matrix = jax.ShapeDtypeStruct((heads, tokens, self.size), dtype)

@@ -15,8 +15,9 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
-from pallas_kernels.maths import exp, sigmoid, softplus
-from pallas_kernels.tiles import Axis, div, load_f32
+from pallas_kernels.common.indexing import div
+from pallas_kernels.common.maths import exp, sigmoid, softplus
+from pallas_kernels.triton_lib.tiles import Axis, load_f32
 
 MAX_KEY_DIM = 256  # A tile of the state spans all its columns.
 LEAST_BOUND = -5.0  # Sixteen tokens of it, e⁻⁸⁰, still fit in float32's range.
@@ -24,7 +25,7 @@ _EPSILON = 1e-6
 _LARGEST_A_LOG = 40.0  # Its exponential, times any gate of a plausible size, is finite.
 
 
-class Inputs(NamedTuple):
+class DeltaInputs(NamedTuple):
     q: Float[Array, "*tokens key_heads key_dim"]
     k: Float[Array, "*tokens key_heads key_dim"]
     v: Float[Array, "*tokens heads value_dim"]
@@ -45,7 +46,7 @@ class Inputs(NamedTuple):
     def step_sizes(self) -> tuple[int, int]:
         return self.k.shape[-2], self.k.shape[-1] if self.per_channel else 1
 
-    def map_tokens(self, fn: Callable[[Array], Array]) -> "Inputs":
+    def map_tokens(self, fn: Callable[[Array], Array]) -> "DeltaInputs":
         q, k, v, gate, beta = map(fn, (self.q, self.k, self.v, self.gate, self.beta))
         return self._replace(q=q, k=k, v=v, gate=gate, beta=beta)
 

@@ -13,21 +13,21 @@ from typing import TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.batch import Batch
-from pallas_kernels.delta.inputs import Inputs, Rule
-from pallas_kernels.tiles import iota
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.indexing import iota
+from pallas_kernels.delta.inputs import DeltaInputs, Rule
 
 _Result = TypeVar("_Result")
 
 _PROJECTION = 1 + 1 / 32  # The largest β·|k̂|² that is no reflection, with room for rounded keys.
 
 
-def is_always_wide(inputs: Inputs, rule: Rule) -> bool:
+def is_always_wide(inputs: DeltaInputs, rule: Rule) -> bool:
     return inputs.v.dtype != jnp.bfloat16 or rule.beta_range > 1
 
 
 def at_enough_precision(
-    run: Callable[[Rule], _Result], inputs: Inputs, batch: Batch, rule: Rule
+    run: Callable[[Rule], _Result], inputs: DeltaInputs, batch: Batch, rule: Rule
 ) -> _Result:
     """Calls `run` with `Rule.wide` set as the operands need.
 
@@ -42,7 +42,7 @@ def at_enough_precision(
     return result
 
 
-def _reflects(inputs: Inputs, batch: Batch, rule: Rule) -> Array:
+def _reflects(inputs: DeltaInputs, batch: Batch, rule: Rule) -> Array:
     """Whether any token of the batch reflects the state."""
     tokens, key_heads, _ = inputs.k.shape
     strength = rule.strength(inputs.beta.astype(jnp.float32)).reshape(tokens, key_heads, -1)

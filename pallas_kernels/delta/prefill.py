@@ -19,48 +19,50 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jaxtyping import Float
 
-from pallas_kernels.batch import Batch
-from pallas_kernels.checkpoint import scan_and_store
+from pallas_kernels.batch.schedule import for_each
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.device import current_device
+from pallas_kernels.common.indexing import tile_size
+from pallas_kernels.common.maths import dot
+from pallas_kernels.common.tracing import Ref
 from pallas_kernels.delta.chunks import Chunking, Prepared
-from pallas_kernels.delta.inputs import Inputs, Rule
+from pallas_kernels.delta.inputs import DeltaInputs, Rule
 from pallas_kernels.delta.precision import at_enough_precision
 from pallas_kernels.delta.prepare import prepare
-from pallas_kernels.delta.scan import Config, Scan, Step, scan_grid
-from pallas_kernels.device import current_device
-from pallas_kernels.launch import Ref, launch
-from pallas_kernels.maths import dot
-from pallas_kernels.schedule import fill_rows, for_each
-from pallas_kernels.tiles import load, load_f32, store, tile_size
+from pallas_kernels.delta.scan import PreparedChunk, Scan, ScanTiling, scan_grid
+from pallas_kernels.recurrence.checkpoint import scan_and_store
+from pallas_kernels.triton_lib.launch import launch
+from pallas_kernels.triton_lib.tiles import fill_rows, load, load_f32, store
 
 
-def choose_config(inputs: Inputs, batch: Batch, rule: Rule) -> Config:
+def choose_tiling(inputs: DeltaInputs, batch: Batch, rule: Rule) -> ScanTiling:
     (_, heads, value_dim), device = inputs.v.shape, current_device()
     width = tile_size(inputs.k.shape[-1], 16)
     # With few requests, time goes by the number of steps, so chunks are long and slices thin.
-    rows_per_core = batch.requests * heads * value_dim / device.cores
+    rows_per_sm = batch.requests * heads * value_dim / device.sm_count
     if rule.wide:
         stages = 2 if inputs.v.dtype == jnp.float32 else 3
-        is_thin = rows_per_core < 48 or width > 128
-        return Config(
+        is_thin = rows_per_sm < 48 or width > 128
+        return ScanTiling(
             chunk=16, rows=16 if is_thin else 64, warps=1 if is_thin else 4, stages=stages
         )
     if inputs.per_channel and not rule.bounds_decay:  # It is slow to prepare in longer chunks.
-        best = Config(chunk=16, rows=128, warps=4, stages=3)
-        if rows_per_core < 160 or width > 128:
-            best = Config(chunk=16, rows=32, warps=2, stages=4)
-    elif rows_per_core < 48:
-        best = Config(chunk=32, rows=32, warps=4, stages=5 if inputs.per_channel else 4)
-    elif rows_per_core < 160 or not inputs.per_channel or width > 128:
-        best = Config(chunk=32, rows=64, warps=4, stages=3)
+        best = ScanTiling(chunk=16, rows=128, warps=4, stages=3)
+        if rows_per_sm < 160 or width > 128:
+            best = ScanTiling(chunk=16, rows=32, warps=2, stages=4)
+    elif rows_per_sm < 48:
+        best = ScanTiling(chunk=32, rows=32, warps=4, stages=5 if inputs.per_channel else 4)
+    elif rows_per_sm < 160 or not inputs.per_channel or width > 128:
+        best = ScanTiling(chunk=32, rows=64, warps=4, stages=3)
     else:
-        best = Config(chunk=16, rows=128, warps=4, stages=3)
+        best = ScanTiling(chunk=16, rows=128, warps=4, stages=3)
     stage_bytes = 2 * best.chunk * (3 * width + best.rows + 2 * best.chunk)
     room = (device.shared_bytes - 2 * best.rows * (width + best.chunk)) // stage_bytes
     return dataclasses.replace(best, stages=max(1, min(best.stages, room)))
 
 
 def prefill(
-    inputs: Inputs,
+    inputs: DeltaInputs,
     pool: Float[Array, "slots heads value_dim key_dim"],
     batch: Batch,
     *,
@@ -71,19 +73,19 @@ def prefill(
     )
 
 
-def scan_chunks(inputs: Inputs, pool: Array, batch: Batch, rule: Rule) -> tuple[Array, Array]:
+def scan_chunks(inputs: DeltaInputs, pool: Array, batch: Batch, rule: Rule) -> tuple[Array, Array]:
     """`prefill`, once `Rule.wide` is settled."""
-    config = choose_config(inputs, batch, rule)
-    chunking, grid = Chunking.of(batch, config.chunk), scan_grid(pool, batch, config)
+    tiling = choose_tiling(inputs, batch, rule)
+    chunking, grid = Chunking.of(batch, tiling.chunk), scan_grid(pool, batch, tiling)
     tokens, dtype = len(inputs.v), rule.operand_dtype
 
     def kernel(
-        program: Array, inputs: Inputs, batch: Batch, prepared: Prepared, o: Ref, pool: Ref
+        program: Array, inputs: DeltaInputs, batch: Batch, prepared: Prepared, o: Ref, pool: Ref
     ) -> None:
-        lane, tile = grid.locate(program, least_columns=16)
+        worker, tile = grid.locate(program, least_columns=16)
         head, dims, _ = tile
 
-        def advance(step: Step, state: Array) -> Array:
+        def advance(step: PreparedChunk, state: Array) -> Array:
             entering = state.astype(dtype)
             output = step.q.read(entering)
             error = step.error(entering, load(inputs.v, step.rows, head, dims))
@@ -105,8 +107,8 @@ def scan_chunks(inputs: Inputs, pool: Array, batch: Batch, rule: Rule) -> tuple[
             blank = batch.blank(request)
             fill_rows(o, start, jnp.where(slots.live, start, end), head, dims, value=blank)
 
-        for_each(lane, grid.lanes, batch.count, run)
-        fill_rows(o, batch.tokens, tokens, head, dims, lane=lane, lanes=grid.lanes)
+        for_each(worker, grid.workers, batch.count, run)
+        fill_rows(o, batch.tokens, tokens, head, dims, worker=worker, workers=grid.workers)
 
     prepared = prepare(inputs, batch, chunking, rule)
     results = launch(
@@ -115,7 +117,7 @@ def scan_chunks(inputs: Inputs, pool: Array, batch: Batch, rule: Rule) -> tuple[
         inputs={"inputs": inputs, "batch": batch, "prepared": prepared},
         outputs={"o": jax.ShapeDtypeStruct(inputs.v.shape, inputs.v.dtype), "pool": pool},
         programs=grid.programs,
-        warps=config.warps,
-        stages=config.stages,
+        warps=tiling.warps,
+        stages=tiling.stages,
     )
     return results["o"], results["pool"]

@@ -10,38 +10,39 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.batch import Batch
+from pallas_kernels.batch.schedule import for_each
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.indexing import divide, iota, tile_size
+from pallas_kernels.common.maths import LOG2_E, dot, exp2
 from pallas_kernels.delta.chunks import Chunking, Prepared
-from pallas_kernels.delta.inputs import Inputs, Rule
+from pallas_kernels.delta.inputs import DeltaInputs, Rule
 from pallas_kernels.delta.within import Chunk, halves, to_middle
-from pallas_kernels.launch import launch
-from pallas_kernels.maths import LOG2_E, dot, exp2
-from pallas_kernels.schedule import for_each
-from pallas_kernels.tiles import Axis, block, divide, iota, load, store, tile_size
+from pallas_kernels.triton_lib.launch import launch
+from pallas_kernels.triton_lib.tiles import Axis, block, load, store
 
 _CHANNELS = 32  # Of a per-channel gate, at a time. More would spill registers.
 
 
-def prepare(inputs: Inputs, batch: Batch, chunking: Chunking, rule: Rule) -> Prepared:
+def prepare(inputs: DeltaInputs, batch: Batch, chunking: Chunking, rule: Rule) -> Prepared:
     tokens, heads, _ = inputs.v.shape
     # With a scalar gate, the value heads of one key head share its products, and one program.
     width = heads if inputs.per_channel else inputs.k.shape[1]
 
-    def kernel(program: Array, inputs: Inputs, batch: Batch, out: Prepared) -> None:
-        lane, head = divide(program, width)
+    def kernel(program: Array, inputs: DeltaInputs, batch: Batch, out: Prepared) -> None:
+        worker, head = divide(program, width)
 
         def run(item: Array, rows: Axis) -> None:
             chunk = _Preparation(inputs, rule, item, rows, out)
             (chunk.per_channel if inputs.per_channel else chunk.scalar)(head)
 
-        chunking.visit(batch, tokens, lane, run)
+        chunking.visit(batch, tokens, worker, run)
 
     results = launch(
         kernel,
         name="delta_prepare",
         inputs={"inputs": inputs, "batch": batch},
         outputs={"out": chunking.workspace(inputs, batch, rule)},
-        programs=chunking.lanes(batch, tokens) * width,
+        programs=chunking.workers(batch, tokens) * width,
         warps=1,  # With one warp, the many small products need no barriers.
         stages=3 if inputs.per_channel and not rule.wide else 2,
     )

@@ -13,33 +13,34 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from pallas_kernels.batch import Batch
+from pallas_kernels.batch.schedule import count_workers
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.indexing import cdiv, div, tile_size
+from pallas_kernels.common.maths import dot
 from pallas_kernels.delta.chunks import Chunking, Prepared
-from pallas_kernels.delta.inputs import Inputs
-from pallas_kernels.maths import dot
-from pallas_kernels.schedule import count_lanes
-from pallas_kernels.state_grid import StateGrid, Tile
-from pallas_kernels.tiles import Axis, block, cdiv, div, load, staged, tile_size
+from pallas_kernels.delta.inputs import DeltaInputs
+from pallas_kernels.recurrence.state_grid import StateGrid, Tile
+from pallas_kernels.triton_lib.tiles import Axis, block, load, staged
 
-_PROGRAMS_PER_CORE = 32
+_PROGRAMS_PER_SM = 32
 
 
 @dataclasses.dataclass(frozen=True)
-class Config:
+class ScanTiling:
     chunk: int
     rows: int  # Of the state, in one program.
     warps: int
     stages: int
 
 
-def scan_grid(states: Array, batch: Batch, config: Config) -> StateGrid:
+def scan_grid(states: Array, batch: Batch, tiling: ScanTiling) -> StateGrid:
     _, heads, value_dim, key_dim = states.shape
-    height = tile_size(value_dim, 16, config.rows)
-    lanes = count_lanes(batch.requests, heads * pl.cdiv(value_dim, height), _PROGRAMS_PER_CORE)
-    return StateGrid(heads, value_dim, key_dim, height, lanes, config.warps)
+    height = tile_size(value_dim, 16, tiling.rows)
+    workers = count_workers(batch.requests, heads * pl.cdiv(value_dim, height), _PROGRAMS_PER_SM)
+    return StateGrid(heads, value_dim, key_dim, height, workers, tiling.warps)
 
 
-class Keys(NamedTuple):
+class DecayedKeys(NamedTuple):
     """A chunk's decayed queries or keys: a tile, times a factor for each token if there is one."""
 
     dtype: DTypeLike  # `Rule.operand_dtype`.
@@ -57,14 +58,14 @@ class Keys(NamedTuple):
         return dot(weighted.astype(self.dtype), self.tile)
 
 
-class Step(NamedTuple):
+class PreparedChunk(NamedTuple):
     """One chunk of `Prepared`, loaded. The compiler drops what a kernel does not use."""
 
     number: Array  # Within its request.
     rows: Axis
-    q: Keys
-    k: Keys
-    k_last: Keys
+    q: DecayedKeys
+    k: DecayedKeys
+    k_last: DecayedKeys
     solve: Array
     scores: Array
     decay: Array
@@ -77,7 +78,7 @@ class Step(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Scan:
-    inputs: Inputs
+    inputs: DeltaInputs
     prepared: Prepared
     batch: Batch
     chunking: Chunking
@@ -86,7 +87,7 @@ class Scan:
 
     def run(
         self,
-        advance: Callable[[Step, Array], Array],
+        advance: Callable[[PreparedChunk, Array], Array],
         state: Array,
         span: tuple[Array, Array],
         *,
@@ -98,7 +99,7 @@ class Scan:
         origin = chunking.origin(self.batch, self.request)
         first_item = chunking.first_item(self.batch, self.request)
         first, stop = div(span[0] - origin, size), cdiv(span[1] - origin, size)
-        square, keys = block(0, size, size), functools.partial(Keys, prepared.solve.dtype)
+        square, keys = block(0, size, size), functools.partial(DecayedKeys, prepared.solve.dtype)
 
         def locate(turn: Array) -> tuple[Array, Axis]:
             number = jnp.maximum(first + stop - 1 - turn, first) if backwards else turn
@@ -123,7 +124,7 @@ class Scan:
                 raw_q, raw_k = (load(ref, rows, key_head, columns) for ref in (inputs.q, inputs.k))
                 q, k, k_last = map(keys, (raw_q, raw_k, raw_k), factors)
             solve, scores = (load(x, head, rows, square) for x in (prepared.solve, prepared.scores))
-            state = advance(Step(number, rows, q, k, k_last, solve, scores, decay), state)
+            state = advance(PreparedChunk(number, rows, q, k, k_last, solve, scores, decay), state)
             # A vector of decays is fetched into the registers that the last one has just left. If
             # it came earlier, ptxas would wait for it in this turn, to move it there.
             return state, following or fetch(turn + 1)

@@ -2,14 +2,14 @@
 
 from jax import Array
 
-from pallas_kernels.delta.inputs import Inputs, Rule
-from pallas_kernels.maths import LOG2_E, exp2
-from pallas_kernels.state_grid import Tile
-from pallas_kernels.stepwise import Token
-from pallas_kernels.tiles import load_f32
+from pallas_kernels.common.maths import LOG2_E, exp2
+from pallas_kernels.delta.inputs import DeltaInputs, Rule
+from pallas_kernels.recurrence.state_grid import Tile
+from pallas_kernels.recurrence.step import Token
+from pallas_kernels.triton_lib.tiles import load_f32
 
 
-def load_token(inputs: Inputs, row: Array, real: Array, tile: Tile, rule: Rule) -> Token:
+def load_token(inputs: DeltaInputs, row: Array, real: Array, tile: Tile, rule: Rule) -> Token:
     head, rows, columns = tile
     q, k = (
         load_f32(x, row, inputs.key_head(head), columns, where=real) for x in (inputs.q, inputs.k)

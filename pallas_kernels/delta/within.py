@@ -8,16 +8,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from pallas_kernels.delta.inputs import Inputs, Rule
-from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, fma
-from pallas_kernels.tiles import Axis, iota, load_f32
+from pallas_kernels.common.indexing import iota
+from pallas_kernels.common.maths import LOG2_DECAY_FLOOR, LOG2_E, fma
+from pallas_kernels.delta.inputs import DeltaInputs, Rule
+from pallas_kernels.triton_lib.tiles import Axis, load_f32
 
 
 @dataclasses.dataclass(frozen=True)
 class Chunk:
     """Absent rows get g = 0 and β = 0, which change nothing."""
 
-    inputs: Inputs
+    inputs: DeltaInputs
     rule: Rule
     item: Array
     rows: Axis

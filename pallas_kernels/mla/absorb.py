@@ -6,10 +6,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float
 
-from pallas_kernels.fp8 import widen
-from pallas_kernels.launch import Ref, launch
-from pallas_kernels.maths import dot
-from pallas_kernels.tiles import Axis, block, divide, load, span, store, tile_size
+from pallas_kernels.common.fp8 import widen
+from pallas_kernels.common.indexing import divide, tile_size
+from pallas_kernels.common.maths import dot
+from pallas_kernels.common.tracing import Ref
+from pallas_kernels.triton_lib.launch import launch
+from pallas_kernels.triton_lib.tiles import Axis, block, load, span, store
 
 
 def absorb(

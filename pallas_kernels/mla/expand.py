@@ -8,30 +8,32 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
-from pallas_kernels.device import current_device
-from pallas_kernels.launch import Ref, launch
-from pallas_kernels.maths import dot
-from pallas_kernels.schedule import count_lanes, for_each
-from pallas_kernels.tiles import block, cdiv, divide, load, store, tile_size
+from pallas_kernels.batch.schedule import count_workers, for_each
+from pallas_kernels.common.device import current_device
+from pallas_kernels.common.indexing import cdiv, divide, tile_size
+from pallas_kernels.common.maths import dot
+from pallas_kernels.common.tracing import Ref
+from pallas_kernels.triton_lib.launch import launch
+from pallas_kernels.triton_lib.tiles import block, load, store
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiling:
+class ExpandTiling:
     rows: int
     columns: int
     depth: int
     warps: int
     stages: int
     band: int = 16  # Tiles of rows that run side by side, and share the weight's columns in L2.
-    programs_per_core: int = 2
+    programs_per_sm: int = 2
 
 
-def _choose_tiling(itemsize: int) -> Tiling:
+def _choose_tiling(itemsize: int) -> ExpandTiling:
     if itemsize == 4:
-        return Tiling(128, 128, 32, 8, 2)
+        return ExpandTiling(128, 128, 32, 8, 2)
     if current_device().capability in (None, 90):
-        return Tiling(128, 256, 64, 8, 3, programs_per_core=1)
-    return Tiling(128, 128, 64, 4, 3)
+        return ExpandTiling(128, 256, 64, 8, 3, programs_per_sm=1)
+    return ExpandTiling(128, 128, 64, 4, 3)
 
 
 def expand(
@@ -43,7 +45,7 @@ def expand(
     height, breadth = tile_size(rows, 16, tiling.rows), tile_size(width, 16, tiling.columns)
     depth, across = tile_size(rank, 16, tiling.depth), pl.cdiv(width, breadth)
     most = pl.cdiv(rows, height) * across
-    lanes = count_lanes(most, 1, tiling.programs_per_core)
+    workers = count_workers(most, 1, tiling.programs_per_sm)
 
     def kernel(program: Array, latents: Ref, weight: Ref, used: Ref, out: Ref) -> None:
         down = cdiv(jnp.minimum(used[0], rows), height)
@@ -62,14 +64,14 @@ def expand(
             total = lax.fori_loop(jnp.int32(0), jnp.int32(pl.cdiv(rank, depth)), add, zeros)
             store(out, some, columns, value=total)
 
-        for_each(program, lanes, down * across, run, most)
+        for_each(program, workers, down * across, run, most)
 
     results = launch(
         kernel,
         name="mla_expand",
         inputs={"latents": latents, "weight": weight, "used": used.reshape(1)},
         outputs={"out": jax.ShapeDtypeStruct((rows, width), latents.dtype)},
-        programs=lanes,
+        programs=workers,
         warps=tiling.warps,
         stages=tiling.stages,
     )

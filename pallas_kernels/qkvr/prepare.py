@@ -13,22 +13,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.batch import in_stack
-from pallas_kernels.launch import Ref, launch
-from pallas_kernels.maths import dot, rounded
-from pallas_kernels.qkvr.problem import SLOT, Caches, Inputs, Layout, Tokens, Work
-from pallas_kernels.tiles import (
-    Axis,
-    block,
-    divide,
-    iota,
-    load,
-    load_each,
-    load_f32,
-    span,
-    store,
-    tile_size,
-)
+from pallas_kernels.batch.table import in_stack
+from pallas_kernels.batch.tokens import SLOT, Tokens
+from pallas_kernels.common.indexing import divide, iota, tile_size
+from pallas_kernels.common.maths import dot, rounded
+from pallas_kernels.common.tracing import Ref
+from pallas_kernels.qkvr.inputs import Caches, QKVRInputs, QKVRSizes, Work
+from pallas_kernels.triton_lib.launch import launch
+from pallas_kernels.triton_lib.tiles import Axis, block, load, load_each, load_f32, span, store
 
 _UNROLLED_TAPS = 8
 
@@ -44,16 +36,16 @@ class _Stream(NamedTuple):
 
 
 def prepare(
-    inputs: Inputs, tokens: Tokens, caches: Caches, *, layout: Layout
+    inputs: QKVRInputs, tokens: Tokens, caches: Caches, *, sizes: QKVRSizes
 ) -> tuple[Array, Array, Caches]:
-    work = Work.of(layout, inputs)
+    work = Work.of(sizes, inputs)
 
     def kernel(
-        program: Array, inputs: Inputs, tokens: Tokens, q: Ref, rel: Ref, caches: Caches
+        program: Array, inputs: QKVRInputs, tokens: Tokens, q: Ref, rel: Ref, caches: Caches
     ) -> None:
-        k_column, v_column, _ = layout.columns
-        keys = _Stream(k_column, layout.k_offset, inputs.k_weight, inputs.k_norm, caches.k)
-        values = _Stream(v_column, layout.v_offset, inputs.v_weight, None, caches.v)
+        k_column, v_column, _ = sizes.columns
+        keys = _Stream(k_column, sizes.k_offset, inputs.k_weight, inputs.k_norm, caches.k)
+        values = _Stream(v_column, sizes.v_offset, inputs.v_weight, None, caches.v)
         convolve = functools.partial(_convolve, work, inputs, tokens, caches.conv)
         first = 0
         for count, role in (
@@ -79,79 +71,79 @@ def prepare(
 
 
 def _convolve(
-    work: Work, inputs: Inputs, tokens: Tokens, conv_cache: Ref, stream: _Stream, item: Array
+    work: Work, inputs: QKVRInputs, tokens: Tokens, conv_cache: Ref, stream: _Stream, item: Array
 ) -> None:
-    layout, layer = work.layout, inputs.layer
-    tile, head = divide(item, layout.kv_heads)
+    sizes, layer = work.sizes, inputs.layer
+    tile, head = divide(item, sizes.kv_heads)
     row = tile * work.kv_rows + iota(work.kv_rows)
-    token, real = jnp.minimum(row, layout.tokens - 1), row < layout.tokens
-    dims = span(0, tile_size(layout.dim), layout.dim)
-    channels = Axis(head * layout.dim + dims.index, dims.valid)
+    token, real = jnp.minimum(row, sizes.tokens - 1), row < sizes.tokens
+    dims = span(0, tile_size(sizes.dim), sizes.dim)
+    channels = Axis(head * sizes.dim + dims.index, dims.valid)
     in_x = Axis(stream.first_column + channels.index, dims.valid)
     in_cache, shift = (
         Axis(stream.conv_offset + dims.index, dims.valid),
-        head * layout.conv_page_size,
+        head * sizes.conv_page_size,
     )
-    target, convolves = layout.conv_target(tokens, token, layer)
+    target, convolves = sizes.conv_target(tokens, token, layer)
     convolves &= real
 
     def add(tap: Array | int, total: Array) -> Array:
-        back = layout.taps - 1 - tap
-        fresh, cached, source = layout.tap(tokens, token, back, layer)
+        back = sizes.taps - 1 - tap
+        fresh, cached, source = sizes.tap(tokens, token, back, layer)
         u = load_f32(inputs.x, Axis(token - back, convolves & fresh), in_x)
         u += load_f32(conv_cache, Axis(source + shift, convolves & cached), in_cache)
         return total + load_f32(stream.weight, channels, tap)[None, :] * u
 
     x = load(inputs.x, Axis(token), in_x)
     total = jnp.zeros(x.shape, jnp.float32)
-    if layout.taps <= _UNROLLED_TAPS:
-        total = functools.reduce(lambda total, tap: add(tap, total), range(layout.taps), total)
+    if sizes.taps <= _UNROLLED_TAPS:
+        total = functools.reduce(lambda total, tap: add(tap, total), range(sizes.taps), total)
     else:
-        total = lax.fori_loop(jnp.int32(0), jnp.int32(layout.taps), add, total)
+        total = lax.fori_loop(jnp.int32(0), jnp.int32(sizes.taps), add, total)
     y = rounded(total + x.astype(jnp.float32), x.dtype)
     if stream.gain is not None:
-        y = rounded(_norm(layout, y, load_f32(stream.gain, dims)), x.dtype)
-    slot, stores = in_stack(tokens.field(SLOT, token), layout.slots, layer, layout.layers)
+        y = rounded(_norm(sizes, y, load_f32(stream.gain, dims)), x.dtype)
+    slot, stores = in_stack(tokens.field(SLOT, token), sizes.slots, layer, sizes.layers)
     store(conv_cache, Axis(target + shift, convolves), in_cache, value=x)
     store(stream.cache, Axis(slot, stores & real), head, dims, value=y)
 
 
-def _queries(work: Work, inputs: Inputs, q: Ref, item: Array) -> None:
-    layout = work.layout
-    rows = block(item, work.q_rows, layout.tokens * layout.heads)
-    dims = span(0, tile_size(layout.dim), layout.dim)
-    token, x = _by_head(layout, inputs, rows, 0, layout.dim, len(dims.index))
-    y = _norm(layout, x.astype(jnp.float32), load_f32(inputs.q_norm, dims))
+def _queries(work: Work, inputs: QKVRInputs, q: Ref, item: Array) -> None:
+    sizes = work.sizes
+    rows = block(item, work.q_rows, sizes.tokens * sizes.heads)
+    dims = span(0, tile_size(sizes.dim), sizes.dim)
+    token, x = _by_head(sizes, inputs, rows, 0, sizes.dim, len(dims.index))
+    y = _norm(sizes, x.astype(jnp.float32), load_f32(inputs.q_norm, dims))
     store(q, rows, dims, value=_scaled(inputs, token, y))
 
 
-def _relative(work: Work, inputs: Inputs, rel: Ref, item: Array) -> None:
-    layout = work.layout
+def _relative(work: Work, inputs: QKVRInputs, rel: Ref, item: Array) -> None:
+    sizes = work.sizes
     tile, number = divide(item, work.rel_blocks)
-    rows = block(tile, work.rel_rows, layout.tokens * layout.heads)
+    rows = block(tile, work.rel_rows, sizes.tokens * sizes.heads)
     columns = block(number, work.rel_columns, work.rel_dim)
-    depth = work.rel_columns if inputs.rel_proj is None else tile_size(layout.features, 16)
-    token, y = _by_head(layout, inputs, rows, layout.columns[2], layout.features, depth)
+    depth = work.rel_columns if inputs.rel_proj is None else tile_size(sizes.features, 16)
+    token, y = _by_head(sizes, inputs, rows, sizes.columns[2], sizes.features, depth)
     if inputs.rel_proj is not None:
-        y = dot(y, load(inputs.rel_proj, span(0, depth, layout.features), columns))
+        y = dot(y, load(inputs.rel_proj, span(0, depth, sizes.features), columns))
     store(rel, rows, columns, value=_scaled(inputs, token, y.astype(jnp.float32)))
 
 
 def _by_head(
-    layout: Layout, inputs: Inputs, rows: Axis, first: int, size: int, width: int
+    sizes: QKVRSizes, inputs: QKVRInputs, rows: Axis, first: int, size: int, width: int
 ) -> tuple[Array, Array]:
     """Each (token, head) row's token, and its `size` columns of the group from `first` on."""
-    token, head = divide(rows.index, layout.heads)
-    token, column = jnp.minimum(token, layout.tokens - 1), iota(width)[None, :]
+    token, head = divide(rows.index, sizes.heads)
+    token, column = jnp.minimum(token, sizes.tokens - 1), iota(width)[None, :]
     columns = first + head[:, None] * size + column
     return token, load_each(inputs.x, token[:, None], columns, where=column < size)
 
 
-def _norm(layout: Layout, x: Array, gain: Array) -> Array:
-    return x * lax.rsqrt(jnp.sum(x * x, axis=1) / layout.dim + layout.eps)[:, None] * gain[None, :]
+def _norm(sizes: QKVRSizes, x: Array, gain: Array) -> Array:
+    return x * lax.rsqrt(jnp.sum(x * x, axis=1) / sizes.dim + sizes.eps)[:, None] * gain[None, :]
 
 
-def _scaled(inputs: Inputs, token: Array, y: Array) -> Array:
+def _scaled(inputs: QKVRInputs, token: Array, y: Array) -> Array:
     """Log scaling applies to the rounded value, and its product is rounded again."""
     if inputs.log_scaling is None:
         return y

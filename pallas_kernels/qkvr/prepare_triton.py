@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from jax import Array
 
-from pallas_kernels.qkvr.problem import Caches, Inputs, Layout, Tokens, Work
-from pallas_kernels.tiles import tile_size
+from pallas_kernels.batch.tokens import Tokens
+from pallas_kernels.common.indexing import tile_size
+from pallas_kernels.qkvr.inputs import Caches, QKVRInputs, QKVRSizes, Work
 from pallas_kernels.triton_lib.call import call
 
 
@@ -214,27 +215,27 @@ class _Sizes(NamedTuple):
 
 
 def prepare(
-    inputs: Inputs, tokens: Tokens, caches: Caches, *, layout: Layout
+    inputs: QKVRInputs, tokens: Tokens, caches: Caches, *, sizes: QKVRSizes
 ) -> tuple[Array, Array, Caches]:
-    work, projects = Work.of(layout, inputs), inputs.rel_proj is not None
+    work, projects = Work.of(sizes, inputs), inputs.rel_proj is not None
     known = {
         **dict(zip(_Sizes._fields, tokens.offsets, strict=False)),
         "table_rows": tokens.requests,
         "table_width": tokens.table_width,
         "width": inputs.x.shape[1],
-        "dim_tile": tile_size(layout.dim),
-        "depth": tile_size(layout.features, 16) if projects else work.rel_columns,
-        "unroll": min(layout.taps, 8),
+        "dim_tile": tile_size(sizes.dim),
+        "depth": tile_size(sizes.features, 16) if projects else work.rel_columns,
+        "unroll": min(sizes.taps, 8),
         "conv_dim": caches.conv.shape[1],
-        "page_size": layout.conv_page_size,
-        "conv_slot_count": layout.conv_pages * layout.conv_page_size,
-        "slot_count": layout.slots,
-        "layers": 0 if inputs.layer is None else layout.layers,
+        "page_size": sizes.conv_page_size,
+        "conv_slot_count": sizes.conv_pages * sizes.conv_page_size,
+        "slot_count": sizes.slots,
+        "layers": 0 if inputs.layer is None else sizes.layers,
         "scaled": inputs.log_scaling is not None,
         "projects": projects,
     }
     for name in set(_Sizes._fields) - set(known):
-        known[name] = getattr(layout if hasattr(layout, name) else work, name)
+        known[name] = getattr(sizes if hasattr(sizes, name) else work, name)
     # An absent operand gets a stand-in, which is never read.
     given = [inputs.q_norm if operand is None else operand for operand in inputs]
     written, (q, rel) = call(

@@ -11,10 +11,18 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.launch import Ref
-from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, dot, exp2, intermediate_dtype, silu
-from pallas_kernels.ssd.inputs import Head, Inputs, StepSize
-from pallas_kernels.tiles import Axis, cdiv, iota, load, load_f32, span, staged, store
+from pallas_kernels.common.indexing import cdiv, iota
+from pallas_kernels.common.maths import (
+    LOG2_DECAY_FLOOR,
+    LOG2_E,
+    dot,
+    exp2,
+    intermediate_dtype,
+    silu,
+)
+from pallas_kernels.common.tracing import Ref
+from pallas_kernels.ssd.inputs import Head, SSDInputs, StepSize
+from pallas_kernels.triton_lib.tiles import Axis, load, load_f32, span, staged, store
 
 
 class Slice(NamedTuple):
@@ -25,7 +33,7 @@ class Slice(NamedTuple):
 
 
 def scan(
-    inputs: Inputs,
+    inputs: SSDInputs,
     y: Ref | None,
     state: Array,
     rows: tuple[Array, Array],

@@ -14,14 +14,15 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from pallas_kernels.maths import softplus
-from pallas_kernels.tiles import Axis, div, load_f32
+from pallas_kernels.common.indexing import div
+from pallas_kernels.common.maths import softplus
+from pallas_kernels.triton_lib.tiles import Axis, load_f32
 
 MAX_STATE = 512  # A tile of the state spans all its columns.
 LEAST_RATE = -1e30
 
 
-class Inputs(NamedTuple):
+class SSDInputs(NamedTuple):
     x: Float[Array, "*tokens heads dim"]
     dt: Float[Array, "*tokens heads"]
     A: Float[Array, " heads"]
@@ -39,7 +40,7 @@ class Inputs(NamedTuple):
     def step_sizes(self) -> tuple[int, int]:
         return self.B.shape[-2], 1
 
-    def map_tokens(self, fn: Callable[[Array], Array]) -> "Inputs":
+    def map_tokens(self, fn: Callable[[Array], Array]) -> "SSDInputs":
         z = None if self.z is None else fn(self.z)
         return self._replace(x=fn(self.x), dt=fn(self.dt), B=fn(self.B), C=fn(self.C), z=z)
 
@@ -80,7 +81,7 @@ class Head(NamedTuple):
     dt_bias: Array | None
 
     @classmethod
-    def load(cls, inputs: Inputs, head: Array, dims: Axis) -> "Head":
+    def load(cls, inputs: SSDInputs, head: Array, dims: Axis) -> "Head":
         skip = None
         if inputs.D is not None:
             skip = load_f32(inputs.D, head, *([dims] if inputs.D.ndim == 2 else []))

@@ -16,39 +16,31 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float
 
-from pallas_kernels.batch import Batch
-from pallas_kernels.checkpoint import scan_and_store
-from pallas_kernels.device import current_device
-from pallas_kernels.launch import Ref, launch
-from pallas_kernels.maths import exp2
-from pallas_kernels.schedule import (
-    count_lanes,
+from pallas_kernels.batch.schedule import (
     count_tiles,
-    fill_rows,
+    count_workers,
     find_request,
     find_tile,
     for_each,
 )
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.device import current_device
+from pallas_kernels.common.indexing import cdiv, div, divide, tile_size
+from pallas_kernels.common.maths import exp2
+from pallas_kernels.common.tracing import Ref
+from pallas_kernels.recurrence.checkpoint import scan_and_store
 from pallas_kernels.ssd.chunk import Slice, scan
-from pallas_kernels.ssd.inputs import MAX_STATE, Inputs, StepSize
-from pallas_kernels.tiles import (
-    Axis,
-    block,
-    cdiv,
-    div,
-    divide,
-    load_f32,
-    store,
-    tile_size,
-)
+from pallas_kernels.ssd.inputs import MAX_STATE, SSDInputs, StepSize
+from pallas_kernels.triton_lib.launch import launch
+from pallas_kernels.triton_lib.tiles import Axis, block, fill_rows, load_f32, store
 
 _SHORTEST_SEGMENT = 512
-_RESIDENT = 2  # Programs that one core runs at once. Segments aim to fill these places.
-_PROGRAMS_PER_CORE = 32
+_RESIDENT = 2  # Programs that one SM runs at once. Segments aim to fill these places.
+_PROGRAMS_PER_SM = 32
 
 
 @dataclasses.dataclass(frozen=True)
-class Config:
+class PrefillTiling:
     chunk: int
     dims: int  # Rows of the state in one tile.
     warps: int
@@ -63,47 +55,47 @@ class Effects(NamedTuple):
     decay: Ref  # [entries, tiles]
 
 
-def choose_config(inputs: Inputs) -> Config:
+def choose_tiling(inputs: SSDInputs) -> PrefillTiling:
     """The state tile lives in registers, so a wider state takes fewer tokens or rows."""
     width = tile_size(inputs.B.shape[-1])
     if inputs.x.dtype == jnp.float32:  # The operands' three parts leave no room to prefetch.
         size = 64 if current_device().is_roomy else 32
-        return Config(chunk=size, dims=size, warps=4, stages=1, columns=64)
+        return PrefillTiling(chunk=size, dims=size, warps=4, stages=1, columns=64)
     if width <= 128:
-        return Config(chunk=64, dims=64, warps=4, stages=2)
+        return PrefillTiling(chunk=64, dims=64, warps=4, stages=2)
     if width == 256:
-        return Config(chunk=32, dims=64, warps=4, stages=2)
-    return Config(chunk=16, dims=32, warps=4, stages=2)
+        return PrefillTiling(chunk=32, dims=64, warps=4, stages=2)
+    return PrefillTiling(chunk=16, dims=32, warps=4, stages=2)
 
 
 def prefill(
-    inputs: Inputs,
+    inputs: SSDInputs,
     pool: Float[Array, "slots heads dim state"],
     batch: Batch,
     *,
     rule: StepSize,
 ) -> tuple[Float[Array, "tokens heads dim"], Float[Array, "slots heads dim state"]]:
-    config = choose_config(inputs)
+    tiling = choose_tiling(inputs)
     tokens, heads, dim = inputs.x.shape
     state_size = pool.shape[-1]
-    height, width = tile_size(dim, 16, config.dims), tile_size(state_size, 16, config.columns)
+    height, width = tile_size(dim, 16, tiling.dims), tile_size(state_size, 16, tiling.columns)
     blocks, slices = pl.cdiv(dim, height), pl.cdiv(state_size, width)
     tiles = heads * blocks
-    run_chunks = functools.partial(scan, step_size=rule, chunk=config.chunk)
+    run_chunks = functools.partial(scan, step_size=rule, chunk=tiling.chunk)
 
     # The batch is worth `shares` segments. Each takes two entries, and all of those together must
     # stay smaller than the output.
     shares = min(
-        _RESIDENT * current_device().cores // tiles,
+        _RESIDENT * current_device().sm_count // tiles,
         tokens // _SHORTEST_SEGMENT,
         tokens * inputs.x.dtype.itemsize // (8 * (state_size + 1)),
     )
     cuts = shares > 1 and batch.longest > _SHORTEST_SEGMENT
-    lanes = count_lanes(batch.requests + cuts * shares, tiles, _PROGRAMS_PER_CORE)
+    workers = count_workers(batch.requests + cuts * shares, tiles, _PROGRAMS_PER_SM)
 
     def segment_length(batch: Batch) -> Array:
         share = jnp.maximum(cdiv(batch.tokens, shares), _SHORTEST_SEGMENT)
-        return cdiv(share, config.chunk) * config.chunk
+        return cdiv(share, tiling.chunk) * tiling.chunk
 
     def is_cut(length: Array, segment: Array) -> Array:
         """Cutting off less than half a segment costs more than it saves."""
@@ -129,7 +121,7 @@ def prefill(
             for_each(0, 1, jnp.where(wanted, slices, 0), run)
 
     def summarise(
-        program: Array, inputs: Inputs, batch: Batch, pool: Ref, effects: Effects
+        program: Array, inputs: SSDInputs, batch: Batch, pool: Ref, effects: Effects
     ) -> None:
         entry, number = divide(program, tiles)
         segment = segment_length(batch)
@@ -150,9 +142,9 @@ def prefill(
         for_each_slice(slots.live & is_cut(end - start, segment) & (stop < end), find_effect)
 
     def fused(
-        program: Array, inputs: Inputs, batch: Batch, effects: Effects | None, y: Ref, pool: Ref
+        program: Array, inputs: SSDInputs, batch: Batch, effects: Effects | None, y: Ref, pool: Ref
     ) -> None:
-        lane, number = divide(program, tiles)
+        worker, number = divide(program, tiles)
         head, dims = state_rows(number)
         segment = segment_length(batch) if cuts else jnp.int32(tokens)
         items = count_tiles(batch, segment) if cuts else batch.count
@@ -188,8 +180,8 @@ def prefill(
             blank = batch.blank(request)
             fill_rows(y, first, jnp.where(slots.live, first, stop), head, dims, value=blank)
 
-        for_each(lane, lanes, items, run)
-        fill_rows(y, batch.tokens, tokens, head, dims, lane=lane, lanes=lanes)
+        for_each(worker, workers, items, run)
+        fill_rows(y, batch.tokens, tokens, head, dims, worker=worker, workers=workers)
 
     effects = None
     if cuts:
@@ -203,16 +195,16 @@ def prefill(
             inputs={"inputs": inputs._replace(z=None, D=None), "batch": batch, "pool": pool},
             outputs={"effects": space},
             programs=2 * shares * tiles,
-            warps=config.warps,
-            stages=config.stages + 1,
+            warps=tiling.warps,
+            stages=tiling.stages + 1,
         )["effects"]
     results = launch(
         fused,
         name="ssd_prefill",
         inputs={"inputs": inputs, "batch": batch, "effects": effects},
         outputs={"y": jax.ShapeDtypeStruct(inputs.x.shape, inputs.x.dtype), "pool": pool},
-        programs=lanes * tiles,
-        warps=config.warps,
-        stages=config.stages,
+        programs=workers * tiles,
+        warps=tiling.warps,
+        stages=tiling.stages,
     )
     return results["y"], results["pool"]

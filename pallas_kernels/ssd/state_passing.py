@@ -9,8 +9,10 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from pallas_kernels.launch import Ref, launch
-from pallas_kernels.tiles import block, divide, load, load_f32, store, tile_size
+from pallas_kernels.common.indexing import divide, tile_size
+from pallas_kernels.common.tracing import Ref
+from pallas_kernels.triton_lib.launch import launch
+from pallas_kernels.triton_lib.tiles import block, load, load_f32, store
 
 _TILE_ELEMENTS = 2048
 

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from pallas_kernels.tiles import tile_size
+from pallas_kernels.common.indexing import tile_size
 from pallas_kernels.triton_lib.call import call
 
 

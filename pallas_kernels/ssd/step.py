@@ -3,14 +3,14 @@
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.maths import silu
-from pallas_kernels.ssd.inputs import Head, Inputs, StepSize
-from pallas_kernels.state_grid import Tile
-from pallas_kernels.stepwise import Token
-from pallas_kernels.tiles import load_f32
+from pallas_kernels.common.maths import silu
+from pallas_kernels.recurrence.state_grid import Tile
+from pallas_kernels.recurrence.step import Token
+from pallas_kernels.ssd.inputs import Head, SSDInputs, StepSize
+from pallas_kernels.triton_lib.tiles import load_f32
 
 
-def load_token(inputs: Inputs, row: Array, real: Array, tile: Tile, rule: StepSize) -> Token:
+def load_token(inputs: SSDInputs, row: Array, real: Array, tile: Tile, rule: StepSize) -> Token:
     head, dims, columns = tile
     params = Head.load(inputs, head, dims)
     x = load_f32(inputs.x, row, head, dims, where=real)

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from pallas_kernels.device import current_device
+from pallas_kernels.common.device import current_device
 from pallas_kernels.triton_lib import compiler
 from pallas_kernels.triton_lib.kernel import Kernel, origin_of
 

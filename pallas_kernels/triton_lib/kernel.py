@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pallas_kernels.device import Device
+from pallas_kernels.common.device import Device
 from pallas_kernels.triton_lib import cache
 
 _Compiled = TypeVar("_Compiled")

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from pallas_kernels.triton_lib.intrinsics import PREFIX
-from pallas_kernels.triton_lib.source import Source, Untranslatable, Value, type_name
+from pallas_kernels.common.intrinsics import PREFIX
+from pallas_kernels.triton_lib.source import SourceFile, Untranslatable, Value, type_name
 
 # Every generated file starts with this.
 PRELUDE = """\
@@ -44,10 +44,10 @@ _LEAST_DOT_SIZE = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class Equation:
     """One equation, as a rule sees it."""
 
-    source: Source
+    source: SourceFile
     equation: core.JaxprEqn
 
     @property
@@ -85,8 +85,8 @@ class Step:
         return f"({text}).to({type_name(self.dtype)})" if is_narrow else text
 
 
-# A rule takes a `Step` and the operands, and returns the result if there is one.
-Rule: TypeAlias = Callable[..., Value | None]
+# A rule takes a `Equation` and the operands, and returns the result if there is one.
+Translation: TypeAlias = Callable[..., Value | None]
 
 
 def _is_float(dtype: np.dtype) -> bool:
@@ -97,7 +97,7 @@ def _common_shape(values: Sequence[Value]) -> tuple[int, ...]:
     return np.broadcast_shapes(*(x.shape for x in values))
 
 
-def _elementwise(template: str, step: Step, *operands: Value) -> Value:
+def _elementwise(template: str, step: Equation, *operands: Value) -> Value:
     if step.params.get("out_dtype") is not None:
         raise Untranslatable("it takes no `out_dtype`; cast the operands")
     if all(x.is_number for x in operands):  # Python's arithmetic differs, as in -7 // 2.
@@ -105,7 +105,7 @@ def _elementwise(template: str, step: Step, *operands: Value) -> Value:
     return step.result(step.narrowed(template.format(*operands)), _common_shape(operands))
 
 
-def _special(template: str, step: Step, x: Value) -> Value:
+def _special(template: str, step: Equation, x: Value) -> Value:
     """A function that the GPU has for float32. 16-bit operands are widened for it."""
     if not _is_float(x.dtype) or x.dtype.itemsize > 4:
         raise Untranslatable(f"it takes floats of up to 32 bits, got {x.dtype.name}")
@@ -119,17 +119,17 @@ def _ptx(instruction: str, operand: str = "{0}") -> str:
     return f"tl.inline_asm_elementwise({text}, tl.float32, is_pure=True, pack=1)"
 
 
-def _divide(step: Step, a: Value, b: Value) -> Value:
+def _divide(step: Equation, a: Value, b: Value) -> Value:
     """Triton's `//` rounds towards zero, as `lax.div` does."""
     return _elementwise("{0} / {1}" if _is_float(step.dtype) else "{0} // {1}", step, a, b)
 
 
-def _negate(step: Step, x: Value) -> Value:
+def _negate(step: Equation, x: Value) -> Value:
     """Triton's `-x` is 0 − x, which costs an instruction and loses the sign of a zero."""
     return _elementwise("{0} * -1", step, x)
 
 
-def _integer_pow(step: Step, x: Value) -> Value:
+def _integer_pow(step: Equation, x: Value) -> Value:
     if (power := step.params["y"]) == -1:
         return _special(_ptx("rcp.approx"), step, x)
     if power < 1:
@@ -137,13 +137,13 @@ def _integer_pow(step: Step, x: Value) -> Value:
     return _elementwise(" * ".join(["{0}"] * power), step, x)
 
 
-def _select(step: Step, which: Value, *cases: Value) -> Value:
+def _select(step: Equation, which: Value, *cases: Value) -> Value:
     if which.dtype != np.bool_ or len(cases) != 2:
         raise Untranslatable("it takes a boolean and two cases")
     return _elementwise("tl.where({0}, {2}, {1})", step, which, *cases)
 
 
-def _convert(step: Step, x: Value) -> Value:
+def _convert(step: Equation, x: Value) -> Value:
     if x.dtype == step.dtype:
         return x
     if step.dtype == np.bool_:
@@ -164,23 +164,23 @@ def _place(x: Value, axes: Sequence[int], rank: int) -> Value:
     return Value(f"{x}[{index}]", x.dtype, tuple(sizes.get(axis, 1) for axis in range(rank)))
 
 
-def _broadcast_in_dim(step: Step, x: Value) -> Value:
+def _broadcast_in_dim(step: Equation, x: Value) -> Value:
     return _place(x, step.params["broadcast_dimensions"], len(step.shape))
 
 
-def _broadcast_to(step: Step, x: Value) -> Value:
+def _broadcast_to(step: Equation, x: Value) -> Value:
     rank = len(step.shape)
     return _place(x, range(rank - len(x.shape), rank), rank)
 
 
-def _iota(step: Step) -> Value:
+def _iota(step: Equation) -> Value:
     axis = step.params["dimension"]
     size = step.shape[axis]
     counted = step.source.compute(f"tl.arange(0, {size})", _INT32, (size,))
     return _place(_convert(step, counted), [axis], len(step.shape))
 
 
-def _reshape(step: Step, x: Value) -> Value:
+def _reshape(step: Equation, x: Value) -> Value:
     if not x.shape:
         return x
     if step.params.get("dimensions") and step.equation.primitive.name == "reshape":
@@ -192,26 +192,26 @@ def _reshape(step: Step, x: Value) -> Value:
     return step.result(f"tl.reshape({step.whole(x)}, {list(step.shape)})")
 
 
-def _transpose(step: Step, x: Value) -> Value:
+def _transpose(step: Equation, x: Value) -> Value:
     if not x.shape:
         return x
     order = list(step.params["permutation"])
     return step.result(f"tl.permute({x}, {order})", tuple(x.shape[axis] for axis in order))
 
 
-def _reduce(template: str, step: Step, x: Value) -> Value:
+def _reduce(template: str, step: Equation, x: Value) -> Value:
     text = step.whole(x).text
     for axis in sorted(step.params["axes"], reverse=True):
         text = template.format(text, axis)
     return step.result(step.narrowed(text))
 
 
-def _cumsum(step: Step, x: Value) -> Value:
+def _cumsum(step: Equation, x: Value) -> Value:
     options = f"{step.params['axis']}, reverse={step.params['reverse']}"
     return step.result(step.narrowed(f"tl.cumsum({step.whole(x)}, {options})"))
 
 
-def _dot(step: Step, a: Value, b: Value) -> Value:
+def _dot(step: Equation, a: Value, b: Value) -> Value:
     """A product on the tensor cores, summed in float32.
 
     A float32 operand is split into three bfloat16 parts, which hold all its 24 bits. Of their nine
@@ -234,7 +234,7 @@ def _dot(step: Step, a: Value, b: Value) -> Value:
     return step.result(step.narrowed(product))
 
 
-def _pointers(step: Step, ref: Value, index: Sequence[Value], shape: tuple[int, ...]) -> str:
+def _pointers(step: Equation, ref: Value, index: Sequence[Value], shape: tuple[int, ...]) -> str:
     """The addresses of a tile of this shape, in a row-major array."""
     sizes = step.shape_of(0)
     dtype = _INT64 if math.prod(sizes) >= 2**31 else _INT32
@@ -250,20 +250,20 @@ def _pointers(step: Step, ref: Value, index: Sequence[Value], shape: tuple[int, 
     return f"{ref} + {offsets} + tl.zeros({list(shape)}, tl.int32)"
 
 
-def _load(step: Step, ref: Value, *index: Value, options: str = "") -> Value:
+def _load(step: Equation, ref: Value, *index: Value, options: str = "") -> Value:
     text = f"tl.load({_pointers(step, ref, index, step.shape)}{options})"
     return step.source.assign(text, step.dtype, step.shape)
 
 
-def _masked_load(step: Step, ref: Value, mask: Value, other: Value, *index: Value) -> Value:
+def _masked_load(step: Equation, ref: Value, mask: Value, other: Value, *index: Value) -> Value:
     return _load(step, ref, *index, options=f", mask={mask}, other={other}")
 
 
-def _store(step: Step, ref: Value, tile: Value, *index: Value, options: str = "") -> None:
+def _store(step: Equation, ref: Value, tile: Value, *index: Value, options: str = "") -> None:
     step.source.line(f"tl.store({_pointers(step, ref, index, step.shape_of(1))}, {tile}{options})")
 
 
-def _masked_store(step: Step, ref: Value, tile: Value, mask: Value, *index: Value) -> None:
+def _masked_store(step: Equation, ref: Value, tile: Value, mask: Value, *index: Value) -> None:
     _store(step, ref, tile, *index, options=f", mask={mask}")
 
 
@@ -294,7 +294,7 @@ _REDUCTIONS = {
     "reduce_max": "tl.reduce({0}, {1}, maximum)",
     "reduce_min": "tl.reduce({0}, {1}, minimum)",
 }
-RULES: dict[str, Rule] = {
+RULES: dict[str, Translation] = {
     **{name: functools.partial(_elementwise, text) for name, text in _ELEMENTWISE.items()},
     **{name: functools.partial(_special, text) for name, text in _SPECIAL.items()},
     **{name: functools.partial(_reduce, text) for name, text in _REDUCTIONS.items()},

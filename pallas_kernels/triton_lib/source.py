@@ -72,7 +72,7 @@ class Value:
         return Value(text, self.dtype, shape)
 
 
-class Source:
+class SourceFile:
     """The body of a Triton function."""
 
     def __init__(self) -> None:

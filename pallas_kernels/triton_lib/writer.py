@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from jax.extend import core, source_info_util
 
-from pallas_kernels.triton_lib.primitives import PRELUDE, RULES, Step
-from pallas_kernels.triton_lib.source import Source, Untranslatable, Value, type_name
+from pallas_kernels.triton_lib.primitives import PRELUDE, RULES, Equation
+from pallas_kernels.triton_lib.source import SourceFile, Untranslatable, Value, type_name
 
 _MOST_ELEMENTS = 2**20  # Triton's limit for a tile.
 # Primitives that only call a jaxpr, and the parameter that holds it.
@@ -37,7 +37,7 @@ def write(name: str, jaxpr: Any, refs: Sequence[str], parameters: Sequence[str])
 
 class _Writer:
     def __init__(self, kernel: str) -> None:
-        self.kernel, self.source = kernel, Source()
+        self.kernel, self.source = kernel, SourceFile()
 
     def run(self, jaxpr: Any, operands: Sequence[Value], *, inlined: bool = False) -> list[Value]:
         """Writes a jaxpr's equations, and returns its results.
@@ -62,7 +62,7 @@ class _Writer:
         for result in equation.outvars:
             _check_tile(result.aval)
         if rule := RULES.get(_name(equation)):
-            value = rule(Step(self.source, equation), *operands)
+            value = rule(Equation(self.source, equation), *operands)
             return [] if value is None else [value]
         match equation.primitive.name:
             case "optimization_barrier":  # Triton keeps the casts that XLA would drop.

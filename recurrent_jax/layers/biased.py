@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.tiles import iota
 from recurrent_jax.ops.packed import einsum, split_time
 
 _QUERIES = 64
@@ -41,7 +40,7 @@ def biased_attention(
             q, rows, positions = tile
             first = jnp.maximum(positions[-1] + 1 - span, 0)
             keys, values = (lax.dynamic_slice_in_dim(x, first, span) for x in (k, v))
-            distance = positions[:, None] - (first + iota(span))[None]
+            distance = positions[:, None] - (first + jnp.arange(span, dtype=jnp.int32))[None]
             grouped = q.reshape(size, k.shape[1], -1, q.shape[-1])
             scores = einsum("qhgd,khd->hgqk", grouped, keys, like=q)
             biased = scale * scores.reshape(heads, size, span) + bias(rows, of_sequence, distance)
@@ -51,7 +50,9 @@ def biased_attention(
 
         tiles, rows = jax.tree.map(lambda x: split_time(x, size), (q, of_queries))
         # The last tile's spare queries repeat the last position, so that each sees some key.
-        positions = jnp.minimum(iota(len(tiles) * size), time - 1).reshape(-1, size)
+        positions = jnp.minimum(jnp.arange(len(tiles) * size, dtype=jnp.int32), time - 1).reshape(
+            -1, size
+        )
         return lax.map(attend, (tiles, rows, positions)).reshape(-1, heads, v.shape[-1])[:time]
 
     return jax.vmap(sequence)(q, k, v, of_queries, of_sequence)

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.tiles import cdiv, iota
 from recurrent_jax.layers.base import LayerIndex
 from recurrent_jax.layers.config import Config
 from recurrent_jax.layers.rope import Rope, rotate
@@ -100,7 +99,10 @@ def choose(top_k: int, queries: Queries, keys: Array, seen: Array) -> Array:
 def dense_bias(top_k: int, queries: Queries, keys: Array, distance: Array) -> Array:
     """Returns the bias for `biased_attention`: 0 on the chosen keys, and −∞ on the others."""
     chosen = choose(top_k, queries, keys, distance >= 0)
-    place = iota(len(chosen))[:, None], jnp.where(chosen < 0, len(keys), chosen)
+    place = (
+        jnp.arange(len(chosen), dtype=jnp.int32)[:, None],
+        jnp.where(chosen < 0, len(keys), chosen),
+    )
     return jnp.full(distance.shape, -jnp.inf, jnp.float32).at[place].set(0, mode="drop")[None]
 
 
@@ -115,20 +117,26 @@ def choose_paged(
     tokens, page_size = len(positions), cache.shape[-2]
     context, size = table.shape[1] * page_size, min(_QUERIES, batch_of(plan).longest)
     group = min(_QUERIES // size, plan.capacity.requests)
-    tiles = cdiv(plan.lengths, size)
+    tiles = -(-plan.lengths // size)
     passed = jnp.cumsum(tiles, dtype=jnp.int32)
 
     def tile(number: Array) -> tuple[Array, Array, Array]:
         request = jnp.minimum(jnp.sum(passed <= number), len(table) - 1)
-        rows = bounds[request] + (number - passed[request] + tiles[request]) * size + iota(size)
+        rows = (
+            bounds[request]
+            + (number - passed[request] + tiles[request]) * size
+            + jnp.arange(size, dtype=jnp.int32)
+        )
         own, position = jax.tree.map(lambda x: x.at[rows].get(mode="clip"), (queries, positions))
         pages = table[request]
         keys = cache[pages] if layer is None else cache[layer, pages]
-        seen = (iota(context)[None] <= position[:, None]) & jnp.repeat(pages >= 0, page_size)[None]
+        seen = (jnp.arange(context, dtype=jnp.int32)[None] <= position[:, None]) & jnp.repeat(
+            pages >= 0, page_size
+        )[None]
         return rows, rows < bounds[request + 1], choose(top_k, own, keys.reshape(context, -1), seen)
 
     def some(i: Array, chosen: Array) -> Array:
-        return put(chosen, *jax.vmap(tile)(i * group + iota(group)))
+        return put(chosen, *jax.vmap(tile)(i * group + jnp.arange(group, dtype=jnp.int32)))
 
     blank = jnp.full((tokens, min(top_k, context)), -1, jnp.int32)
-    return repeat(cdiv(passed[-1], group), some, vary(blank, like=(queries, cache, layer)))
+    return repeat(-(-passed[-1] // group), some, vary(blank, like=(queries, cache, layer)))

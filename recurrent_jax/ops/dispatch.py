@@ -3,17 +3,16 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import jax
 
-from pallas_kernels import compat
-from pallas_kernels.device import current_device
+from pallas_kernels.common import versions
+from pallas_kernels.common.backends import Backends, Backward, Implementation
+from pallas_kernels.common.device import current_device
 from recurrent_jax.ops.checks import one_of
-from recurrent_jax.ops.fallback import ACCEPT, unless_broken, warn_once
+from recurrent_jax.ops.fallback import ACCEPT, guarded_backward, unless_broken, warn_once
 from recurrent_jax.ops.transforms import (
-    Backward,
-    Implementation,
     MapBatch,
     usual_promotion,
     with_backward,
@@ -32,42 +31,32 @@ _LEAST_CAPABILITY, _HOPPER = 80, 90
 _PREFIX = "recurrent_jax."
 
 
-class Hopper(NamedTuple):
-    """An op's `mosaic` backend. The two tests take the call's arrays and options."""
-
-    run: Implementation
-    limits: Callable[..., str | None]
-    is_faster: Callable[..., bool]  # Than the op's other kernels, as measured.
-    backward: Implementation | None = None  # In place of `Backward.run`.
-
-
 class Op:
-    """An op's implementations: `reference`, `xla`, and then its kernels, fastest first.
-
-    Each takes pytrees of arrays by position, and hashable options by keyword.
+    """An op on all its backends. Each takes pytrees of arrays by position, and options by keyword.
 
     Args:
-        limits: Takes the same arrays, and says why the kernels cannot, or returns None.
-        derivative: The formula through which the op is differentiated, on every backend but
-            `reference`. For an op that only serves, the name of the call to use instead.
-        backward: Takes that formula's place on the kernel backends, within its limits.
+        reference, xla: The op in `jax.numpy`, token by token and in chunks.
+        kernels: Its other backends, from its family's `backends.py`.
+        derivative: The formula through which the op is differentiated where it has no backward
+            kernels, on every backend but `reference`. For an op that only serves, the name of the
+            call to use instead.
         map_batch: Finds the arrays that have a batch axis, into which `vmap` merges its own.
     """
 
     def __init__(
         self,
         name: str,
-        implementations: Mapping[str, Implementation],
+        reference: Implementation,
+        xla: Implementation,
+        kernels: Backends,
         *,
         derivative: Implementation | str,
-        limits: Callable[..., str | None] = lambda *_: None,
-        hopper: Hopper | None = None,
-        backward: Backward | None = None,
         map_batch: MapBatch | None = None,
     ) -> None:
-        self._name, self._hopper, self._backward = name, hopper, backward
-        self._implementations = {**implementations, **({"mosaic": hopper.run} if hopper else {})}
-        self._limits, self._derivative, self._map_batch = limits, derivative, map_batch
+        self._name, self._kernels = name, kernels
+        self._implementations = {"reference": reference, "xla": xla}
+        self._implementations |= {backend: x.run for backend, x in kernels.items()}
+        self._derivative, self._map_batch = derivative, map_batch
         self._jitted = functools.lru_cache(maxsize=256)(self._jit)
 
     def __call__(self, backend: str, *arrays: Any, **options: Any) -> Any:
@@ -82,23 +71,22 @@ class Op:
     def _run(
         self, backend: str, arrays: tuple[Any, ...], options: Mapping[str, Any], *, automatic: bool
     ) -> Any:
-        unfused = self._backward_obstacle(backend, arrays)
+        backward = self._backward(backend)
+        unfused = backward.obstacle(*arrays, **options) if backward else None
         return self._jitted(backend, unfused, automatic and backend == "mosaic", **options)(*arrays)
 
-    def _backward_obstacle(self, backend: str, arrays: tuple[Any, ...]) -> str | None:
-        """Why backward kernels that would serve this backend cannot take the call."""
-        if self._backward is None or backend in _PORTABLE:
+    def _backward(self, backend: str) -> Backward | None:
+        if backend in _PORTABLE or isinstance(self._derivative, str):
             return None
-        return self._obstacle("pallas", arrays, {}) or self._backward.limits(*arrays)
+        return self._kernels[backend].backward
 
     def _candidates(self, arrays: tuple[Any, ...], options: Mapping[str, Any]) -> list[str]:
-        """The kernel backends that `auto` tries, in order."""
+        """Lists the kernel backends that `auto` tries, in order."""
         if not current_device().is_nvidia:
             return []
-        kernels = [name for name in self._implementations if name not in _PORTABLE]
-        if self._hopper and self._hopper.is_faster(*arrays, **options):
-            kernels.insert(0, kernels.pop())
-        return kernels
+        return sorted(
+            self._kernels, key=lambda x: not self._kernels[x].is_preferred(*arrays, **options)
+        )
 
     def _run_fastest(
         self,
@@ -109,8 +97,8 @@ class Op:
     ) -> Any:
         """Runs the first of `kernels` that takes the call. `reasons` are those of earlier ones."""
         if not kernels:
-            if reasons and (missing := compat.triton_failure()):
-                warn_once(f"All ops run on 'xla', which is slower ({missing})", compat.INSTALL)
+            if reasons and (missing := versions.triton_failure()):
+                warn_once(f"All ops run on 'xla', which is slower ({missing})", versions.INSTALL)
             elif reasons:
                 why = "; ".join(reasons)
                 warn_once(f"{self._name} runs on 'xla', which is slower ({why})", ACCEPT)
@@ -137,7 +125,8 @@ class Op:
         if backend in _PORTABLE:
             return None
         if backend not in self._implementations:
-            return f"it has only {', '.join(map(repr, self._implementations))}"
+            known = sorted(self._implementations, key=BACKENDS.index)
+            return f"it has only {', '.join(map(repr, known))}"
         device = current_device()
         if device.capability is None:
             if backend == "triton":
@@ -146,26 +135,22 @@ class Op:
             return f"it needs a Hopper GPU, and the device is {device.kind}"
         elif device.capability < _LEAST_CAPABILITY:
             return f"it needs an Ampere GPU or newer, and the device is {device.kind}"
-        elif missing := compat.triton_failure():  # Mosaic's kernels leave some steps to Triton's.
-            return f"{missing}. {compat.INSTALL}"
-        if self._hopper and backend == "mosaic":
-            reason = compat.mosaic_failure() or self._hopper.limits(*arrays, **options)
-            return reason if reason or device.is_nvidia else compat.mosaic_interpreter_failure()
-        return self._limits(*arrays)
-
-    def _pull(self, backend: str, guarded: bool, *arrays: Any, **options: Any) -> Any:
-        """The backward kernels of a backend. If `guarded`, Mosaic's give way when they break."""
-        assert self._backward is not None
-        shared = functools.partial(self._backward.run, *arrays, **options)
-        if backend != "mosaic" or not (self._hopper and self._hopper.backward):
-            return shared()
-        own = functools.partial(self._hopper.backward, *arrays, **options)
-        return unless_broken(f"{self._name}'s gradient", own, shared) if guarded else own()
+        elif missing := versions.triton_failure():  # Mosaic's kernels leave some steps to Triton's.
+            return f"{missing}. {versions.INSTALL}"
+        if backend != "mosaic":
+            return self._kernels[backend].obstacle(*arrays, **options)
+        reason = versions.mosaic_failure() or self._kernels[backend].obstacle(*arrays, **options)
+        return reason if reason or device.is_nvidia else versions.mosaic_interpreter_failure()
 
     def _jit(
         self, backend: str, unfused: str | None, guarded: bool, **options: Any
     ) -> Implementation:
-        """A jitted function whose name records the choice, in jaxprs and in profiles."""
+        """Builds a jitted function whose name records the choice, in jaxprs and in profiles.
+
+        Args:
+            unfused: Why the backend's backward kernels cannot take the call, if they cannot.
+            guarded: Whether a gradient gives way to `pallas` if Mosaic's kernels do not build.
+        """
         implementation = self._implementations[backend]
 
         def bound(function: Implementation, *arrays: Any) -> Any:
@@ -179,25 +164,18 @@ class Op:
                 warn_once(problem, ACCEPT)
             return derivative(*arrays, **options)
 
-        def saving(*arrays: Any, **options: Any) -> Any:
-            """The forward pass of a gradient is another kernel, and may be traced much later."""
-            runs = implementation, self._implementations["pallas"]
-            return unless_broken(
-                self._name, *(functools.partial(x, *arrays, **options) for x in runs)
-            )
-
         def mappable(function: Implementation, map_batch: MapBatch | None) -> Implementation:
             kernel = functools.partial(bound, function)
             return with_vmap(kernel, map_batch, lambda *x: not self._obstacle(backend, x, options))
 
         plain: Implementation = functools.partial(bound, implementation)
         run, mapped = plain, mappable(implementation, self._map_batch)
-        if self._backward and backend not in _PORTABLE and not unfused:
-            forward = functools.partial(
-                self._backward.forward, saving if guarded else implementation
-            )
+        if (kernels := self._backward(backend)) and not unfused:
+            if guarded:
+                kernels = guarded_backward(self._name, self._kernels)
+            forward = functools.partial(kernels.forward, implementation)
             # Merging entries would sum their parameters' gradients.
-            backward = mappable(functools.partial(self._pull, backend, guarded), None)
+            backward = mappable(kernels.run, None)
             reason = (
                 f"{self._name} on {backend!r} has first derivatives in reverse mode only; "
                 'for forward mode or higher derivatives, pass backend="xla"'
@@ -242,7 +220,7 @@ def backends_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[tu
         return fn(*args, **kwargs)
 
     arrays = [leaf if hasattr(leaf, "shape") else None for leaf in leaves]
-    equations = compat.equations(jax.make_jaxpr(run)(arrays))
+    equations = versions.equations(jax.make_jaxpr(run)(arrays))
     names = (str(equation.params.get("name", "")) for equation in equations)
     parts = (name.split(".") for name in names if name.startswith(_PREFIX))
     return [(op, backend) for _, op, backend in parts]

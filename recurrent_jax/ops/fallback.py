@@ -1,5 +1,6 @@
 """What `backend="auto"` tells the user when it cannot take the fastest kernel."""
 
+import functools
 import itertools
 import sys
 import traceback
@@ -9,7 +10,8 @@ from typing import TypeVar
 
 import jax
 
-from pallas_kernels import compat
+from pallas_kernels.common import versions
+from pallas_kernels.common.backends import Backends, Backward, Implementation
 
 ACCEPT = 'Keep the call within that limit, or pass backend="xla" to accept the slower path'
 
@@ -54,10 +56,31 @@ def unless_broken(
     warn_once(
         f"JAX {jax.__version__} cannot build the 'mosaic' kernel of {name} ({cause}), so such "
         "calls run on 'pallas', which is slower",
-        f"Upgrade recurrent-jax, or install JAX {compat.TESTED_JAX}",
+        f"Upgrade recurrent-jax, or install JAX {versions.TESTED_JAX}",
         key="mosaic",
     )
     return result
+
+
+def guarded_backward(name: str, kernels: Backends) -> Backward:
+    """The backward kernels of `mosaic`, which give way to those of `pallas` if they do not build.
+
+    A gradient's forward pass is guarded too. It is another kernel, and may be traced much later.
+    """
+    own, fallback = kernels["mosaic"].backward, kernels["pallas"].backward
+    assert own is not None
+    assert fallback is not None
+
+    def either(name: str, *runs: Implementation) -> Implementation:
+        return lambda *arrays, **options: unless_broken(
+            name, *(functools.partial(run, *arrays, **options) for run in runs)
+        )
+
+    forward = either(name, kernels["mosaic"].run, kernels["pallas"].run)
+    return own._replace(
+        run=either(f"{name}'s gradient", own.run, fallback.run),
+        forward=lambda _, *arrays, **options: own.forward(forward, *arrays, **options),
+    )
 
 
 def _depth_of_caller() -> int:

@@ -5,7 +5,8 @@ from typing import Literal
 from jax import Array
 from jaxtyping import Float
 
-from pallas_kernels import norm as kernels
+from pallas_kernels.norm import kernel as kernels
+from pallas_kernels.norm.backends import NORM
 from recurrent_jax.ops.checks import FLOATS, Shapes, as_array, flag, number, one_of
 from recurrent_jax.ops.dispatch import Backend, Op
 from recurrent_jax.ops.docstrings import COMMON
@@ -87,16 +88,11 @@ def _formula(x: Array, gate: Array, weight: Array, *, form: kernels.Form) -> Arr
     return kernels.formula(x32, gate, weight, x.shape[-1], form).astype(x.dtype)
 
 
-def _limits(x: Array, *_: Array) -> str | None:
-    if x.shape[-1] > kernels.MAX_GROUP:
-        return f"a group has {x.shape[-1]} channels, and the kernel takes {kernels.MAX_GROUP}"
-    return None
-
-
 _NORM = Op(
     "gated_rms_norm",
-    {"reference": _formula, "xla": _formula, "pallas": kernels.gated_rms_norm},
-    limits=_limits,
+    _formula,
+    _formula,
+    NORM,
     derivative=_formula,
     map_batch=lambda fn, x, gate, weight: (fn(x), fn(gate), weight),
 )

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.batch import Batch, Slots, owners
-from pallas_kernels.tiles import cdiv, iota
+from pallas_kernels.batch.table import Batch, Slots, owners
+from pallas_kernels.common.indexing import cdiv, iota
 from recurrent_jax.ops.varying import vary
 
 _Carry = TypeVar("_Carry")
@@ -101,7 +101,7 @@ def without_padding(batch: Batch, x: Array) -> Array:
     return keep(iota(len(x)) < batch.tokens, x)
 
 
-class Tiling(NamedTuple):
+class RequestTiles(NamedTuple):
     """A cut of each request's rows into tiles of its own, as many as the capacity could need.
 
     A loop over the tiles has a static length, which reverse-mode differentiation needs.
@@ -113,7 +113,7 @@ class Tiling(NamedTuple):
     places: Array  # [tokens]: each row's place in the flattened tiles; −1 for padding.
 
     @classmethod
-    def of(cls, batch: Batch, tokens: int, size: int) -> "Tiling":
+    def of(cls, batch: Batch, tokens: int, size: int) -> "RequestTiles":
         most = min(
             (tokens + batch.requests * (size - 1)) // size,
             batch.requests * -(-batch.longest // size),

@@ -14,12 +14,12 @@ from jax import Array, lax
 AxisName: TypeAlias = str | tuple[str, ...]
 
 
-class Axis(NamedTuple):
+class MeshAxis(NamedTuple):
     name: AxisName
     size: int
 
     @classmethod
-    def named(cls, name: AxisName) -> "Axis":
+    def named(cls, name: AxisName) -> "MeshAxis":
         names = name if isinstance(name, tuple) else (name,)
         if names and all(isinstance(each, str) for each in names):
             with contextlib.suppress(NameError):

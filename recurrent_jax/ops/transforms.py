@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,9 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from pallas_kernels.common.backends import Implementation
 from recurrent_jax.ops.packed import scan_some
 
-Implementation: TypeAlias = Callable[..., Any]
 # (fn, *arrays) → the arrays, with `fn` applied to those whose first axis is the batch.
 MapBatch: TypeAlias = Callable[..., tuple[Any, ...]]
 
@@ -23,25 +23,6 @@ def usual_promotion() -> Iterator[None]:
     """Restores JAX's default promotion of ranks and dtypes, whatever the caller has set."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
-
-
-def _keep_nothing(run: Implementation, *arrays: Any, **options: Any) -> tuple[Any, None]:
-    return run(*arrays, **options), None
-
-
-class Backward(NamedTuple):
-    """An op's backward kernels, which serve all its kernel backends.
-
-    Attributes:
-        run: (arrays, kept, the results' cotangents, **options) → the arrays' cotangents, with None
-            for integers.
-        limits: Takes the arrays, and says why these kernels cannot where the others can, if so.
-        forward: (the backend, *arrays, **options) → (results, what `run` needs beside the arrays).
-    """
-
-    run: Implementation
-    limits: Callable[..., str | None] = lambda *_: None
-    forward: Implementation = _keep_nothing
 
 
 def with_backward(

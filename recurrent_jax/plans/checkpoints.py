@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from pallas_kernels.batch import CHECKPOINT_ALIGNMENT
+from pallas_kernels.batch.table import CHECKPOINT_ALIGNMENT
 from recurrent_jax.plans.metadata import MAX_POSITION, IntArray, Ints, counts, first_where, integer
 from recurrent_jax.plans.slots import Numbering
 from recurrent_jax.plans.tables import entries_at

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int
 
-from pallas_kernels.commit_plan import destinations
-from pallas_kernels.tiles import iota
+from pallas_kernels.batch.commit import destinations
+from pallas_kernels.common.indexing import iota
 from recurrent_jax.plans.metadata import MAX_POSITION, Ints, device_vector
 from recurrent_jax.plans.plan import Plan, accepted_counts, batch_of
 

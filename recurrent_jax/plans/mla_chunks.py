@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Int
 
-from pallas_kernels.tiles import iota
+from pallas_kernels.common.indexing import iota
 from recurrent_jax.plans.arguments import PLANNING
 from recurrent_jax.plans.capacity import MAX_TOKENS, Capacity, check_fits
 from recurrent_jax.plans.docstrings import documented

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels import batch as fields
-from pallas_kernels.batch import Batch
-from pallas_kernels.qkvr.problem import CONV_SLOT, CONV_TABLE, REQUEST
-from pallas_kernels.tiles import iota
+from pallas_kernels.batch import table as fields
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.batch.tokens import CONV_SLOT, CONV_TABLE, REQUEST
+from pallas_kernels.common.indexing import iota
 from recurrent_jax.plans.capacity import Capacity
 from recurrent_jax.plans.tokens import offsets, recomputed
 

@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Int
 
-from pallas_kernels import batch as fields
-from pallas_kernels.batch import Batch, owners
-from pallas_kernels.commit_plan import destinations
-from pallas_kernels.qkvr.problem import Tokens
-from pallas_kernels.tiles import div, iota
+from pallas_kernels.batch import table as fields
+from pallas_kernels.batch.commit import destinations
+from pallas_kernels.batch.table import Batch, owners
+from pallas_kernels.batch.tokens import Tokens
+from pallas_kernels.common.indexing import div, iota
 from recurrent_jax.plans.capacity import Capacity
 from recurrent_jax.plans.metadata import MAX_POSITION, Ints, check_unjoined, device_vector
 from recurrent_jax.plans.overflow import overflowed, stop_overflows

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pallas_kernels import batch
+from pallas_kernels.batch import table as batch
 from recurrent_jax.plans.arguments import PLANNING
 from recurrent_jax.plans.capacity import Capacity, check_bound, check_fits
 from recurrent_jax.plans.checkpoints import (

@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from pallas_kernels.batch import COMPUTED, FIELDS, Batch, owners
-from pallas_kernels.qkvr.problem import CONV_SLOT, CONV_TABLE, FIRST_ROW, POSITION, REQUEST, SLOT
-from pallas_kernels.tiles import divide, iota
+from pallas_kernels.batch.table import COMPUTED, FIELDS, Batch, owners
+from pallas_kernels.batch.tokens import CONV_SLOT, CONV_TABLE, FIRST_ROW, POSITION, REQUEST, SLOT
+from pallas_kernels.common.indexing import divide, iota
 from recurrent_jax.plans.capacity import Capacity
 from recurrent_jax.plans.metadata import (
     IntArray,

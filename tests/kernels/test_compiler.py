@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks import offline
-from pallas_kernels.launch import launch
-from pallas_kernels.maths import dot
-from pallas_kernels.schedule import sum_over
-from pallas_kernels.tiles import block, load, store
+from pallas_kernels.common.maths import dot
 from pallas_kernels.triton_lib import compiler
 from pallas_kernels.triton_lib.kernel import _load
+from pallas_kernels.triton_lib.launch import launch
+from pallas_kernels.triton_lib.tiles import block, load, store, sum_over
 from tests.support import BF16
 
 pytestmark = pytest.mark.compiles

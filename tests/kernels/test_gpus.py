@@ -9,7 +9,7 @@ import pytest
 import recurrent_jax as rj
 from benchmarks import offline
 from benchmarks.offline import A100, B200, H100, L4, RTX_5090
-from pallas_kernels import compat
+from pallas_kernels.common import versions
 from tests.kernels.programs import ON_MOSAIC, WORKLOADS
 
 pytestmark = [pytest.mark.triton, pytest.mark.gpus, pytest.mark.slow]
@@ -21,7 +21,7 @@ _TENSOR_MEMORY_COLUMNS = 512  # Blackwell's. A kernel that takes more hangs.
 @pytest.mark.parametrize("target", [H100, A100, L4, B200, RTX_5090], ids=lambda x: x.architecture)
 def test_a_workload_takes_kernels_that_compile(target, name, monkeypatch):
     """A fall to `xla`, or from `mosaic`, warns, which fails the test."""
-    monkeypatch.setattr(compat, "is_untested_jax", lambda: True)  # Tracing then lowers Mosaic.
+    monkeypatch.setattr(versions, "is_untested_jax", lambda: True)  # Tracing then lowers Mosaic.
     call = WORKLOADS[name]
     with offline.tracing_for(target):
         if name.endswith("fp8") and target is A100:
@@ -33,7 +33,7 @@ def test_a_workload_takes_kernels_that_compile(target, name, monkeypatch):
 
     assert chosen <= {"pallas", "mosaic"}
     assert kernels or chosen == {"mosaic"}
-    if target is H100 and name in ON_MOSAIC and not compat.mosaic_failure():
+    if target is H100 and name in ON_MOSAIC and not versions.mosaic_failure():
         assert chosen == {"mosaic"}
     for kernel in kernels:
         compiled = offline.cubin(kernel)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import recurrent_jax as rj
-from pallas_kernels.schedule import count_tiles, find_tile
+from pallas_kernels.batch.schedule import count_tiles, find_tile
 from recurrent_jax.plans.plan import batch_of
 
 

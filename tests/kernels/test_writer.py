@@ -13,11 +13,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from benchmarks import offline
-from pallas_kernels import compat, maths
-from pallas_kernels.launch import launch
-from pallas_kernels.tiles import Axis, block, iota, load, span, store
-from pallas_kernels.triton_lib import intrinsics
+from pallas_kernels.common import intrinsics, maths, versions
+from pallas_kernels.common.indexing import iota
+from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.primitives import RULES
+from pallas_kernels.triton_lib.tiles import Axis, block, load, span, store
 from tests.support import BF16, F16, F32, FP8, distance, normal
 
 I32, SIZE = np.dtype(np.int32), 16
@@ -205,7 +205,7 @@ def interpreted(fn, *arrays):
 
 def test_these_tests_use_every_rule():
     with jax.default_device(jax.devices("cpu")[0]):
-        equations = [e for fn, x in programs() for e in compat.equations(jax.make_jaxpr(fn)(*x))]
+        equations = [e for fn, x in programs() for e in versions.equations(jax.make_jaxpr(fn)(*x))]
     used = {e.primitive.name for e in equations} | {e.params.get("name") for e in equations}
     assert set(RULES) - used <= {"broadcast_to", "log2"}  # Not primitives in every JAX.
 

@@ -11,12 +11,12 @@ import recurrent_jax as rj
 from benchmarks.builders.mla import DEEPSEEK
 from benchmarks.offline import A100, H100, Target, tracing_for, triton_kernels
 from benchmarks.workloads import Builder
-from pallas_kernels import compat
-from pallas_kernels.device import current_device
+from pallas_kernels.common import versions
+from pallas_kernels.common.device import current_device
 from recurrent_jax.ops import fallback
 from tests.ops.test_bad_input import FP8_CACHES, VALID, ones
 
-TRITON_FAILURE = compat.triton_failure.__wrapped__  # Neither cached nor patched.
+TRITON_FAILURE = versions.triton_failure.__wrapped__  # Neither cached nor patched.
 
 pytestmark = pytest.mark.usefixtures("cpu", "as_if_triton")
 
@@ -121,7 +121,7 @@ def test_auto_takes_mosaic_for_recurrent_prefills():
 
 @pytest.mark.mosaic
 def test_mosaics_interpreter_refuses_to_deadlock_on_too_few_threads(monkeypatch):
-    monkeypatch.setattr(compat.os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
+    monkeypatch.setattr(versions.os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
     monkeypatch.setattr(jax, "local_device_count", lambda _: 1)
     with pytest.raises(NotImplementedError, match="XLA has 2; set JAX_NUM_CPU_DEVICES=4"):
         chosen_for(Builder().delta([99]), "mosaic")
@@ -131,7 +131,7 @@ def test_mosaics_interpreter_refuses_to_deadlock_on_too_few_threads(monkeypatch)
 def no_triton(as_if_triton, monkeypatch):
     for module in ("jax_triton", "triton"):
         monkeypatch.setitem(sys.modules, module, None)
-    monkeypatch.setattr(compat, "triton_failure", TRITON_FAILURE)
+    monkeypatch.setattr(versions, "triton_failure", TRITON_FAILURE)
 
 
 @pytest.mark.usefixtures("no_triton")
@@ -158,7 +158,7 @@ def break_tracing(monkeypatch):
 
 def break_lowering(monkeypatch):
     """A newer JAX, in which the kernels trace and something in them no longer lowers."""
-    monkeypatch.setattr(compat, "is_untested_jax", lambda: True)
+    monkeypatch.setattr(versions, "is_untested_jax", lambda: True)
     monkeypatch.setattr(
         "jax.experimental.pallas.mosaic_gpu.set_max_registers",
         lambda *_, **__: jax.debug.callback(lambda: None),
@@ -192,7 +192,7 @@ def test_a_mosaic_kernel_that_breaks_only_under_grad_gives_way_to_pallas(monkeyp
 
 @pytest.mark.mosaic
 def test_a_broken_mosaic_gradient_kernel_gives_way_to_pallas(monkeypatch):
-    monkeypatch.delattr("pallas_kernels.hopper.gradients.kernel.gradients")
+    monkeypatch.delattr("pallas_kernels.delta.hopper.backward.kernel.BLOCK_KERNEL")
     make = Builder(shrink=4)
     call = make.backward(make.delta([303] * 2, "scalar"))
     with tracing_for(H100), pytest.warns(rj.FallbackWarning, match="delta_rule's gradient"):

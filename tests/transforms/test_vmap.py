@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels import compat
+from pallas_kernels.common import versions
 from tests.layers.stepping import quick_jit
 from tests.support import cases, only
 from tests.transforms.cases import (
@@ -34,14 +34,14 @@ def check(run, name, keys, axis=0):
 
 def launches(fn, *arrays):
     """How many kernels `fn` holds, and how many loops lie around them."""
-    equations = list(compat.equations(jax.make_jaxpr(fn)(*arrays)))
+    equations = list(versions.equations(jax.make_jaxpr(fn)(*arrays)))
 
     def kernels(equations):
         return [x for x in equations if x.primitive.name in ("pallas_call", "triton_call")]
 
     loops = (x for x in equations if x.primitive.name == "scan")
     return len(kernels(equations)), sum(
-        bool(kernels(compat.equations(x.params["jaxpr"]))) for x in loops
+        bool(kernels(versions.equations(x.params["jaxpr"]))) for x in loops
     )
 
 

@@ -11,22 +11,11 @@ from typing import Any
 from jax import Array
 
 from pallas_kernels.attention.backward import keys, queries
-from pallas_kernels.attention.backward.core import Operands, score_gain
-from pallas_kernels.attention.backward.tuning import choose_sweeps
-from pallas_kernels.attention.call import Attention, Outputs
-from pallas_kernels.attention.flash import sizes
-from pallas_kernels.attention.problem import Inputs, Mask
-from pallas_kernels.batch import Batch
-from pallas_kernels.device import current_device
-
-
-def obstacle(inputs: Inputs, batch: Batch | None = None) -> str | None:
-    """Why these kernels cannot take operands that the forward ones can, if they cannot."""
-    if choose_sweeps(sizes(inputs)) is None:
-        return (
-            f"no backward tile of these sizes fits in the shared memory of {current_device().kind}"
-        )
-    return None
+from pallas_kernels.attention.backward.tuning import choose_tilings
+from pallas_kernels.attention.backward.weights import BackwardInputs, score_gain
+from pallas_kernels.attention.call import AttentionCall, Outputs
+from pallas_kernels.attention.inputs import AttentionInputs, Mask
+from pallas_kernels.batch.table import Batch
 
 
 def keep_results(run: Callable[..., Any], *arrays: Any, with_lse: bool, **options: Any) -> Any:
@@ -36,25 +25,25 @@ def keep_results(run: Callable[..., Any], *arrays: Any, with_lse: bool, **option
 
 
 def gradients(
-    arrays: tuple[Inputs, Batch],
+    arrays: tuple[AttentionInputs, Batch],
     results: tuple[Array, Array],
     cotangents: tuple[Array, Array | None],
     *,
     mask: Mask,
     scale: float,
     with_lse: bool,
-) -> tuple[Inputs, None]:
+) -> tuple[AttentionInputs, None]:
     (inputs, batch), (out, lse), (d_out, d_lse) = arrays, results, cotangents
-    call = Attention.of(inputs, mask, scale)
+    call = AttentionCall.of(inputs, mask, scale)
     q, out, d_out = (x.reshape(-1, x.shape[-1]) for x in (inputs.q, out, d_out))
     assert inputs.v is not None
-    operands = Operands(q, inputs.k, inputs.v, d_out, score_gain(inputs.v, d_out, d_lse))
+    operands = BackwardInputs(q, inputs.k, inputs.v, d_out, score_gain(inputs.v, d_out, d_lse))
     outputs = Outputs(out, lse.ravel())
-    sweeps = choose_sweeps(call)
-    assert sweeps is not None, "`obstacle` refuses such a call"
+    tilings = choose_tilings(call)
+    assert tilings is not None, "`backends` refuses such a call"
     d_lse = d_lse.ravel() if d_lse is not None else None
-    d_q, sums = queries.pull(call, sweeps.queries, operands, outputs, d_lse, batch)
+    d_q, sums = queries.vjp(call, tilings.queries, operands, outputs, d_lse, batch)
     d: dict[str, Array] = {}
-    for wanted, sweep in sweeps.keys.items():
-        d |= keys.pull(call, sweep, operands, sums, batch, wanted)
-    return Inputs(d_q.reshape(inputs.q.shape), d["k"], d["v"]), None
+    for wanted, tiling in tilings.keys.items():
+        d |= keys.vjp(call, tiling, operands, sums, batch, wanted)
+    return AttentionInputs(d_q.reshape(inputs.q.shape), d["k"], d["v"]), None

@@ -10,67 +10,74 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.attention.backward.core import (
-    Operands,
+from pallas_kernels.attention.backward.tuning import BackwardTiling
+from pallas_kernels.attention.backward.weights import (
+    BackwardInputs,
     Sums,
     final_scale,
     products,
     score_gradients,
     weights,
 )
-from pallas_kernels.attention.backward.tuning import Sweep
-from pallas_kernels.attention.call import Attention, Keys
-from pallas_kernels.attention.problem import Mask, key_count
-from pallas_kernels.batch import COUNT, END, KEY_END, KEY_START, START, Batch
-from pallas_kernels.launch import Ref, launch
-from pallas_kernels.maths import dot
-from pallas_kernels.schedule import Tiles, fill_rows
-from pallas_kernels.tiles import Axis, block, cdiv, divide, iota, load, span, store, tile_size
+from pallas_kernels.attention.call import AttentionCall, KeyBlock
+from pallas_kernels.attention.inputs import Mask, key_count
+from pallas_kernels.batch.schedule import Tiles
+from pallas_kernels.batch.table import COUNT, END, KEY_END, KEY_START, START, Batch
+from pallas_kernels.common.indexing import cdiv, divide, iota, tile_size
+from pallas_kernels.common.maths import dot
+from pallas_kernels.common.tracing import Ref
+from pallas_kernels.triton_lib.launch import launch
+from pallas_kernels.triton_lib.tiles import Axis, block, fill_rows, load, span, store
 
 _Totals: TypeAlias = tuple[list[Array], Array]  # The parts of dK, and dV.
 
 
-def pull(
-    call: Attention, sweep: Sweep, operands: Operands, sums: Sums, batch: Batch, wanted: str
+def vjp(
+    call: AttentionCall,
+    tiling: BackwardTiling,
+    operands: BackwardInputs,
+    sums: Sums,
+    batch: Batch,
+    wanted: str,
 ) -> dict[str, Array]:
     """The cotangents of "k", of "v", or of both: "kv"."""
     key_tokens = len(operands.k)
     by_keys = _of_keys(batch, key_tokens)
-    tiles = Tiles.of(by_keys, key_tokens, sweep.held, 1)
+    tiles = Tiles.of(by_keys, key_tokens, tiling.held, 1)
     mirrored = Mask(behind=call.mask.ahead, ahead=call.mask.behind)  # The queries that a key sees.
 
     def kernel(
         program: Array,
-        operands: Operands,
+        operands: BackwardInputs,
         sums: Sums,
         batch: Batch,
         by_keys: Batch,
         d: dict[str, Ref],
     ) -> None:
         if call.mask.behind is None:  # Early keys have the most queries, so they start first.
-            lane, kv_head = divide(program, call.kv_heads)
+            worker, kv_head = divide(program, call.kv_heads)
         else:  # Tiles take equally long, and neighbours in one head share their queries in L2.
-            kv_head, lane = divide(program, tiles.lanes)
+            kv_head, worker = divide(program, tiles.workers)
 
         def run(request: Array, first: Array) -> None:
             parts = [span(*part) for part in call.qk_parts]
             columns = block(0, call.v_width, call.v_dim)
             (start, end), count = batch.rows(request), key_count(batch, request)
             origin = count - (end - start)  # The position of the first query.
-            keys = Keys.locate(batch, request, first, sweep.held, first, count)
+            keys = KeyBlock.locate(batch, request, first, tiling.held, first, count)
             oldest_seen, _ = call.mask.reach(origin, origin, count)  # Older keys may hold NaN.
             seen = Axis(keys.row, keys.wanted & (keys.position >= oldest_seen))
             k = [load(operands.k, seen, kv_head, part) for part in parts]
             v = load(operands.v, seen, kv_head, columns)
 
-            last = jnp.minimum(first + sweep.held, count) - 1
+            last = jnp.minimum(first + tiling.held, count) - 1
             low, high = mirrored.reach(first - origin, last - origin, end - start)
 
             def add_block(i: Array, totals: _Totals) -> _Totals:
                 d_k, d_v = totals
                 number, member = divide(i, call.group)
-                step, head = low + number * sweep.block, kv_head * call.group + member
-                tokens = span(start + step, sweep.block, start + high)  # The others add zeros.
+                step, head = low + number * tiling.block, kv_head * call.group + member
+                tokens = span(start + step, tiling.block, start + high)  # The others add zeros.
                 rows = Axis(tokens.index * call.heads + head, tokens.valid)
                 by_head = Axis(head * call.tokens + tokens.index, tokens.valid)
                 q = [load(operands.q, rows, part) for part in parts]
@@ -78,7 +85,7 @@ def pull(
                 log2_sum, mean = (load(ref, by_head)[None, :] for ref in sums)
 
                 scores, d_p = products(k, q), dot(v, d_out.T)
-                position = origin + step + iota(sweep.block)
+                position = origin + step + iota(tiling.block)
                 visible = call.mask.sees(position[None, :], keys.position[:, None])
                 p = weights(call, scores, log2_sum, visible)
                 if "v" in d:
@@ -88,7 +95,7 @@ def pull(
                     d_k = [total + dot(d_scores, x) for total, x in zip(d_k, q, strict=True)]
                 return d_k, d_v
 
-            blocks = cdiv(jnp.maximum(high - low, 0), sweep.block) * call.group
+            blocks = cdiv(jnp.maximum(high - low, 0), tiling.block) * call.group
             zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (k, v))
             d_k, d_v = lax.fori_loop(jnp.int32(0), blocks, add_block, zeros)
             if "k" in d:
@@ -99,10 +106,18 @@ def pull(
             if "v" in d:
                 store(d["v"], keys.rows, kv_head, columns, value=d_v)
 
-        tiles.visit(by_keys, lane, run)
+        tiles.visit(by_keys, worker, run)
         for ref in d.values():
             whole = block(0, tile_size(ref.shape[-1]), ref.shape[-1])
-            fill_rows(ref, by_keys.tokens, key_tokens, kv_head, whole, lane=lane, lanes=tiles.lanes)
+            fill_rows(
+                ref,
+                by_keys.tokens,
+                key_tokens,
+                kv_head,
+                whole,
+                worker=worker,
+                workers=tiles.workers,
+            )
 
     shapes = {
         name: jax.ShapeDtypeStruct(getattr(operands, name).shape, call.dtype) for name in wanted
@@ -112,9 +127,9 @@ def pull(
         name="attention_value_gradients" if wanted == "v" else "attention_key_gradients",
         inputs={"operands": operands, "sums": sums, "batch": batch, "by_keys": by_keys},
         outputs={"d": shapes},
-        programs=tiles.lanes * call.kv_heads,
-        warps=sweep.warps,
-        stages=sweep.stages,
+        programs=tiles.workers * call.kv_heads,
+        warps=tiling.warps,
+        stages=tiling.stages,
     )
     return dict(results["d"])
 

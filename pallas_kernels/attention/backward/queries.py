@@ -4,49 +4,51 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.attention.backward.core import (
-    Operands,
+from pallas_kernels.attention.backward.tuning import BackwardTiling
+from pallas_kernels.attention.backward.weights import (
+    BackwardInputs,
     Sums,
     final_scale,
     products,
     score_gradients,
     weights,
 )
-from pallas_kernels.attention.backward.tuning import Sweep
-from pallas_kernels.attention.call import Attention, Keys, Outputs, Queries
-from pallas_kernels.batch import Batch
-from pallas_kernels.launch import Ref, launch
-from pallas_kernels.maths import LOG2_E, dot
-from pallas_kernels.schedule import Tiles, fill_rows
-from pallas_kernels.tiles import Axis, block, cdiv, divide, load, load_f32, span, store
+from pallas_kernels.attention.call import AttentionCall, KeyBlock, Outputs, QueryTile
+from pallas_kernels.batch.schedule import Tiles
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.indexing import cdiv, divide
+from pallas_kernels.common.maths import LOG2_E, dot
+from pallas_kernels.common.tracing import Ref
+from pallas_kernels.triton_lib.launch import launch
+from pallas_kernels.triton_lib.tiles import Axis, block, fill_rows, load, load_f32, span, store
 
 
-def pull(
-    call: Attention,
-    sweep: Sweep,
-    operands: Operands,
+def vjp(
+    call: AttentionCall,
+    tiling: BackwardTiling,
+    operands: BackwardInputs,
     outputs: Outputs,
     d_lse: Array | None,
     batch: Batch,
 ) -> tuple[Array, Sums]:
     """Also returns what the keys' kernel needs of each query."""
-    tiles = Tiles.of(batch, call.tokens, sweep.held, call.group)
-    programs = tiles.lanes * call.kv_heads
+    tiles = Tiles.of(batch, call.tokens, tiling.held, call.group)
+    programs = tiles.workers * call.kv_heads
 
     def kernel(
         program: Array,
-        operands: Operands,
+        operands: BackwardInputs,
         outputs: Outputs,
         d_lse: Ref,
         batch: Batch,
         d_q: Ref,
         sums: Sums,
     ) -> None:
-        kv_head, lane = divide(program, tiles.lanes)
+        kv_head, worker = divide(program, tiles.workers)
         parts, columns = [span(*part) for part in call.qk_parts], block(0, call.v_width, call.v_dim)
 
         def run(request: Array, first: Array) -> None:
-            queries = Queries.locate(call, batch, request, kv_head, first, sweep.held)
+            queries = QueryTile.locate(call, batch, request, kv_head, first, tiling.held)
             rows = queries.rows(call)
             by_head = Axis(queries.head * call.tokens + queries.token, queries.valid)
             q = [load(operands.q, rows, part) for part in parts]
@@ -61,7 +63,9 @@ def pull(
             low, high = call.mask.reach(queries.oldest, queries.newest, queries.keys)
 
             def add_block(i: Array, totals: list[Array]) -> list[Array]:
-                keys = Keys.locate(batch, request, low + i * sweep.block, sweep.block, low, high)
+                keys = KeyBlock.locate(
+                    batch, request, low + i * tiling.block, tiling.block, low, high
+                )
                 k = [load(operands.k, keys.rows, kv_head, part) for part in parts]
                 v = load(operands.v, keys.rows, kv_head, columns)
                 scores, d_p = products(q, k), dot(d_out, v.T)
@@ -72,15 +76,17 @@ def pull(
                 d_scores = score_gradients(call, operands, p, d_p - mean[:, None])
                 return [total + dot(d_scores, x) for total, x in zip(totals, k, strict=True)]
 
-            blocks = cdiv(jnp.maximum(high - low, 0), sweep.block)
+            blocks = cdiv(jnp.maximum(high - low, 0), tiling.block)
             zeros = [jnp.zeros(x.shape, jnp.float32) for x in q]
             totals = lax.fori_loop(jnp.int32(0), blocks, add_block, zeros)
             for part, total in zip(parts, totals, strict=True):
                 store(d_q, rows, part, value=total * final_scale(call, operands))
 
-        tiles.visit(batch, lane, run, backwards=True)
+        tiles.visit(batch, worker, run, backwards=True)
         for part in parts:
-            fill_rows(d_q, batch.tokens * call.heads, len(d_q), part, lane=program, lanes=programs)
+            fill_rows(
+                d_q, batch.tokens * call.heads, len(d_q), part, worker=program, workers=programs
+            )
 
     each = jax.ShapeDtypeStruct(outputs.lse.shape, jnp.float32)
     results = launch(
@@ -92,7 +98,7 @@ def pull(
             "sums": Sums(each, each),
         },
         programs=programs,
-        warps=sweep.warps,
-        stages=sweep.stages,
+        warps=tiling.warps,
+        stages=tiling.stages,
     )
     return results["d_q"], results["sums"]

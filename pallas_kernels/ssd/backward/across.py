@@ -12,21 +12,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.batch import Batch
-from pallas_kernels.launch import Ref, launch
-from pallas_kernels.maths import dot, exp2
-from pallas_kernels.schedule import fill_rows
-from pallas_kernels.ssd.backward.layout import Across, Boundaries, Layout, Steps
-from pallas_kernels.ssd.inputs import Inputs
-from pallas_kernels.tiles import divide, load, load_f32, span, store
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.indexing import divide
+from pallas_kernels.common.maths import dot, exp2
+from pallas_kernels.common.tracing import Ref
+from pallas_kernels.ssd.backward.tiling import Across, Boundaries, ChunkTiling, StepSizes
+from pallas_kernels.ssd.inputs import SSDInputs
+from pallas_kernels.triton_lib.launch import launch
+from pallas_kernels.triton_lib.tiles import fill_rows, load, load_f32, span, store
 
 
-def pull(
-    layout: Layout,
-    inputs: Inputs,
+def vjp(
+    tiling: ChunkTiling,
+    inputs: SSDInputs,
     cotangents: tuple[Array, Array],
     batch: Batch,
-    steps: Steps,
+    steps: StepSizes,
     boundaries: Boundaries,
 ) -> tuple[tuple[Array, Array, Array | None], Across]:
     """From the cotangents of y and B·Cᵀ: those of B and C, and each tile's shares of D's."""
@@ -35,39 +36,39 @@ def pull(
 
     def kernel(
         program: Array,
-        inputs: Inputs,
+        inputs: SSDInputs,
         cotangents: tuple[Ref, Ref],
         batch: Batch,
-        steps: Steps,
+        steps: StepSizes,
         boundaries: Boundaries,
         gradients: tuple[Ref, Ref, Ref],
         shares: Across,
     ) -> None:
         (d_output, d_scores), (d_B, d_C, d_D) = cotangents, gradients
-        item, piece = divide(program, layout.slices)
+        item, piece = divide(program, tiling.slices)
         chunk, group = divide(item, groups)
         first, end = steps.first[chunk], steps.end[chunk]
-        tokens, columns = span(first, layout.chunk, end), layout.columns(piece)
-        rows = span(0, layout.height, layout.height)
+        tokens, columns = span(first, tiling.chunk, end), tiling.columns(piece)
+        rows = span(0, tiling.height, tiling.height)
 
         @pl.when(first < end)
         def _() -> None:
             c = load(inputs.C, tokens, group, columns)
 
             def add_tile(i: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
-                head, part, dims = layout.tile(group, i)
-                a, delta, until = steps.of_head(chunk, head, layout.steps)
+                head, part, dims = tiling.tile(group, i)
+                a, delta, until = steps.of_head(chunk, head, tiling.steps)
                 x, dy = (load_f32(ref, tokens, head, dims) for ref in (inputs.x, d_output))
                 state, d_state = (load(ref, chunk, head, dims, columns) for ref in boundaries)
                 if d_D is not None:
-                    at = (dims,) if by_dim else (part, layout.steps)
+                    at = (dims,) if by_dim else (part, tiling.steps)
                     skipped = jnp.sum(x * dy, axis=0 if by_dim else 1)
                     store(d_D, chunk, head, *at, value=skipped, where=piece == 0)
 
-                place = chunk, head, part * layout.slices + piece
+                place = chunk, head, part * tiling.slices + piece
                 dy *= exp2(a)[:, None]
                 recalled = jnp.sum(dot(c, state.T) * dy, axis=1)
-                store(shares.recalled, *place, layout.steps, value=recalled)
+                store(shares.recalled, *place, tiling.steps, value=recalled)
                 # This product's diagonal is ⟨dS, S₀⟩ by rows, with neither moved into registers.
                 diagonal = jnp.where(rows.index[:, None] == rows.index, dot(state, d_state.T), 0)
                 store(shares.carried, *place, rows, value=jnp.sum(diagonal, axis=1))
@@ -77,21 +78,23 @@ def pull(
 
             zeros = jnp.zeros(c.shape, jnp.float32)
             d_b, d_c = lax.fori_loop(
-                jnp.int32(0), jnp.int32(layout.tiles), add_tile, (zeros, zeros)
+                jnp.int32(0), jnp.int32(tiling.tiles), add_tile, (zeros, zeros)
             )
-            pairs = load(d_scores, chunk, group, layout.steps, layout.steps)
+            pairs = load(d_scores, chunk, group, tiling.steps, tiling.steps)
             b = load(inputs.B, tokens, group, columns)
             store(d_B, tokens, group, columns, value=d_b + dot(pairs, c))
             store(d_C, tokens, group, columns, value=d_c + dot(pairs.T, b))
 
         for ref in (d_B, d_C):
-            fill_rows(ref, batch.tokens, len(ref), group, columns, lane=chunk, lanes=layout.chunks)
+            fill_rows(
+                ref, batch.tokens, len(ref), group, columns, worker=chunk, workers=tiling.chunks
+            )
 
     keys, of_skip = jax.ShapeDtypeStruct(inputs.B.shape, dtype), None
     if inputs.D is not None:
-        each_dim = jax.ShapeDtypeStruct((layout.chunks, *inputs.D.shape), jnp.float32)
-        of_skip = each_dim if by_dim else layout.share(layout.chunk)
-    shares = Across(*(layout.share(size, layout.slices) for size in (layout.chunk, layout.height)))
+        each_dim = jax.ShapeDtypeStruct((tiling.chunks, *inputs.D.shape), jnp.float32)
+        of_skip = each_dim if by_dim else tiling.share(tiling.chunk)
+    shares = Across(*(tiling.share(size, tiling.slices) for size in (tiling.chunk, tiling.height)))
     results = launch(
         kernel,
         name="ssd_across_gradients",
@@ -103,8 +106,8 @@ def pull(
             "boundaries": boundaries,
         },
         outputs={"gradients": (keys, keys, of_skip), "shares": shares},
-        programs=layout.chunks * groups * layout.slices,
+        programs=tiling.chunks * groups * tiling.slices,
         warps=4,
-        stages=layout.stages,
+        stages=tiling.stages,
     )
     return results["gradients"], results["shares"]

@@ -3,7 +3,7 @@
     S   = exp(a_last)·S₀ + Σₛ exp(a_last − aₛ)·Δₛ·xₛ Bₛᵀ
     dS₀ = exp(a_last)·dS + Σₜ exp(aₜ)·dyₜ Cₜᵀ
 
-Neither needs the other, so they share a launch, and one long request fills twice the cores.
+Neither needs the other, so they share a launch, and one long request fills twice the SMs.
 """
 
 import jax
@@ -11,23 +11,25 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.batch import Batch
-from pallas_kernels.launch import Ref, launch
-from pallas_kernels.maths import exp2
-from pallas_kernels.schedule import first_tile
-from pallas_kernels.ssd.backward.layout import Boundaries, Layout, Steps
+from pallas_kernels.batch.schedule import first_tile
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.indexing import cdiv, div, divide
+from pallas_kernels.common.maths import exp2
+from pallas_kernels.common.tracing import Ref
+from pallas_kernels.ssd.backward.tiling import Boundaries, ChunkTiling, StepSizes
 from pallas_kernels.ssd.chunk import outer_sum
-from pallas_kernels.ssd.inputs import Inputs
-from pallas_kernels.tiles import cdiv, div, divide, load, load_f32, span, store
+from pallas_kernels.ssd.inputs import SSDInputs
+from pallas_kernels.triton_lib.launch import launch
+from pallas_kernels.triton_lib.tiles import load, load_f32, span, store
 
 
 def scan(
-    layout: Layout,
-    inputs: Inputs,
+    tiling: ChunkTiling,
+    inputs: SSDInputs,
     dy: Array,
     ends: tuple[Array, Array],
     batch: Batch,
-    steps: Steps,
+    steps: StepSizes,
 ) -> tuple[Boundaries, Array]:
     """Also returns the initial states' cotangent.
 
@@ -35,26 +37,26 @@ def scan(
         ends: Each request's initial state, and the cotangent of its final one.
     """
     heads, groups = inputs.x.shape[1], inputs.B.shape[1]
-    tiles = heads * layout.blocks
+    tiles = heads * tiling.blocks
 
     def kernel(
         program: Array,
-        inputs: Inputs,
+        inputs: SSDInputs,
         dy: Ref,
         ends: tuple[Ref, Ref],
         batch: Batch,
-        steps: Steps,
+        steps: StepSizes,
         boundaries: Boundaries,
         d_initial: Ref,
     ) -> None:
-        item, piece = divide(program, layout.slices)
+        item, piece = divide(program, tiling.slices)
         item, number = divide(item, tiles)
         request, direction = divide(item, 2)
         request = batch.requests - 1 - request  # Schedulers put the long requests last.
-        head, _part, dims = layout.tile(0, number)
-        group, columns = div(head, heads // groups), layout.columns(piece)
+        head, _part, dims = tiling.tile(0, number)
+        group, columns = div(head, heads // groups), tiling.columns(piece)
         start, end = batch.rows(request)
-        base, count = first_tile(request, start, layout.chunk), cdiv(end - start, layout.chunk)
+        base, count = first_tile(request, start, tiling.chunk), cdiv(end - start, tiling.chunk)
 
         def run(backwards: bool) -> Array:
             def locate(i: Array) -> Array:
@@ -62,13 +64,13 @@ def scan(
 
             def load_steps(i: Array) -> tuple[Array, Array, Array]:
                 place = base + jnp.maximum(locate(i), 0), head
-                a, delta = (load(ref, *place, layout.steps) for ref in (steps.a, steps.delta))
-                return a, delta, load(steps.a, *place, layout.chunk - 1)
+                a, delta = (load(ref, *place, tiling.steps) for ref in (steps.a, steps.delta))
+                return a, delta, load(steps.a, *place, tiling.chunk - 1)
 
             def advance(i: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
                 state, a, delta, last = carry
                 following = load_steps(i + 1)  # Triton pipelines only the loads that feed a dot.
-                tokens = span(start + locate(i) * layout.chunk, layout.chunk, end)
+                tokens = span(start + locate(i) * tiling.chunk, tiling.chunk, end)
                 store(boundaries[backwards], base + locate(i), head, dims, columns, value=state)
                 rows = load(dy if backwards else inputs.x, tokens, head, dims)
                 keys = load(inputs.C if backwards else inputs.B, tokens, group, columns)
@@ -88,7 +90,7 @@ def scan(
             run(backwards=False)
 
     initial = ends[0]
-    states = jax.ShapeDtypeStruct((layout.chunks, *initial.shape[1:]), inputs.x.dtype)
+    states = jax.ShapeDtypeStruct((tiling.chunks, *initial.shape[1:]), inputs.x.dtype)
     results = launch(
         kernel,
         name="ssd_boundaries",
@@ -97,8 +99,8 @@ def scan(
             "boundaries": Boundaries(states, states),
             "d_initial": jax.ShapeDtypeStruct(initial.shape, initial.dtype),
         },
-        programs=2 * batch.requests * tiles * layout.slices,
+        programs=2 * batch.requests * tiles * tiling.slices,
         warps=4,
-        stages=layout.stages,
+        stages=tiling.stages,
     )
     return results["boundaries"], results["d_initial"]

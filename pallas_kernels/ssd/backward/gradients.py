@@ -7,18 +7,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.batch import Batch
-from pallas_kernels.maths import narrowed, silu, widened
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.indexing import iota
+from pallas_kernels.common.maths import narrowed, silu, widened
 from pallas_kernels.ssd.backward import across, boundaries, steps, within
-from pallas_kernels.ssd.backward.layout import Layout
-from pallas_kernels.ssd.inputs import Inputs, StepSize
+from pallas_kernels.ssd.backward.tiling import ChunkTiling
+from pallas_kernels.ssd.inputs import SSDInputs, StepSize
 from pallas_kernels.ssd.prefill import prefill
-from pallas_kernels.tiles import iota
 
 
 def gradients(
-    arrays: tuple[Inputs, Array, Batch], _: None, cotangents: tuple[Array, Array], *, rule: StepSize
-) -> tuple[Inputs, Array, None]:
+    arrays: tuple[SSDInputs, Array, Batch],
+    _: None,
+    cotangents: tuple[Array, Array],
+    *,
+    rule: StepSize,
+) -> tuple[SSDInputs, Array, None]:
     """Request i starts from state i, and ends in it."""
     (inputs, initial, batch), (dy, d_final) = arrays, cotangents
     if inputs.x.dtype == jnp.float16:  # The states and the products may leave its range.
@@ -26,26 +30,26 @@ def gradients(
         return narrowed(wide[0], like=inputs), wide[1], None
     z, d_z, inputs = inputs.z, None, inputs._replace(z=None)
     if z is not None:
-        dy, d_z = _pull_gate(prefill(inputs, initial, batch, rule=rule)[0], z, dy, batch)
+        dy, d_z = _gate_vjp(prefill(inputs, initial, batch, rule=rule)[0], z, dy, batch)
 
-    layout = Layout.of(inputs, batch)
-    sizes = steps.prepare(layout, inputs, batch, rule)
-    edges, d_initial = boundaries.scan(layout, inputs, dy, (initial, d_final), batch, sizes)
-    d_x, d_scores, inner = within.pull(layout, inputs, dy, batch, sizes, edges.d_leaving)
-    (d_B, d_C, d_D), outer = across.pull(layout, inputs, (dy, d_scores), batch, sizes, edges)
-    d_dt, d_A, d_bias = steps.pull(layout, inputs, batch, sizes, (inner, outer), rule)
+    tiling = ChunkTiling.of(inputs, batch)
+    sizes = steps.prepare(tiling, inputs, batch, rule)
+    edges, d_initial = boundaries.scan(tiling, inputs, dy, (initial, d_final), batch, sizes)
+    d_x, d_scores, inner = within.vjp(tiling, inputs, dy, batch, sizes, edges.d_leaving)
+    (d_B, d_C, d_D), outer = across.vjp(tiling, inputs, (dy, d_scores), batch, sizes, edges)
+    d_dt, d_A, d_bias = steps.vjp(tiling, inputs, batch, sizes, (inner, outer), rule)
 
     def total(by_chunk: Array, like: Array) -> Array:
-        by_chunk = by_chunk.reshape(layout.chunks, *like.shape, -1)
+        by_chunk = by_chunk.reshape(tiling.chunks, *like.shape, -1)
         used = jnp.expand_dims(sizes.first < sizes.end, range(1, by_chunk.ndim))
         return jnp.sum(by_chunk, axis=(0, -1), where=used).astype(like.dtype)
 
     d_D = None if d_D is None or inputs.D is None else total(d_D, inputs.D)
     of_bias = None if inputs.dt_bias is None else total(d_bias, inputs.dt_bias)
-    return Inputs(d_x, d_dt, total(d_A, inputs.A), d_B, d_C, d_D, d_z, of_bias), d_initial, None
+    return SSDInputs(d_x, d_dt, total(d_A, inputs.A), d_B, d_C, d_D, d_z, of_bias), d_initial, None
 
 
-def _pull_gate(y: Array, z: Array, d_gated: Array, batch: Batch) -> tuple[Array, Array]:
+def _gate_vjp(y: Array, z: Array, d_gated: Array, batch: Batch) -> tuple[Array, Array]:
     """The cotangents of y and z in y ⊙ silu(z)."""
     wide = (x.astype(jnp.float32) for x in (y, z))
     dy, d_z = jax.vjp(lambda y, z: y * silu(z), *wide)[1](d_gated.astype(jnp.float32))

@@ -11,56 +11,58 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_kernels.batch import Batch
-from pallas_kernels.launch import Ref, launch
-from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E, exp2, sigmoid
-from pallas_kernels.schedule import fill_rows, find_tile
-from pallas_kernels.ssd.backward.layout import Across, Layout, Steps, Within
-from pallas_kernels.ssd.inputs import Inputs, StepSize, decay_rate
-from pallas_kernels.tiles import block, divide, iota, load, load_f32, span, store
+from pallas_kernels.batch.schedule import find_tile
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.indexing import divide, iota
+from pallas_kernels.common.maths import LOG2_DECAY_FLOOR, LOG2_E, exp2, sigmoid
+from pallas_kernels.common.tracing import Ref
+from pallas_kernels.ssd.backward.tiling import Across, ChunkTiling, StepSizes, Within
+from pallas_kernels.ssd.inputs import SSDInputs, StepSize, decay_rate
+from pallas_kernels.triton_lib.launch import launch
+from pallas_kernels.triton_lib.tiles import block, fill_rows, load, load_f32, span, store
 
 _HEADS = 16  # In one program.
 
 
-def prepare(layout: Layout, inputs: Inputs, batch: Batch, rule: StepSize) -> Steps:
+def prepare(tiling: ChunkTiling, inputs: SSDInputs, batch: Batch, rule: StepSize) -> StepSizes:
     count = len(inputs.A)
     parts = pl.cdiv(count, _HEADS)
 
-    def kernel(program: Array, dt: Ref, A: Ref, bias: Ref, batch: Batch, steps: Steps) -> None:
+    def kernel(program: Array, dt: Ref, A: Ref, bias: Ref, batch: Batch, steps: StepSizes) -> None:
         chunk, part = divide(program, parts)
-        request, number = find_tile(batch, chunk, layout.chunk)
+        request, number = find_tile(batch, chunk, tiling.chunk)
         start, end = batch.rows(request)
-        first, heads = start + number * layout.chunk, block(part, _HEADS, count)
+        first, heads = start + number * tiling.chunk, block(part, _HEADS, count)
         store(steps.first, chunk, value=first, where=part == 0)
         store(steps.end, chunk, value=end, where=part == 0)
 
-        tokens = span(first, layout.chunk, end)
+        tokens = span(first, tiling.chunk, end)
         shift = None if bias is None else load(bias, heads)[:, None]
         delta = jnp.where(tokens.index[None] < end, rule(load(dt, tokens, heads).T, shift), 0)
         rate = decay_rate(load_f32(A, heads))[:, None]
         terms = jnp.maximum(rate * LOG2_E * delta, LOG2_DECAY_FLOOR)
         a = jnp.cumsum(terms, axis=1)
         for ref, value in ((steps.delta, delta), (steps.a, a), (steps.until, exp2(_last(a) - a))):
-            store(ref, chunk, heads, layout.steps, value=value)
+            store(ref, chunk, heads, tiling.steps, value=value)
 
-    rows = jax.ShapeDtypeStruct((layout.chunks,), jnp.int32)
-    sizes = jax.ShapeDtypeStruct((layout.chunks, count, layout.chunk), jnp.float32)
+    rows = jax.ShapeDtypeStruct((tiling.chunks,), jnp.int32)
+    sizes = jax.ShapeDtypeStruct((tiling.chunks, count, tiling.chunk), jnp.float32)
     results = launch(
         kernel,
         name="ssd_steps",
         inputs={"dt": inputs.dt, "A": inputs.A, "bias": inputs.dt_bias, "batch": batch},
-        outputs={"steps": Steps(rows, rows, sizes, sizes, sizes)},
-        programs=layout.chunks * parts,
+        outputs={"steps": StepSizes(rows, rows, sizes, sizes, sizes)},
+        programs=tiling.chunks * parts,
         warps=4,
     )
-    return Steps(*results["steps"])
+    return StepSizes(*results["steps"])
 
 
-def pull(
-    layout: Layout,
-    inputs: Inputs,
+def vjp(
+    tiling: ChunkTiling,
+    inputs: SSDInputs,
     batch: Batch,
-    steps: Steps,
+    steps: StepSizes,
     shares: tuple[Within, Across],
     rule: StepSize,
 ) -> tuple[Array, Array, Array]:
@@ -78,14 +80,14 @@ def pull(
         program: Array,
         operands: tuple[Ref, Ref, Ref],
         batch: Batch,
-        steps: Steps,
+        steps: StepSizes,
         shares: tuple[Within, Across],
         gradients: tuple[Ref, Ref, Ref],
     ) -> None:
         (dt, A, bias), (d_dt, d_A, d_bias) = operands, gradients
         chunk, part = divide(program, parts)
         first, end, heads = steps.first[chunk], steps.end[chunk], block(part, _HEADS, count)
-        tokens = span(first, layout.chunk, end)
+        tokens = span(first, tiling.chunk, end)
         real = tokens.index[None] < end
 
         def total(ref: Ref) -> Array:
@@ -93,7 +95,7 @@ def pull(
             first, *others = (load(ref, chunk, heads, i, each) for i in range(ref.shape[2]))
             return sum(others, first)
 
-        delta, a = (load(ref, chunk, heads, layout.steps) for ref in (steps.delta, steps.a))
+        delta, a = (load(ref, chunk, heads, tiling.steps) for ref in (steps.delta, steps.a))
         d_delta, leaving, crossing, recalled, carried = map(total, (*shares[0], *shares[1]))
         from_state = exp2(_last(a)) * jnp.sum(carried, axis=1, keepdims=True) + jnp.sum(
             recalled, axis=1, keepdims=True
@@ -111,16 +113,16 @@ def pull(
         store(d_dt, tokens, heads, value=d_raw.T)
         store(d_A, chunk, heads, value=jnp.sum(delta * d_terms, axis=1))
         store(d_bias, chunk, heads, value=jnp.sum(d_raw, axis=1))
-        fill_rows(d_dt, batch.tokens, rows, heads, lane=chunk, lanes=layout.chunks)
+        fill_rows(d_dt, batch.tokens, rows, heads, worker=chunk, workers=tiling.chunks)
 
-    sums = jax.ShapeDtypeStruct((layout.chunks, count), jnp.float32)
+    sums = jax.ShapeDtypeStruct((tiling.chunks, count), jnp.float32)
     operands = inputs.dt, inputs.A, inputs.dt_bias
     d_dt, d_A, d_bias = launch(
         kernel,
         name="ssd_step_gradients",
         inputs={"operands": operands, "batch": batch, "steps": steps, "shares": shares},
         outputs={"gradients": (jax.ShapeDtypeStruct((rows, count), inputs.dt.dtype), sums, sums)},
-        programs=layout.chunks * parts,
+        programs=tiling.chunks * parts,
         warps=4,
     )["gradients"]
     return d_dt, d_A, d_bias

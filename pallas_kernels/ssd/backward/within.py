@@ -16,27 +16,34 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from pallas_kernels.batch import Batch
-from pallas_kernels.launch import Ref, launch
-from pallas_kernels.maths import dot, exp2
-from pallas_kernels.schedule import fill_rows, for_each, sum_over
-from pallas_kernels.ssd.backward.layout import Layout, Steps, Within
-from pallas_kernels.ssd.inputs import Head, Inputs
-from pallas_kernels.tiles import Axis, block, divide, iota, load, span, store, tile_size
+from pallas_kernels.batch.schedule import for_each
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.indexing import divide, iota, tile_size
+from pallas_kernels.common.maths import dot, exp2
+from pallas_kernels.common.tracing import Ref
+from pallas_kernels.ssd.backward.tiling import ChunkTiling, StepSizes, Within
+from pallas_kernels.ssd.inputs import Head, SSDInputs
+from pallas_kernels.triton_lib.launch import launch
+from pallas_kernels.triton_lib.tiles import Axis, block, fill_rows, load, span, store, sum_over
 
 
-def pull(
-    layout: Layout, inputs: Inputs, dy: Array, batch: Batch, steps: Steps, d_leaving: Array
+def vjp(
+    tiling: ChunkTiling,
+    inputs: SSDInputs,
+    dy: Array,
+    batch: Batch,
+    steps: StepSizes,
+    d_leaving: Array,
 ) -> tuple[Array, Array, Within]:
     """The cotangents of x and of B·Cᵀ, which is `[chunks, groups, s, t]`."""
     dtype, groups = inputs.x.dtype, inputs.B.shape[1]
 
     def kernel(
         program: Array,
-        inputs: Inputs,
+        inputs: SSDInputs,
         d_output: Ref,
         batch: Batch,
-        steps: Steps,
+        steps: StepSizes,
         d_leaving: Ref,
         d_x: Ref,
         d_scores: Ref,
@@ -44,21 +51,21 @@ def pull(
     ) -> None:
         chunk, group = divide(program, groups)
         first, end = steps.first[chunk], steps.end[chunk]
-        tokens, step = span(first, layout.chunk, end), iota(layout.chunk)
+        tokens, step = span(first, tiling.chunk, end), iota(tiling.chunk)
         ordered = step[:, None] <= step[None, :]
 
         @pl.when(first < end)
         def _() -> None:
             times_b = _products(
-                layout, lambda columns: load(inputs.B, tokens, group, columns), dtype
+                tiling, lambda columns: load(inputs.B, tokens, group, columns), dtype
             )
             scores = times_b(lambda columns: load(inputs.C, tokens, group, columns))
             scores = jnp.where(ordered, scores, 0)
             earlier = jnp.where(ordered, 0.0, 1.0).astype(dtype)
 
             def add_tile(i: Array, total: Array) -> Array:
-                head, part, dims = layout.tile(group, i)
-                a, delta, until = steps.of_head(chunk, head, layout.steps)
+                head, part, dims = tiling.tile(group, i)
+                a, delta, until = steps.of_head(chunk, head, tiling.steps)
                 x, dy = (load(ref, tokens, head, dims) for ref in (inputs.x, d_output))
                 skip = Head.load(inputs, head, dims).D
 
@@ -79,28 +86,28 @@ def pull(
                 # gives would be cheaper, but their difference cancels in 16 bits.
                 crossing = jnp.sum(jnp.where(ordered, dot(earlier, flow), 0), axis=1)
                 for ref, share in zip(shares, (d_delta, leaving, crossing), strict=True):
-                    store(ref, chunk, head, part, layout.steps, value=share)
+                    store(ref, chunk, head, part, tiling.steps, value=share)
                 return total
 
             total = lax.fori_loop(
-                jnp.int32(0), jnp.int32(layout.tiles), add_tile, jnp.zeros_like(scores)
+                jnp.int32(0), jnp.int32(tiling.tiles), add_tile, jnp.zeros_like(scores)
             )
             store(
                 d_scores,
                 chunk,
                 group,
-                layout.steps,
-                layout.steps,
+                tiling.steps,
+                tiling.steps,
                 value=jnp.where(ordered, total, 0),
             )
 
         def fill(i: Array) -> None:
-            head, _, dims = layout.tile(group, i)
-            fill_rows(d_x, batch.tokens, len(d_x), head, dims, lane=chunk, lanes=layout.chunks)
+            head, _, dims = tiling.tile(group, i)
+            fill_rows(d_x, batch.tokens, len(d_x), head, dims, worker=chunk, workers=tiling.chunks)
 
-        pl.when(batch.tokens < len(d_x))(lambda: for_each(0, 1, layout.tiles, fill))
+        pl.when(batch.tokens < len(d_x))(lambda: for_each(0, 1, tiling.tiles, fill))
 
-    each = layout.share(layout.chunk)
+    each = tiling.share(tiling.chunk)
     results = launch(
         kernel,
         name="ssd_within_gradients",
@@ -114,28 +121,28 @@ def pull(
         outputs={
             "d_x": jax.ShapeDtypeStruct(dy.shape, dtype),
             "d_scores": jax.ShapeDtypeStruct(
-                (layout.chunks, groups, layout.chunk, layout.chunk), dtype
+                (tiling.chunks, groups, tiling.chunk, tiling.chunk), dtype
             ),
             "shares": Within(each, each, each),
         },
-        programs=layout.chunks * groups,
+        programs=tiling.chunks * groups,
         warps=4,
-        stages=min(layout.stages, 2),  # With more, a core would hold one program, not two.
+        stages=min(tiling.stages, 2),  # With more, an SM would hold one program, not two.
     )
     return results["d_x"], results["d_scores"], results["shares"]
 
 
 def _products(
-    layout: Layout, left: Callable[[Axis], Array], dtype: DTypeLike
+    tiling: ChunkTiling, left: Callable[[Axis], Array], dtype: DTypeLike
 ) -> Callable[[Callable[[Axis], Array]], Array]:
     """right → left·rightᵀ, where each side is a function that loads some of the state's columns.
 
     A 16-bit `left` is loaded once. A float32 one does not fit in registers, and comes in slices.
     """
     if dtype != jnp.float32:
-        columns = block(0, tile_size(layout.state_size, 16), layout.state_size)
+        columns = block(0, tile_size(tiling.state_size, 16), tiling.state_size)
         held = left(columns)
         return lambda right: dot(held, right(columns).T)
     return lambda right: sum_over(
-        lambda i: dot(left(layout.columns(i)), right(layout.columns(i)).T), layout.slices
+        lambda i: dot(left(tiling.columns(i)), right(tiling.columns(i)).T), tiling.slices
     )

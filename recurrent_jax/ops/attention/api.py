@@ -8,17 +8,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from pallas_kernels.attention import flash
-from pallas_kernels.attention.backward import gradients
-from pallas_kernels.attention.problem import Inputs, Mask
-from pallas_kernels.batch import Batch, dense_batch
+from pallas_kernels.attention import backends
+from pallas_kernels.attention.inputs import AttentionInputs, Mask
+from pallas_kernels.batch.table import Batch, dense_batch
+from pallas_kernels.common.backends import Implementation, Kernels
 from recurrent_jax.ops.attention import reference, tiled
 from recurrent_jax.ops.attention.cache import TRAIN, Scale, bind_caches
 from recurrent_jax.ops.attention.docstrings import ATTENTION
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import FLOATS, Shapes, flag, positive
-from recurrent_jax.ops.dispatch import Backend, Hopper, Op
-from recurrent_jax.ops.transforms import Backward, Implementation
+from recurrent_jax.ops.dispatch import Backend, Op
 from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import window_size
 from recurrent_jax.plans.plan import Plan
@@ -189,7 +188,7 @@ def paged_attention(
     q = binding.shapes.array("q", q, "tokens heads qk_dim")
     caches, scales = bind_caches(binding, k_cache, v_cache, k_scale, v_scale)
     options = _options(binding.shapes, causal, window, scale, return_lse)
-    out, lse = _PAGED(backend, Inputs(q, *caches, *scales), binding.batch, **options)
+    out, lse = _PAGED(backend, AttentionInputs(q, *caches, *scales), binding.batch, **options)
     return (out, lse) if return_lse else out
 
 
@@ -248,15 +247,17 @@ def relative_attention(
         shapes, True, window, 1 / shapes["qk_dim"] if scale is None else scale, False
     )
     out, _ = _RELATIVE(
-        backend, Inputs(q, k, v, rel=rel, rel_proj=rel_proj), binding.batch, **options
+        backend, AttentionInputs(q, k, v, rel=rel, rel_proj=rel_proj), binding.batch, **options
     )
     return jnp.asarray(out)
 
 
-def _inputs(shapes: Shapes, queries: str, keys: str, q: Array, k: Array, v: Array) -> Inputs:
+def _inputs(
+    shapes: Shapes, queries: str, keys: str, q: Array, k: Array, v: Array
+) -> AttentionInputs:
     q = shapes.array("q", q, f"{queries} heads qk_dim")
     k = shapes.array("k", k, f"{keys} kv_heads qk_dim", [q.dtype])
-    return Inputs(q, k, shapes.array("v", v, f"{keys} kv_heads v_dim", [q.dtype]))
+    return AttentionInputs(q, k, shapes.array("v", v, f"{keys} kv_heads v_dim", [q.dtype]))
 
 
 def _options(
@@ -271,7 +272,7 @@ def _options(
 
 
 def _as_packed(
-    ragged: Implementation, inputs: Inputs, **options: Any
+    ragged: Implementation, inputs: AttentionInputs, **options: Any
 ) -> tuple[Array, Array | None]:
     """Runs a dense call on a packed backend, as a batch of equal requests."""
     size, time, heads, _ = inputs.q.shape
@@ -281,45 +282,41 @@ def _as_packed(
     return out.reshape(size, time, heads, -1), lse
 
 
-def _dense_gradients(arrays: tuple[Inputs], kept: Any, cotangents: Any, **options: Any) -> Any:
+def _dense_gradients(
+    vjp: Implementation, arrays: tuple[AttentionInputs], kept: Any, cotangents: Any, **options: Any
+) -> Any:
     """Runs a dense call's backward pass on the packed kernels."""
 
     def packed(out: Array, lse: Array | None) -> tuple[Array, Any]:
         return lax.collapse(out, 0, 2), None if lse is None else lax.collapse(lse.swapaxes(0, 1), 1)
 
-    rows, _ = gradients.gradients(_packed(*arrays), packed(*kept), packed(*cotangents), **options)
+    rows, _ = vjp(_packed(*arrays), packed(*kept), packed(*cotangents), **options)
     return jax.tree.map(lambda d, x: d.reshape(x.shape), (rows,), arrays)
 
 
-def _packed(inputs: Inputs) -> tuple[Inputs, Batch]:
+def _packed(inputs: AttentionInputs) -> tuple[AttentionInputs, Batch]:
     rows = jax.tree.map(lambda x: lax.collapse(x, 0, 2), inputs)
     size, time, *_ = inputs.q.shape
     return rows, dense_batch(size, time, inputs.k.shape[1])
 
 
-RAGGED: dict[str, Implementation] = {
-    "reference": reference.attention,
-    "xla": tiled.ragged,
-    "pallas": flash.attention,
-}
-_HOPPER = Hopper(
-    functools.partial(flash.attention, hopper=True), flash.hopper_obstacle, flash.hopper_is_faster
-)
-_BACKWARD = Backward(gradients.gradients, gradients.obstacle, gradients.keep_results)
-_ragged = functools.partial(Op, implementations=RAGGED, limits=flash.obstacle, hopper=_HOPPER)
-_PACKED = _ragged("packed_attention", derivative=tiled.documents, backward=_BACKWARD)
-_PAGED = _ragged("paged_attention", derivative=TRAIN)
-_RELATIVE = _ragged("relative_attention", derivative="layers.Inkling.dense")
+def _on_dense(kernels: Kernels) -> Kernels:
+    """Adapts packed kernels to dense arrays. Their limits take either form."""
+    backward = kernels.backward and kernels.backward._replace(
+        run=functools.partial(_dense_gradients, kernels.backward.run)
+    )
+    return kernels._replace(run=functools.partial(_as_packed, kernels.run), backward=backward)
+
+
+RAGGED = reference.attention, tiled.ragged  # The `reference` and `xla` backends of packed queries.
+_PACKED = Op("packed_attention", *RAGGED, backends.ATTENTION, derivative=tiled.documents)
+_PAGED = Op("paged_attention", *RAGGED, backends.ATTENTION, derivative=TRAIN)
+_RELATIVE = Op("relative_attention", *RAGGED, backends.ATTENTION, derivative="layers.Inkling.dense")
 _DENSE = Op(
     "attention",
-    {
-        "reference": functools.partial(_as_packed, reference.attention),
-        "xla": tiled.dense,
-        "pallas": functools.partial(_as_packed, flash.attention),
-    },
-    limits=flash.obstacle,
-    hopper=_HOPPER._replace(run=functools.partial(_as_packed, _HOPPER.run)),
+    functools.partial(_as_packed, reference.attention),
+    tiled.dense,
+    {name: _on_dense(kernels) for name, kernels in backends.ATTENTION.items()},
     derivative=tiled.dense,
-    backward=_BACKWARD._replace(run=_dense_gradients),
     map_batch=lambda fn, inputs: (jax.tree.map(fn, inputs),),
 )

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from pallas_kernels import fp8
-from pallas_kernels.batch import COMPUTED, Batch, owners
-from pallas_kernels.cache_write import write_rows
-from pallas_kernels.tiles import iota
+from pallas_kernels.attention.backends import CACHE_WRITE
+from pallas_kernels.attention.cache_write import stored_rows
+from pallas_kernels.batch.table import COMPUTED, Batch, owners
+from pallas_kernels.common import fp8
+from pallas_kernels.common.indexing import iota
 from recurrent_jax.ops.attention.docstrings import ATTENTION
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import FLOATS, as_array, positive
@@ -90,15 +91,6 @@ def checked_scale(name: str, value: Any, cache: Array) -> Array | None:
     return jnp.array([positive(name, value)], jnp.float32)
 
 
-def _rounded(
-    new: Sequence[Array], caches: Sequence[Array], scales: Sequence[Array | None]
-) -> list[Array]:
-    return [
-        x.astype(cache.dtype) if scale is None else fp8.quantise(x, scale)
-        for x, cache, scale in zip(new, caches, scales, strict=True)
-    ]
-
-
 def _scatter(
     new: Sequence[Array], caches: Sequence[Array], scales: Sequence[Array | None], batch: Batch
 ) -> list[Array]:
@@ -114,18 +106,7 @@ def _scatter(
         place = jnp.where(present & (token < end), rows, len(cache))
         return by_head.at[place, :, : x.shape[-1]].set(x, mode="drop").reshape(cache.shape)
 
-    return list(map(write, caches, _rounded(new, caches, scales)))
-
-
-def _kernel(
-    new: Sequence[Array], caches: Sequence[Array], scales: Sequence[Array | None], batch: Batch
-) -> list[Array]:
-    sources, targets = (
-        [x.reshape(len(x), -1) for x in arrays]
-        for arrays in (_rounded(new, caches, scales), caches)
-    )
-    written = write_rows(sources, targets, batch)
-    return [x.reshape(cache.shape) for x, cache in zip(written, caches, strict=True)]
+    return list(map(write, caches, stored_rows(new, caches, scales)))
 
 
 def write_op(name: str, train: str) -> Op:
@@ -133,12 +114,7 @@ def write_op(name: str, train: str) -> Op:
 
     `train` names the call that an attempt to differentiate it is pointed to.
     """
-
-    def limits(_: Sequence[Array], caches: Sequence[Array], *__: Any) -> str | None:
-        return fp8.obstacle(*caches)
-
-    backends = {"reference": _scatter, "xla": _scatter, "pallas": _kernel}
-    return Op(name, backends, derivative=train, limits=limits)
+    return Op(name, _scatter, _scatter, CACHE_WRITE, derivative=train)
 
 
 TRAIN = "attention or packed_attention"

@@ -3,13 +3,13 @@
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.attention.problem import Inputs, key_rows
-from pallas_kernels.batch import Batch
+from pallas_kernels.attention.inputs import AttentionInputs, key_rows
+from pallas_kernels.batch.table import Batch
 from recurrent_jax.ops.packed import einsum, float32, keep, take
 
 
 def gather(
-    inputs: Inputs, batch: Batch, request: Array, position: Array, wanted: Array
+    inputs: AttentionInputs, batch: Batch, request: Array, position: Array, wanted: Array
 ) -> tuple[Array, Array, Array]:
     """Returns float32 keys and values, zero where unwanted or absent, and a mask of the rest."""
     rows, present = key_rows(batch, request, position)
@@ -28,7 +28,7 @@ def gather(
     return k, v, wanted
 
 
-def bias(inputs: Inputs, rows: Array, valid: Array, distance: Array) -> Array | None:
+def bias(inputs: AttentionInputs, rows: Array, valid: Array, distance: Array) -> Array | None:
     """Returns the relative bias as float32 `[query, head, key]`, for distances `[query, key]`."""
     if inputs.rel is None:
         return None

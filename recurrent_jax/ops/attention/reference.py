@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.attention.problem import Inputs, Mask, failed, key_count, most_keys
-from pallas_kernels.batch import Batch, nan_if, owners
-from pallas_kernels.tiles import iota
+from pallas_kernels.attention.inputs import AttentionInputs, Mask, failed, key_count, most_keys
+from pallas_kernels.batch.table import Batch, nan_if, owners
+from pallas_kernels.common.indexing import iota
 from recurrent_jax.ops.attention.keys import bias, gather
 from recurrent_jax.ops.packed import float32, keep
 
@@ -14,7 +14,7 @@ _GATHERED_ELEMENTS = 2**28  # Queries run side by side while their keys stay und
 
 
 def attention(
-    inputs: Inputs, batch: Batch, *, mask: Mask, scale: float, with_lse: bool
+    inputs: AttentionInputs, batch: Batch, *, mask: Mask, scale: float, with_lse: bool
 ) -> tuple[Array, Array | None]:
     tokens, heads, qk_dim = inputs.q.shape
     kv_heads, v_dim = inputs.k.shape[1], inputs.v_dim

@@ -9,19 +9,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.attention.problem import (
+from pallas_kernels.attention.inputs import (
     NO_MAXIMUM,
-    Inputs,
+    AttentionInputs,
     Mask,
     failed,
     key_count,
     most_keys,
 )
-from pallas_kernels.batch import Batch, nan_if
-from pallas_kernels.tiles import cdiv, iota
+from pallas_kernels.batch.table import Batch, nan_if
+from pallas_kernels.common.indexing import cdiv, iota
 from recurrent_jax.ops.attention.keys import bias, gather
 from recurrent_jax.ops.packed import (
-    Tiling,
+    RequestTiles,
     einsum,
     every_request,
     keep,
@@ -75,7 +75,7 @@ class _Softmax(NamedTuple):
 
 
 def dense(
-    inputs: Inputs, *, mask: Mask, scale: float, with_lse: bool
+    inputs: AttentionInputs, *, mask: Mask, scale: float, with_lse: bool
 ) -> tuple[Array, Array | None]:
     """Attends a dense batch. Every loop has a static length, which reverse mode needs."""
     assert inputs.v is not None
@@ -104,14 +104,14 @@ def dense(
 
 
 def documents(
-    inputs: Inputs, batch: Batch, *, mask: Mask, scale: float, with_lse: bool
+    inputs: AttentionInputs, batch: Batch, *, mask: Mask, scale: float, with_lse: bool
 ) -> tuple[Array, Array | None]:
     """Computes `ragged` on packed keys, in a form that reverse mode can differentiate.
 
     Each tile reads as many keys as its window could hold. With none, that is all the rows of `k`.
     """
     size = min(_QUERIES, batch.longest)
-    tiling, span = Tiling.of(batch, len(inputs.q), size), mask.span(size, len(inputs.k))
+    tiling, span = RequestTiles.of(batch, len(inputs.q), size), mask.span(size, len(inputs.k))
 
     @jax.checkpoint
     def attend(tile: tuple[Array, ...]) -> tuple[Array, Array]:
@@ -130,7 +130,7 @@ def documents(
 
 
 def ragged(
-    inputs: Inputs, batch: Batch, *, mask: Mask, scale: float, with_lse: bool
+    inputs: AttentionInputs, batch: Batch, *, mask: Mask, scale: float, with_lse: bool
 ) -> tuple[Array, Array | None]:
     """Attends packed or paged keys, in loops whose lengths follow the batch."""
     lse = jnp.full(inputs.q.shape[:2], -jnp.inf, jnp.float32) if with_lse else None
@@ -138,16 +138,20 @@ def ragged(
     return out, None if lse is None else lse.T
 
 
-def attention_into(out: Array, inputs: Inputs, batch: Batch, *, mask: Mask, scale: float) -> Array:
+def attention_into(
+    out: Array, inputs: AttentionInputs, batch: Batch, *, mask: Mask, scale: float
+) -> Array:
     """Writes the batch's rows into `out`, and leaves the others."""
     return _fill((out, None), inputs, batch, mask, scale)[0]
 
 
-def blank_output(inputs: Inputs, batch: Batch) -> Array:
+def blank_output(inputs: AttentionInputs, batch: Batch) -> Array:
     return jnp.zeros((*inputs.q.shape[:2], inputs.v_dim), inputs.dtype)
 
 
-def _fill(results: _Results, inputs: Inputs, batch: Batch, mask: Mask, scale: float) -> _Results:
+def _fill(
+    results: _Results, inputs: AttentionInputs, batch: Batch, mask: Mask, scale: float
+) -> _Results:
     """Writes each request's results. Decodes run side by side, and prefills a tile at a time."""
     requests = every_request(batch)
     start, end = batch.rows(requests)

@@ -5,16 +5,17 @@ from typing import Any, Literal
 from jax import Array
 from jaxtyping import Float
 
-from pallas_kernels import conv as kernels
-from pallas_kernels.batch import dense_batch
-from pallas_kernels.conv import Inputs
-from pallas_kernels.stepwise import window_obstacle
+from pallas_kernels.batch.table import dense_batch
+from pallas_kernels.common.backends import Kernels
+from pallas_kernels.conv import backends
+from pallas_kernels.conv import kernels as kernels
+from pallas_kernels.conv.inputs import ConvInputs
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import Shapes, one_of
 from recurrent_jax.ops.conv import formula
 from recurrent_jax.ops.conv.docstrings import CONV
 from recurrent_jax.ops.dispatch import Backend, Op
-from recurrent_jax.ops.sequence import Axis, AxisName
+from recurrent_jax.ops.sequence import AxisName, MeshAxis
 from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.plan import Plan
 
@@ -64,7 +65,7 @@ def causal_conv(
     if sequence_axis is None:
         y, state = _DENSE(backend, inputs, state, activation=activation)
         return y, state
-    axis, history = Axis.named(sequence_axis), shapes["history"]
+    axis, history = MeshAxis.named(sequence_axis), shapes["history"]
     if shapes["time"] < history:
         raise ValueError(
             f"with sequence_axis, x needs {history} tokens on each device for weight's "
@@ -218,8 +219,8 @@ def conv_verify(
     return _serve(_VERIFY, binding, x, weight, pool, bias, activation, backend)
 
 
-def _inputs(shapes: Shapes, leading: str, x: Any, weight: Any, bias: Any) -> Inputs:
-    inputs = Inputs(
+def _inputs(shapes: Shapes, leading: str, x: Any, weight: Any, bias: Any) -> ConvInputs:
+    inputs = ConvInputs(
         shapes.array("x", x, f"{leading} channels"),
         shapes.array("weight", weight, "channels taps"),
         shapes.optional("bias", bias, "channels"),
@@ -253,40 +254,29 @@ def _serve(
     return y, state
 
 
-def _dense_kernel(inputs: Inputs, state: Array, *, activation: str | None) -> tuple[Array, Array]:
-    """Runs a dense call on the packed kernels, as a batch of equal requests."""
-    size, time, channels = inputs.x.shape
-    kernel = kernels.decode if time == 1 else kernels.prefill
-    rows = inputs._replace(x=inputs.x.reshape(-1, channels))
-    y, state = kernel(rows, state, dense_batch(size, time), activation=activation)
-    return y.reshape(inputs.x.shape), state
+def _on_dense(prefill: Kernels, decode: Kernels) -> Kernels:
+    """Runs a dense call on packed kernels, as a batch of equal requests."""
+
+    def run(inputs: ConvInputs, state: Array, *, activation: str | None) -> tuple[Array, Array]:
+        size, time, channels = inputs.x.shape
+        rows = inputs._replace(x=inputs.x.reshape(-1, channels))
+        kernels = decode if time == 1 else prefill
+        y, state = kernels.run(rows, state, dense_batch(size, time), activation=activation)
+        return y.reshape(inputs.x.shape), state
+
+    return prefill._replace(run=run)
 
 
-def _limits(inputs: Inputs, *_: Any) -> str | None:
-    taps = inputs.weight.shape[1]
-    if taps > kernels.MAX_TAPS:
-        return f"weight has {taps} taps, and the kernel takes {kernels.MAX_TAPS}"
-    return None
-
-
-_PACKED = {"reference": formula.packed, "xla": formula.packed}
-_RAGGED = {**_PACKED, "pallas": kernels.prefill}
-_TRAIN = "causal_conv or packed_conv"
-_DOCUMENTS = Op("packed_conv", _RAGGED, derivative=formula.packed, limits=_limits)
-_PREFILL = Op("conv_prefill", _RAGGED, derivative=_TRAIN, limits=_limits)
-_DECODE = Op(
-    "conv_decode", {**_PACKED, "pallas": kernels.decode}, derivative=_TRAIN, limits=_limits
-)
-_VERIFY = Op(
-    "conv_verify",
-    {"reference": formula.verify, "xla": formula.verify, "pallas": kernels.verify},
-    derivative=_TRAIN,
-    limits=lambda inputs, _, batch: _limits(inputs) or window_obstacle(batch),
-)
+_PACKED, _TRAIN = (formula.packed, formula.packed), "causal_conv or packed_conv"
+_DOCUMENTS = Op("packed_conv", *_PACKED, backends.PREFILL, derivative=formula.packed)
+_PREFILL = Op("conv_prefill", *_PACKED, backends.PREFILL, derivative=_TRAIN)
+_DECODE = Op("conv_decode", *_PACKED, backends.DECODE, derivative=_TRAIN)
+_VERIFY = Op("conv_verify", formula.verify, formula.verify, backends.VERIFY, derivative=_TRAIN)
 _DENSE = Op(
     "causal_conv",
-    {"reference": formula.dense, "xla": formula.dense, "pallas": _dense_kernel},
-    limits=_limits,
+    formula.dense,
+    formula.dense,
+    {name: _on_dense(kernels, backends.DECODE[name]) for name, kernels in backends.PREFILL.items()},
     derivative=formula.dense,
     map_batch=lambda fn, inputs, state: (inputs._replace(x=fn(inputs.x)), fn(state)),
 )

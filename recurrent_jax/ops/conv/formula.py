@@ -5,9 +5,9 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.batch import START, Batch, owners
-from pallas_kernels.conv import Filter, Inputs
-from pallas_kernels.tiles import iota
+from pallas_kernels.batch.table import START, Batch, owners
+from pallas_kernels.common.indexing import iota
+from pallas_kernels.conv.inputs import ConvInputs, Filter
 from recurrent_jax.ops.packed import (
     blank_output,
     every_request,
@@ -18,7 +18,7 @@ from recurrent_jax.ops.packed import (
 )
 
 
-def dense(inputs: Inputs, state: Array, *, activation: str | None) -> tuple[Array, Array]:
+def dense(inputs: ConvInputs, state: Array, *, activation: str | None) -> tuple[Array, Array]:
     time, taps = inputs.x.shape[1], inputs.weight.shape[1]
     extended = jnp.concatenate([state, inputs.x.astype(state.dtype)], axis=1)
     y = _filter(inputs, activation)([extended[:, j : j + time] for j in range(taps)])
@@ -26,7 +26,7 @@ def dense(inputs: Inputs, state: Array, *, activation: str | None) -> tuple[Arra
 
 
 def packed(
-    inputs: Inputs, pool: Array, batch: Batch, *, activation: str | None
+    inputs: ConvInputs, pool: Array, batch: Batch, *, activation: str | None
 ) -> tuple[Array, Array]:
     y, extended, pool = _convolve(inputs, pool, batch, activation)
     requests, width = every_request(batch), inputs.weight.shape[1] - 1
@@ -41,7 +41,7 @@ def packed(
 
 
 def verify(
-    inputs: Inputs, pool: Array, batch: Batch, *, activation: str | None
+    inputs: ConvInputs, pool: Array, batch: Batch, *, activation: str | None
 ) -> tuple[Array, Array]:
     y, extended, _ = _convolve(inputs, pool, batch, activation)
     requests, width = every_request(batch)[:, None], inputs.weight.shape[1] - 1
@@ -51,7 +51,7 @@ def verify(
 
 
 def _convolve(
-    inputs: Inputs, pool: Array, batch: Batch, activation: str | None
+    inputs: ConvInputs, pool: Array, batch: Batch, activation: str | None
 ) -> tuple[Array, Callable[[Array, Array], Array], Array]:
     """Returns y, a function that reads a request's history and x by packed row, and the pool."""
     x = without_padding(batch, inputs.x).astype(pool.dtype)
@@ -73,6 +73,6 @@ def _convolve(
     return y.astype(pool.dtype).astype(inputs.x.dtype), extended, pool
 
 
-def _filter(inputs: Inputs, activation: str | None) -> Filter:
+def _filter(inputs: ConvInputs, activation: str | None) -> Filter:
     weight, bias = float32((inputs.weight, inputs.bias))
     return Filter(list(weight.T), bias, activation)

@@ -1,24 +1,18 @@
 """The public delta-rule ops."""
 
-import functools
-
 from jax import Array
 from jaxtyping import Float
 
-from pallas_kernels.delta.backward import backward
-from pallas_kernels.delta.inputs import LEAST_BOUND, MAX_KEY_DIM, Inputs, Rule
-from pallas_kernels.delta.prefill import prefill
-from pallas_kernels.delta.step import load_token
-from pallas_kernels.hopper.choices import delta_is_faster, lazily
+from pallas_kernels.delta import backends
+from pallas_kernels.delta.inputs import LEAST_BOUND, DeltaInputs, Rule
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import Shapes, flag, number, positive
 from recurrent_jax.ops.delta import formulas
 from recurrent_jax.ops.delta.docstrings import DELTA
-from recurrent_jax.ops.dispatch import Backend, Hopper
+from recurrent_jax.ops.dispatch import Backend
 from recurrent_jax.ops.recurrence.commit import Records
 from recurrent_jax.ops.recurrence.family import Family
 from recurrent_jax.ops.sequence import AxisName
-from recurrent_jax.ops.transforms import Backward
 from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.plan import Plan
 
@@ -73,7 +67,7 @@ def delta_rule(
     $paper
     """
     shapes = Shapes()
-    inputs = _checked(shapes, "batch time", Inputs(q, k, v, gate, beta, A_log, dt_bias))
+    inputs = _checked(shapes, "batch time", DeltaInputs(q, k, v, gate, beta, A_log, dt_bias))
     rule = _rule(
         inputs, lower_bound, scale, normalize_qk, activate_gate, activate_beta, negative_eigenvalues
     )
@@ -121,7 +115,7 @@ def packed_delta_rule(
     $paper
     """
     binding = Binding(plan)
-    inputs = _checked(binding.shapes, "tokens", Inputs(q, k, v, gate, beta, A_log, dt_bias))
+    inputs = _checked(binding.shapes, "tokens", DeltaInputs(q, k, v, gate, beta, A_log, dt_bias))
     rule = _rule(
         inputs, lower_bound, scale, normalize_qk, activate_gate, activate_beta, negative_eigenvalues
     )
@@ -172,7 +166,7 @@ def delta_rule_prefill(
     $paper
     """
     binding = Binding(plan, layer)
-    inputs = _checked(binding.shapes, "tokens", Inputs(q, k, v, gate, beta, A_log, dt_bias))
+    inputs = _checked(binding.shapes, "tokens", DeltaInputs(q, k, v, gate, beta, A_log, dt_bias))
     rule = _rule(
         inputs, lower_bound, scale, normalize_qk, activate_gate, activate_beta, negative_eigenvalues
     )
@@ -223,7 +217,7 @@ def delta_rule_decode(
     $paper
     """
     binding = Binding(plan, layer, decode=True)
-    inputs = _checked(binding.shapes, "tokens", Inputs(q, k, v, gate, beta, A_log, dt_bias))
+    inputs = _checked(binding.shapes, "tokens", DeltaInputs(q, k, v, gate, beta, A_log, dt_bias))
     rule = _rule(
         inputs, lower_bound, scale, normalize_qk, activate_gate, activate_beta, negative_eigenvalues
     )
@@ -272,18 +266,18 @@ def delta_rule_verify(
     $paper
     """
     binding = Binding(plan, layer, speculative=True)
-    inputs = _checked(binding.shapes, "tokens", Inputs(q, k, v, gate, beta, A_log, dt_bias))
+    inputs = _checked(binding.shapes, "tokens", DeltaInputs(q, k, v, gate, beta, A_log, dt_bias))
     rule = _rule(
         inputs, lower_bound, scale, normalize_qk, activate_gate, activate_beta, negative_eigenvalues
     )
     return _FAMILY.verify(backend, binding, inputs, pool, rule)
 
 
-def _checked(shapes: Shapes, leading: str, given: Inputs) -> Inputs:
+def _checked(shapes: Shapes, leading: str, given: DeltaInputs) -> DeltaInputs:
     """Checks the operands, whose token axes are named by `leading`."""
     q = shapes.array("q", given.q, f"{leading} key_heads key_dim")
     gate_dims = "heads key_dim" if getattr(given.gate, "ndim", 0) >= q.ndim else "heads"
-    inputs = Inputs(
+    inputs = DeltaInputs(
         q=q,
         k=shapes.array("k", given.k, f"{leading} key_heads key_dim", [q.dtype]),
         v=shapes.array("v", given.v, f"{leading} heads value_dim", [q.dtype]),
@@ -297,7 +291,7 @@ def _checked(shapes: Shapes, leading: str, given: Inputs) -> Inputs:
 
 
 def _rule(
-    inputs: Inputs,
+    inputs: DeltaInputs,
     lower_bound: float | None,
     scale: float | None,
     normalize_qk: bool,
@@ -331,26 +325,13 @@ def _rule(
     )
 
 
-def _limits(inputs: Inputs) -> str | None:
-    """Returns the reason why the kernels cannot take these operands, or None."""
-    size = inputs.k.shape[-1]
-    return f"key_dim is {size}, and the kernel takes {MAX_KEY_DIM}" if size > MAX_KEY_DIM else None
-
-
 _FAMILY = Family(
     "delta_rule",
     "heads value_dim key_dim",
     token=formulas.token,
     chunk=formulas.chunk,
-    load_token=load_token,
-    hopper=Hopper(
-        lazily("scan.delta", "prefill"),
-        lazily("scan.delta", "obstacle"),
-        delta_is_faster,
-        functools.partial(backward, hopper=True),
-    ),
-    prefill=prefill,
     across=formulas.across,
-    limits=_limits,
-    backward=Backward(backward, lambda inputs, *_: _limits(inputs)),
+    prefill=backends.PREFILL,
+    decode=backends.DECODE,
+    verify=backends.VERIFY,
 )

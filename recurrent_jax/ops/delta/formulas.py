@@ -5,17 +5,17 @@ from functools import partial
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.delta.inputs import Inputs, Rule
-from pallas_kernels.maths import LOG2_DECAY_FLOOR, LOG2_E
-from pallas_kernels.stepwise import Step
+from pallas_kernels.common.backends import Implementation
+from pallas_kernels.common.maths import LOG2_DECAY_FLOOR, LOG2_E
+from pallas_kernels.delta.inputs import DeltaInputs, Rule
+from pallas_kernels.recurrence.step import Step
 from recurrent_jax.ops.packed import einsum, float32, keep
 from recurrent_jax.ops.recurrence.segments import segment_sums
 from recurrent_jax.ops.recurrence.tokenwise import repeat_heads
-from recurrent_jax.ops.sequence import Axis
-from recurrent_jax.ops.transforms import Implementation
+from recurrent_jax.ops.sequence import MeshAxis
 
 
-def token(inputs: Inputs, state: Array, rule: Rule) -> tuple[Array, Array, Step]:
+def token(inputs: DeltaInputs, state: Array, rule: Rule) -> tuple[Array, Array, Step]:
     q, k, g, beta = _activate(inputs, rule)
     state *= jnp.exp(g)[..., None, :]
     update = beta[..., None] * (inputs.v - jnp.sum(state * k[..., None, :], axis=-1))
@@ -24,7 +24,7 @@ def token(inputs: Inputs, state: Array, rule: Rule) -> tuple[Array, Array, Step]
     return output, state, Step(update, rule.unit(inputs.k), jnp.exp(g))
 
 
-def chunk(inputs: Inputs, valid: Array, state: Array, rule: Rule) -> tuple[Array, Array]:
+def chunk(inputs: DeltaInputs, valid: Array, state: Array, rule: Rule) -> tuple[Array, Array]:
     """The maths of `pallas_kernels.delta`, with each difference of Γ taken before its exponential.
 
     Axes: h is heads, t and s tokens, c key channels, and v value channels.
@@ -58,7 +58,7 @@ def chunk(inputs: Inputs, valid: Array, state: Array, rule: Rule) -> tuple[Array
 
 
 def across(
-    run: Implementation, inputs: Inputs, initial: Array, rule: Rule, axis: Axis
+    run: Implementation, inputs: DeltaInputs, initial: Array, rule: Rule, axis: MeshAxis
 ) -> tuple[Array, Array]:
     """The state gains rows that start as the identity and get values of zero.
 
@@ -79,7 +79,7 @@ def across(
     return (float32(o) + added).astype(o.dtype), final
 
 
-def _activate(inputs: Inputs, rule: Rule) -> tuple[Array, Array, Array, Array]:
+def _activate(inputs: DeltaInputs, rule: Rule) -> tuple[Array, Array, Array, Array]:
     """q̂, k̂, g and β for each value head. A scalar g gets a last axis of 1."""
     q, k = (repeat_heads(rule.unit(x), inputs.v.shape[-2]) for x in (inputs.q, inputs.k))
     gate, a_log, bias = inputs.gate, inputs.A_log, inputs.dt_bias

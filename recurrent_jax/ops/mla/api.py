@@ -4,8 +4,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from pallas_kernels.attention import flash
-from pallas_kernels.attention.problem import Mask
+from pallas_kernels.attention.inputs import Mask
+from pallas_kernels.mla.absorbed import MLAInputs
+from pallas_kernels.mla.backends import ABSORBED, LATENT, mixed_backends
 from recurrent_jax.ops.attention.api import RAGGED
 from recurrent_jax.ops.attention.cache import Scale, checked_scale, write_op
 from recurrent_jax.ops.binding import Binding, Layer
@@ -15,13 +16,9 @@ from recurrent_jax.ops.mla import forms
 from recurrent_jax.ops.mla.docstrings import MLA
 from recurrent_jax.ops.mla.operands import (
     CACHE_DTYPES,
-    HOPPER_ABSORBED,
-    HOPPER_LATENT,
-    HOPPER_MIXED,
     TRAIN,
     check_row,
     latent_form,
-    obstacle,
     projected_form,
 )
 from recurrent_jax.plans.docstrings import documented
@@ -243,7 +240,7 @@ def _bind(
     cache_scale: Scale,
     page_stride: int | None,
     layer: Layer,
-) -> tuple[Binding, forms.Operands, float]:
+) -> tuple[Binding, MLAInputs, float]:
     binding = Binding(plan, layer)
     rows = binding.cache("cache", cache, "row", CACHE_DTYPES, page_stride)
     shapes = binding.shapes
@@ -255,20 +252,8 @@ def _mask(window: int | None) -> Mask:
 
 
 _WRITE = write_op("write_latent_cache", TRAIN)
-_LATENT = Op(
-    "latent_attention", RAGGED, derivative=TRAIN, limits=flash.obstacle, hopper=HOPPER_LATENT
-)
-_DECODE = Op(
-    "mla_decode",
-    forms.backends(forms.absorbed),
-    derivative=TRAIN,
-    limits=obstacle,
-    hopper=HOPPER_ABSORBED,
-)
+_LATENT = Op("latent_attention", *RAGGED, LATENT, derivative=TRAIN)
+_DECODE = Op("mla_decode", forms.exact, forms.xla_absorbed, ABSORBED, derivative=TRAIN)
 _PREFILL = Op(
-    "mla_prefill",
-    forms.backends(forms.mixed),
-    derivative=TRAIN,
-    limits=obstacle,
-    hopper=HOPPER_MIXED,
+    "mla_prefill", forms.exact, forms.xla_mixed, mixed_backends(forms.mixed), derivative=TRAIN
 )

@@ -6,20 +6,24 @@ the rows are projected up into ordinary keys and values, which costs less for ma
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.attention import flash
-from pallas_kernels.attention.problem import Inputs, Mask
-from pallas_kernels.batch import COMPUTED, COUNT, END, KEY_END, KEY_START, START, Batch, owners
-from pallas_kernels.hopper.choices import latent_is_faster, lazily
-from pallas_kernels.mla.absorb import absorb, project
-from pallas_kernels.mla.expand import expand
-from pallas_kernels.tiles import cdiv, div, iota
+from pallas_kernels.attention.inputs import Mask
+from pallas_kernels.batch.table import (
+    COMPUTED,
+    COUNT,
+    END,
+    KEY_END,
+    KEY_START,
+    START,
+    Batch,
+    owners,
+)
+from pallas_kernels.common.indexing import cdiv, div, iota
+from pallas_kernels.mla.absorbed import MLAInputs, MLASteps, absorbed
 from recurrent_jax.ops.attention import reference, tiled
 from recurrent_jax.ops.packed import float32, narrow_einsum, put, repeat, take
 from recurrent_jax.plans.mla_chunks import MLAChunk, MLAChunkPlan, most_rows
@@ -27,51 +31,7 @@ from recurrent_jax.plans.mla_chunks import MLAChunk, MLAChunkPlan, most_rows
 _DECODE_TOKENS = 256  # The most that a mixed batch absorbs at once.
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Operands:
-    q: Array  # [tokens, heads, nope_dim + rope_dim]
-    up: Array  # [rank, heads, nope_dim + v_dim]
-    cache: Array  # [rows, 1, at least rank + rope_dim]
-    cache_scale: Array | None
-    rope_dim: int = dataclasses.field(metadata={"static": True})
-
-    @property
-    def nope_dim(self) -> int:
-        return self.q.shape[-1] - self.rope_dim
-
-    def expanded(self, keys: Any, rope_keys: Any) -> Inputs:
-        """Makes attention's inputs from the queries and projected rows `[rows, heads, up_dim]`."""
-        shared = rope_keys if self.rope_dim else None
-        return Inputs(self.q, keys, shared_k=shared, values=(self.nope_dim, self.up.shape[-1]))
-
-    def latent(self, q: Any) -> Inputs:
-        """Makes attention's inputs from absorbed queries and the cache."""
-        return latent_inputs(q, self.cache, self.cache_scale, len(self.up))
-
-
-class Steps(NamedTuple):
-    """The functions that one backend supplies for the steps of the two forms."""
-
-    absorb: Callable[[Array, Array, int], Array]
-    attend: Callable[..., tuple[Array, Any]]
-    project: Callable[[Array, Array, int], Array]
-    blank: Callable[[Inputs, Batch], Array]
-    expand: Callable[[Array, Array, Array], Array]
-    attend_into: Callable[..., Array]
-
-
-def latent_inputs(q: Array, cache: Array, scale: Array | None, rank: int) -> Inputs:
-    return Inputs(q, cache, k_scale=scale, v_scale=scale, values=(0, rank))
-
-
-def absorbed(steps: Steps, operands: Operands, batch: Batch, **options: Any) -> Array:
-    q = steps.absorb(operands.q, operands.up, operands.nope_dim)
-    latents, _ = steps.attend(operands.latent(q), batch, with_lse=False, **options)
-    return steps.project(latents, operands.up, operands.nope_dim)
-
-
-def exact(operands: Operands, batch: Batch, chunks: Any = None, **options: Any) -> Array:
+def exact(operands: MLAInputs, batch: Batch, chunks: Any = None, **options: Any) -> Array:
     """Runs the absorbed form in float32, as the `reference` backend. It ignores the chunks."""
     wide = dataclasses.replace(operands, q=float32(operands.q), up=float32(operands.up))
     steps = _XLA._replace(attend=reference.attention)
@@ -79,8 +39,8 @@ def exact(operands: Operands, batch: Batch, chunks: Any = None, **options: Any) 
 
 
 def mixed(
-    steps: Steps,
-    operands: Operands,
+    steps: MLASteps,
+    operands: MLAInputs,
     batch: Batch,
     chunks: MLAChunkPlan,
     *,
@@ -143,7 +103,7 @@ def _has_holes(batch: Batch, mask: Mask) -> Array:
     return jnp.any((position < high) & ~batch.cache_rows(request, position)[1], axis=1)
 
 
-def _gather(operands: Operands, batch: Batch, chunk: MLAChunk) -> list[Array]:
+def _gather(operands: MLAInputs, batch: Batch, chunk: MLAChunk) -> list[Array]:
     """Gathers the chunk's latents and rotary keys, with zeros in its surplus rows."""
     row, owner, rank = iota(len(chunk.token_to_seq)), chunk.token_to_seq, len(operands.up)
     position = chunk.starts[owner] + row - chunk.cu_k[owner]
@@ -189,7 +149,7 @@ def _absorb(q: Array, up: Array, nope_dim: int) -> Array:
     return jnp.concatenate([_product("thn,lhn->thl", nope, up[..., :nope_dim]), rope], axis=-1)
 
 
-_XLA = Steps(
+_XLA = MLASteps(
     absorb=_absorb,
     attend=tiled.ragged,
     project=lambda latents, up, nope_dim: _product("thl,lhv->thv", latents, up[..., nope_dim:]),
@@ -197,24 +157,4 @@ _XLA = Steps(
     expand=lambda latents, up, _: _product("ml,lc->mc", latents, up),
     attend_into=tiled.attention_into,
 )
-_PALLAS = Steps(absorb, flash.attention, project, flash.blank_output, expand, flash.attention_into)
-
-hopper_attention = lazily("latent.kernel", "attention")
-hopper_obstacle = lazily("latent.kernel", "obstacle")
-
-
-def _fastest_attention(inputs: Inputs, batch: Batch, **options: Any) -> tuple[Array, Any]:
-    hopper = latent_is_faster(inputs, batch, **options) and not hopper_obstacle(inputs)
-    return (hopper_attention if hopper else flash.attention)(inputs, batch, **options)
-
-
-HOPPER_ABSORBED = _PALLAS._replace(attend=hopper_attention)
-HOPPER_MIXED = _PALLAS._replace(
-    attend=_fastest_attention, attend_into=functools.partial(flash.attention_into, hopper=True)
-)
-
-
-def backends(form: Callable[..., Array]) -> dict[str, Callable[..., Array]]:
-    """Returns the implementations of `absorbed` or of `mixed`, by backend."""
-    on_steps = {"xla": functools.partial(form, _XLA), "pallas": functools.partial(form, _PALLAS)}
-    return {"reference": exact, **on_steps}
+xla_absorbed, xla_mixed = functools.partial(absorbed, _XLA), functools.partial(mixed, _XLA)

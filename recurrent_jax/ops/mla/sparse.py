@@ -7,10 +7,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from pallas_kernels.attention import flash
-from pallas_kernels.attention.problem import Mask
-from pallas_kernels.mla.selection import Selection, locate, select_rows
-from pallas_kernels.tiles import iota
+from pallas_kernels.attention.inputs import Mask
+from pallas_kernels.batch.selection import Selection
+from pallas_kernels.common.indexing import iota
+from pallas_kernels.mla.backends import ABSORBED, LATENT, SPARSE_ROWS
+from pallas_kernels.mla.sparse_rows import locate
 from recurrent_jax.ops.attention.api import RAGGED
 from recurrent_jax.ops.attention.cache import Scale
 from recurrent_jax.ops.binding import Layer, Stacks
@@ -20,11 +21,8 @@ from recurrent_jax.ops.mla import forms
 from recurrent_jax.ops.mla.docstrings import MLA
 from recurrent_jax.ops.mla.operands import (
     CACHE_DTYPES,
-    HOPPER_ABSORBED,
-    HOPPER_LATENT,
     TRAIN,
     latent_form,
-    obstacle,
     projected_form,
 )
 from recurrent_jax.plans.docstrings import documented
@@ -322,18 +320,6 @@ def _convert(
     )
 
 
-_ROWS = Op(
-    "sparse_mla_rows",
-    {"reference": _convert, "xla": _convert, "pallas": select_rows},
-    derivative=TRAIN,
-)
-_LATENT = Op(
-    "sparse_latent_attention", RAGGED, derivative=TRAIN, limits=flash.obstacle, hopper=HOPPER_LATENT
-)
-_ABSORBED = Op(
-    "sparse_mla",
-    forms.backends(forms.absorbed),
-    derivative=TRAIN,
-    limits=obstacle,
-    hopper=HOPPER_ABSORBED,
-)
+_ROWS = Op("sparse_mla_rows", _convert, _convert, SPARSE_ROWS, derivative=TRAIN)
+_LATENT = Op("sparse_latent_attention", *RAGGED, LATENT, derivative=TRAIN)
+_ABSORBED = Op("sparse_mla", forms.exact, forms.xla_absorbed, ABSORBED, derivative=TRAIN)

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-from pallas_kernels.qkvr import prepare
-from pallas_kernels.qkvr.problem import Caches, Inputs, Layout, Tokens, obstacle
+from pallas_kernels.batch.tokens import Tokens
+from pallas_kernels.qkvr.backends import PREPARE
+from pallas_kernels.qkvr.inputs import Caches, QKVRInputs, QKVRSizes
 from recurrent_jax.ops.attention.api import RelativeFeatures
 from recurrent_jax.ops.binding import Layer, Stacks
 from recurrent_jax.ops.checks import INTEGERS, Shapes, as_array, flag, number, one_of, positive
@@ -109,7 +110,7 @@ def qkvr_prep(
     )
     shapes.fix("channels", shapes["kv_heads"] * shapes["dim"], "k_cache's kv_heads × dim")
     projection = shapes.array("rel_proj", rel_proj, "features extent", [x.dtype])
-    inputs = Inputs(
+    inputs = QKVRInputs(
         x,
         shapes.array("k_weight", k_weight, "channels taps"),
         shapes.array("v_weight", v_weight, "channels taps"),
@@ -121,22 +122,22 @@ def qkvr_prep(
     )
     if isinstance(plan, Plan):
         _check_capacity(shapes, plan)
-    layout = _layout(shapes, heads, eps, k_offset, v_offset, stacks.layers)
+    sizes = _sizes(shapes, heads, eps, k_offset, v_offset, stacks.layers)
     caches = Caches(
         conv.reshape(-1, shapes["conv_dim"]), *(c.reshape(-1, *c.shape[2:]) for c in (k, v))
     )
     for name, cache in zip(("conv_cache", "k_cache"), caches, strict=False):
         integer(f"the number of rows in {name}", len(cache), 1, 2**31 - 1)
 
-    rows = (layout.tokens, layout.heads)
-    q_shape, rel_shape = (*rows, layout.dim), (*rows, shapes["extent" if logits else "features"])
-    if layout.tokens:
+    rows = (sizes.tokens, sizes.heads)
+    q_shape, rel_shape = (*rows, sizes.dim), (*rows, shapes["extent" if logits else "features"])
+    if sizes.tokens:
         stopped = None
         if isinstance(plan, TokenMetadata) and is_traced(plan):
-            tokens, stopped = stop_faults(tokens, layout)
+            tokens, stopped = stop_faults(tokens, sizes)
         elif isinstance(plan, TokenMetadata):
-            refuse_faults(plan, layout)
-        q, rel, caches = _PREPARE(backend, inputs, tokens, caches, layout=layout)
+            refuse_faults(plan, sizes)
+        q, rel, caches = _PREPARE(backend, inputs, tokens, caches, sizes=sizes)
         q = with_nan(q.reshape(q_shape), stopped)
     else:
         one_of("backend", backend, BACKENDS)
@@ -199,9 +200,9 @@ def _check_capacity(shapes: Shapes, plan: Plan) -> None:
         )
 
 
-def _layout(
+def _sizes(
     shapes: Shapes, heads: int, eps: float, k_offset: int, v_offset: int | None, layers: int
-) -> Layout:
+) -> QKVRSizes:
     heads, kv_heads, dim = integer("heads", heads, 1), shapes["kv_heads"], shapes["dim"]
     width = (heads + 2 * kv_heads) * dim + heads * shapes["features"]
     if shapes["width"] != width:
@@ -223,7 +224,7 @@ def _layout(
             f"the K and V columns of conv_cache overlap: k_offset is {offsets['k_offset']} and "
             f"v_offset is {offsets['v_offset']}, and each takes {dim}"
         )
-    return Layout(
+    return QKVRSizes(
         **{name: shapes[name] for name in ("tokens", "features", "taps")},
         **{name: shapes[name] for name in ("conv_page_size", "conv_pages")},
         **offsets,
@@ -236,20 +237,6 @@ def _layout(
     )
 
 
-def _triton(*arrays: Any, layout: Layout) -> Any:
-    from pallas_kernels.qkvr import prepare_triton
-
-    return prepare_triton.prepare(*arrays, layout=layout)
-
-
 _PREPARE = Op(
-    "qkvr_prep",
-    {
-        "reference": formula.prepare,
-        "xla": formula.prepare,
-        "pallas": prepare.prepare,
-        "triton": _triton,
-    },
-    derivative="layers.Inkling.dense",
-    limits=obstacle,
+    "qkvr_prep", formula.prepare, formula.prepare, PREPARE, derivative="layers.Inkling.dense"
 )

@@ -3,38 +3,39 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.batch import in_stack
-from pallas_kernels.maths import rounded
-from pallas_kernels.qkvr.problem import SLOT, Caches, Inputs, Layout, Tokens
-from pallas_kernels.tiles import iota
+from pallas_kernels.batch.table import in_stack
+from pallas_kernels.batch.tokens import SLOT, Tokens
+from pallas_kernels.common.indexing import iota
+from pallas_kernels.common.maths import rounded
+from pallas_kernels.qkvr.inputs import Caches, QKVRInputs, QKVRSizes
 from recurrent_jax.ops.packed import einsum, float32, keep, put, take
 
 
 def prepare(
-    inputs: Inputs, tokens: Tokens, caches: Caches, *, layout: Layout
+    inputs: QKVRInputs, tokens: Tokens, caches: Caches, *, sizes: QKVRSizes
 ) -> tuple[Array, Array, Caches]:
-    x, layer, token = inputs.x, inputs.layer, iota(layout.tokens)
-    x_q, x_k, x_v, x_r = jnp.split(x, layout.columns, axis=1)
+    x, layer, token = inputs.x, inputs.layer, iota(sizes.tokens)
+    x_q, x_k, x_v, x_r = jnp.split(x, sizes.columns, axis=1)
 
     def norm(u: Array, gain: Array) -> Array:
-        return u * lax.rsqrt(jnp.mean(u * u, axis=-1, keepdims=True) + layout.eps) * float32(gain)
+        return u * lax.rsqrt(jnp.mean(u * u, axis=-1, keepdims=True) + sizes.eps) * float32(gain)
 
     def scaled(y: Array) -> Array:
         if inputs.log_scaling is not None:
             y = rounded(y, x.dtype) * float32(inputs.log_scaling)[:, None, None]
         return y.astype(x.dtype).reshape(-1, y.shape[-1])
 
-    q = scaled(norm(float32(x_q).reshape(layout.tokens, layout.heads, -1), inputs.q_norm))
-    rel = float32(x_r).reshape(layout.tokens, layout.heads, -1)
+    q = scaled(norm(float32(x_q).reshape(sizes.tokens, sizes.heads, -1), inputs.q_norm))
+    rel = float32(x_r).reshape(sizes.tokens, sizes.heads, -1)
     if inputs.rel_proj is not None:
         rel = einsum("thf,fe->the", rel, inputs.rel_proj, like=x)
 
     # Keys and values go side by side: [token, 2, head, dim].
-    raw = jnp.stack([x_k, x_v], axis=1).reshape(layout.tokens, 2, layout.kv_heads, layout.dim)
+    raw = jnp.stack([x_k, x_v], axis=1).reshape(sizes.tokens, 2, sizes.kv_heads, sizes.dim)
     weight = float32(jnp.stack([inputs.k_weight, inputs.v_weight])).reshape(*raw.shape[1:], -1)
-    heads = iota(layout.kv_heads) * layout.conv_page_size
-    columns = [slice(first, first + layout.dim) for first in (layout.k_offset, layout.v_offset)]
-    target, convolves = layout.conv_target(tokens, token, layer)
+    heads = iota(sizes.kv_heads) * sizes.conv_page_size
+    columns = [slice(first, first + sizes.dim) for first in (sizes.k_offset, sizes.v_offset)]
+    target, convolves = sizes.conv_target(tokens, token, layer)
 
     # No slot is both written and read. Were the reads first, XLA would copy the cache for them.
     conv_cache = caches.conv
@@ -43,9 +44,9 @@ def prepare(
         conv_cache = conv_cache.at[rows, c].set(raw[:, i].astype(conv_cache.dtype), mode="drop")
 
     total = jnp.zeros(raw.shape, jnp.float32)
-    for tap in range(layout.taps):
-        back = layout.taps - 1 - tap
-        fresh, cached, source = layout.tap(tokens, token, back, layer)
+    for tap in range(sizes.taps):
+        back = sizes.taps - 1 - tap
+        fresh, cached, source = sizes.tap(tokens, token, back, layer)
         u = float32(take(raw, token - back, convolves & fresh))
         if back:
             history = jnp.stack([conv_cache[source[:, None] + heads, c] for c in columns], axis=1)
@@ -53,6 +54,6 @@ def prepare(
         total += weight[..., tap] * u
     y = rounded(total + float32(raw), x.dtype)
 
-    slot, stores = in_stack(tokens.field(SLOT, token), layout.slots, layer, layout.layers)
+    slot, stores = in_stack(tokens.field(SLOT, token), sizes.slots, layer, sizes.layers)
     k_cache = put(caches.k, slot, stores, rounded(norm(y[:, 0], inputs.k_norm), x.dtype))
     return q, scaled(rel), Caches(conv_cache, k_cache, put(caches.v, slot, stores, y[:, 1]))

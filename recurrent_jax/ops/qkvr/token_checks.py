@@ -12,27 +12,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_kernels.qkvr.problem import CONV_SLOT, REQUEST, SLOT, Layout, Tokens
+from pallas_kernels.batch.tokens import CONV_SLOT, REQUEST, SLOT, Tokens
+from pallas_kernels.qkvr.inputs import QKVRSizes
 from recurrent_jax.plans.metadata import first_where, integer_array
 from recurrent_jax.plans.tokens import TokenMetadata
 
 
-def refuse_faults(metadata: TokenMetadata, layout: Layout) -> None:
+def refuse_faults(metadata: TokenMetadata, sizes: QKVRSizes) -> None:
     """Raises a `ValueError` for the first fault in concrete metadata."""
     arrays = {
         name: integer_array(name, values, 1 + (name == "conv_table")).astype(np.int64)
         for name, values in metadata._asdict().items()
     }
-    for field, faulty, cause in _faults(np, layout, **arrays):
+    for field, faulty, cause in _faults(np, sizes, **arrays):
         if (row := first_where(faulty)) is not None:
             raise ValueError(f"plan.{field}[{row}] is {arrays[field][row]}, {cause}")
 
 
-def stop_faults(tokens: Tokens, layout: Layout) -> tuple[Tokens, Array]:
+def stop_faults(tokens: Tokens, sizes: QKVRSizes) -> tuple[Tokens, Array]:
     """Returns the metadata with −1 for the slots of every faulty request, and those tokens."""
     arrays = list(tokens.arrays)
     fields = [*arrays[:-1], arrays[-1].reshape(tokens.requests, -1)]
-    faults = [faulty for _, faulty, _ in _faults(jnp, layout, *fields)]
+    faults = [faulty for _, faulty, _ in _faults(jnp, sizes, *fields)]
     faulty, request = jnp.stack(faults).any(axis=0), arrays[REQUEST]
     # Padding rows name request 0 too, and are told apart by their slots.
     writes = (arrays[CONV_SLOT] >= 0) | (arrays[SLOT] >= 0)
@@ -44,7 +45,7 @@ def stop_faults(tokens: Tokens, layout: Layout) -> tuple[Tokens, Array]:
 
 def _faults(
     xp: Any,
-    layout: Layout,
+    sizes: QKVRSizes,
     positions: Any,
     seq_idx: Any,
     query_start: Any,
@@ -56,13 +57,13 @@ def _faults(
 
     A token with a negative conv slot reads nothing, so only its attention slot is checked.
     """
-    (requests, width), size = conv_table.shape, layout.conv_page_size
-    row, convolved = xp.arange(layout.tokens, dtype=positions.dtype), conv_slots >= 0
+    (requests, width), size = conv_table.shape, sizes.conv_page_size
+    row, convolved = xp.arange(sizes.tokens, dtype=positions.dtype), conv_slots >= 0
     request = seq_idx[:, None]
 
     for field, slots, cache, limit in (
-        ("conv_slots", conv_slots, "conv_cache", layout.conv_pages * size),
-        ("attention_slots", attention_slots, "k_cache", layout.slots),
+        ("conv_slots", conv_slots, "conv_cache", sizes.conv_pages * size),
+        ("attention_slots", attention_slots, "k_cache", sizes.slots),
     ):
         yield field, slots >= limit, f"past the {limit} slots of {cache}"
     yield "positions", convolved & (positions < 0), "but must not be negative"
@@ -72,7 +73,7 @@ def _faults(
     yield "query_start", convolved & outside, "but must be from 0 to the token's own row"
 
     # What each token's taps read, as [token, tap]. Tap 0 is the token itself.
-    back = xp.arange(layout.taps, dtype=row.dtype)[None]
+    back = xp.arange(sizes.taps, dtype=row.dtype)[None]
     position, source = positions[:, None] - back, row[:, None] - back
     read = convolved[:, None] & (position >= 0)
     in_step = source >= query_start[:, None]
@@ -82,7 +83,7 @@ def _faults(
     yield "query_start", foreign.any(axis=1), cause
 
     page = conv_table[xp.clip(request, 0, requests - 1), xp.clip(position // size, 0, width - 1)]
-    slot = xp.where((page >= 0) & (page < layout.conv_pages), page * size + position % size, -1)
+    slot = xp.where((page >= 0) & (page < sizes.conv_pages), page * size + position % size, -1)
     misplaced = conv_slots != slot[:, 0]
     yield "conv_slots", convolved & misplaced, "but conv_table puts the token's position elsewhere"
     cached = read & ~in_step

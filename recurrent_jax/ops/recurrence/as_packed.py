@@ -7,27 +7,26 @@ from typing import Any
 import jax
 from jax import Array
 
-from pallas_kernels.batch import Batch, dense_batch
-from pallas_kernels.stepwise import Operands
-from recurrent_jax.ops.dispatch import Hopper
-from recurrent_jax.ops.transforms import Backward, Implementation
+from pallas_kernels.batch.table import Batch, dense_batch
+from pallas_kernels.common.backends import Backends, Backward, Implementation, Kernels
+from pallas_kernels.recurrence.step import Operands
 
 
-def run(
-    kernel: Implementation, inputs: Operands, state: Array, *, rule: Any
-) -> tuple[Array, Array]:
-    y, state = kernel(*_packed(inputs, state), rule=rule)
-    return y.reshape(inputs.values.shape), state
+def dense_backends(prefill: Backends, decode: Backends) -> Backends:
+    """Adapts each backend of `prefill` to dense arrays. A single token takes any `decode`."""
+    return {name: _dense(kernels, decode.get(name, kernels)) for name, kernels in prefill.items()}
 
 
-def hopper(packed: Hopper) -> Hopper:
-    limits, is_faster = (_on_shapes(test) for test in (packed.limits, packed.is_faster))
-    vjp = packed.backward and functools.partial(_vjp, packed.backward)
-    return Hopper(functools.partial(run, packed.run), limits, is_faster, vjp)
+def _dense(prefill: Kernels, decode: Kernels) -> Kernels:
+    def run(inputs: Operands, state: Array, *, rule: Any) -> tuple[Array, Array]:
+        kernels = decode if inputs.values.shape[1] == 1 else prefill
+        y, state = kernels.run(*_packed(inputs, state), rule=rule)
+        return y.reshape(inputs.values.shape), state
 
-
-def backward(packed: Backward) -> Backward:
-    return Backward(functools.partial(_vjp, packed.run), _on_shapes(packed.limits))
+    backward = prefill.backward and Backward(
+        functools.partial(_vjp, prefill.backward.run), _on_shapes(prefill.backward.obstacle)
+    )
+    return Kernels(run, _on_shapes(prefill.obstacle), _on_shapes(prefill.is_preferred), backward)
 
 
 def _vjp(

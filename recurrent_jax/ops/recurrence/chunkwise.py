@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.batch import Batch
-from pallas_kernels.stepwise import Operands
-from pallas_kernels.tiles import cdiv, iota
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.indexing import cdiv, iota
+from pallas_kernels.recurrence.step import Operands
 from recurrent_jax.ops.packed import (
-    Tiling,
+    RequestTiles,
     blank_output,
     every_request,
     float32,
@@ -59,7 +59,7 @@ def documents(
     The states are gathered and picked outside the loop. Inside it, the derivative of each look-up
     would cost as much as all the states.
     """
-    tiling = Tiling.of(batch, len(inputs.values), min(_chunk_size(inputs), batch.longest))
+    tiling = RequestTiles.of(batch, len(inputs.values), min(_chunk_size(inputs), batch.longest))
     starts = tiling.valid[:, 0] & (tiling.rows[:, 0] == batch.rows(tiling.request)[0])
     pick = jax.checkpoint(take)  # Otherwise its mask, as large as the states, is saved.
     initial = float32(pick(states, tiling.request, starts))

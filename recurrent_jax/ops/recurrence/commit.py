@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from pallas_kernels import commit as kernels
-from pallas_kernels.batch import Batch
-from pallas_kernels.commit_plan import writes
-from pallas_kernels.stepwise import Step, window_obstacle
-from pallas_kernels.tiles import iota
+from pallas_kernels.batch.commit import writes
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.indexing import iota
+from pallas_kernels.recurrence.backends import COMMIT
+from pallas_kernels.recurrence.step import Step
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.dispatch import Backend, Op
 from recurrent_jax.ops.docstrings import COMMON
@@ -197,18 +197,6 @@ def _formula(
     )
 
 
-def _kernels(
-    states: _Target | None, windows: _Target | None, batch: Batch, accepted: Array
-) -> tuple[Any, Any]:
-    return (
-        states and kernels.commit_states(*states, batch, accepted),
-        windows and kernels.commit_windows(*windows, batch, accepted),
-    )
-
-
 _COMMIT = Op(
-    "recoverssm_commit",
-    {"reference": _formula, "xla": _formula, "pallas": _kernels},
-    derivative="packed_ssd or packed_delta_rule",
-    limits=lambda _states, _windows, batch, _accepted: window_obstacle(batch),
+    "recoverssm_commit", _formula, _formula, COMMIT, derivative="packed_ssd or packed_delta_rule"
 )

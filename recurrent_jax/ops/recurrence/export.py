@@ -1,15 +1,15 @@
 """Checkpoint export, for states that were saved outside a pool."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from pallas_kernels.export import Inputs, Layout, export, within_request
-from pallas_kernels.tiles import iota
+from pallas_kernels.common.indexing import iota
+from pallas_kernels.recurrence.backends import EXPORT
+from pallas_kernels.recurrence.export import ExportInputs, ExportSizes
 from recurrent_jax.ops.binding import Layer, Stacks
 from recurrent_jax.ops.checks import Shapes
 from recurrent_jax.ops.dispatch import Backend, Op
@@ -81,7 +81,7 @@ def export_checkpoints(
     histories = stacks.merge("conv_pool", conv_pool, "slots history channels")
     states = stacks.merge("pool", pool, "slots heads rows columns")
     size, width = len(saved), shapes["history"]
-    inputs = Inputs(
+    inputs = ExportInputs(
         raw,
         saved.reshape(size, -1),
         device_vector("cu_seqlens", cu_seqlens, size + 1, "the requests of checkpoint + 1"),
@@ -89,20 +89,20 @@ def export_checkpoints(
         device_vector("checkpoint_slots", checkpoint_slots, size, "the requests of checkpoint"),
         stacks.index(),
     )
-    layout = Layout(
+    sizes = ExportSizes(
         history=width if state_len is None else integer("state_len", state_len, 1, width),
         null_slot=-1 if null_slot is None else integer("null_slot", null_slot, -(2**31), 2**31 - 1),
         layers=stacks.layers,
         per_layer=shapes["slots"],
     )
-    _check_values(cu_seqlens, checkpoint_offsets, checkpoint_slots, len(raw), layout)
+    _check_values(cu_seqlens, checkpoint_offsets, checkpoint_slots, len(raw), sizes)
     flat = states.reshape(-1, math.prod(states.shape[1:]))
-    histories, flat = _EXPORT(backend, inputs, histories, flat, layout=layout)
+    histories, flat = _EXPORT(backend, inputs, histories, flat, sizes=sizes)
     return flat.reshape(pool.shape), histories.reshape(conv_pool.shape)
 
 
 def _check_values(
-    cu_seqlens: Ints, offsets: Ints, slots: Ints, tokens: int, layout: Layout
+    cu_seqlens: Ints, offsets: Ints, slots: Ints, tokens: int, sizes: ExportSizes
 ) -> None:
     """Refuses the faults that show in those of the integers that are not traced."""
     lengths = None
@@ -118,7 +118,7 @@ def _check_values(
     given = vector("checkpoint_offsets", offsets)
     saves = given > 0
     if not is_traced(slots):
-        numbering = Numbering(layout.per_layer, layout.null_slot, "pool")
+        numbering = Numbering(sizes.per_layer, sizes.null_slot, "pool")
         targets = numbering.vector("checkpoint_slots", slots, len(given))
         saves &= targets >= 0
         if (slot := first_repeat(targets[saves])) is not None:
@@ -127,33 +127,22 @@ def _check_values(
         raise ValueError(
             f"checkpoint_offsets[{i}] is {given[i]}, past request {i}'s {lengths[i]} tokens"
         )
-    if (i := first_where(saves & (given < layout.history))) is not None:
+    if (i := first_where(saves & (given < sizes.history))) is not None:
         raise ValueError(
             f"checkpoint_offsets[{i}] is {given[i]}, but must be at least state_len="
-            f"{layout.history}, so that the request's tokens cover the conv history"
+            f"{sizes.history}, so that the request's tokens cover the conv history"
         )
 
 
 def _formula(
-    inputs: Inputs, conv_pool: Array, pool: Array, *, layout: Layout
+    inputs: ExportInputs, conv_pool: Array, pool: Array, *, sizes: ExportSizes
 ) -> tuple[Array, Array]:
-    slot, first, saves_state, saves_history = layout.locate(inputs, iota(len(inputs.slots)))
-    history = jnp.take(inputs.raw, first[:, None] + iota(layout.history), axis=0, mode="clip")
+    slot, first, saves_state, saves_history = sizes.locate(inputs, iota(len(inputs.slots)))
+    history = jnp.take(inputs.raw, first[:, None] + iota(sizes.history), axis=0, mode="clip")
     conv_pool = put_histories(conv_pool, slot, saves_history, history)
     return conv_pool, put(pool, slot, saves_state, inputs.checkpoint)
 
 
-def _triton(inputs: Inputs, *pools: Any, layout: Layout) -> tuple[Array, Array]:
-    from pallas_kernels import export_triton  # Imports Triton.
-
-    # This kernel reads only where a request starts.
-    inside = within_request(inputs.offsets, inputs.starts[:-1], inputs.starts[1:], len(inputs.raw))
-    inputs = inputs._replace(offsets=jnp.where(inside, inputs.offsets, 0))
-    return export_triton.export(inputs, *pools, layout=layout)
-
-
 _EXPORT = Op(
-    "export_checkpoints",
-    {"reference": _formula, "xla": _formula, "pallas": export, "triton": _triton},
-    derivative="packed_ssd or packed_delta_rule",
+    "export_checkpoints", _formula, _formula, EXPORT, derivative="packed_ssd or packed_delta_rule"
 )

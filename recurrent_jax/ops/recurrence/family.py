@@ -8,21 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels import stepwise
-from pallas_kernels.batch import Batch
-from pallas_kernels.stepwise import LoadToken, Operands
-from pallas_kernels.verify import verify as verify_kernels
+from pallas_kernels.common.backends import Backends, Implementation
+from pallas_kernels.recurrence.step import Operands
 from recurrent_jax.ops.binding import Binding
 from recurrent_jax.ops.checks import Shapes
-from recurrent_jax.ops.dispatch import Hopper, Op
+from recurrent_jax.ops.dispatch import Op
 from recurrent_jax.ops.packed import float32
 from recurrent_jax.ops.recurrence import as_packed, chunkwise, tokenwise
 from recurrent_jax.ops.recurrence.commit import Records
-from recurrent_jax.ops.sequence import Axis, AxisName
-from recurrent_jax.ops.transforms import Backward, Implementation
+from recurrent_jax.ops.sequence import AxisName, MeshAxis
 
 # (the dense op, operands, float32 initial state, rule, axis) → (output, final state).
-Across: TypeAlias = Callable[[Implementation, Any, Array, Any, Axis], tuple[Array, Array]]
+Across: TypeAlias = Callable[[Implementation, Any, Array, Any, MeshAxis], tuple[Array, Array]]
 
 
 class Family:
@@ -33,12 +30,9 @@ class Family:
     Args:
         state_dims: The names, in `Shapes`, of a state's three dimensions.
         token, chunk: The recurrence over one token and over one chunk, in `jax.numpy`.
-        load_token: The same as `token`, inside a kernel. It gives decode and RecoverSSM.
-        prefill: The chunked kernel.
         across: The dense op on a sequence that is cut over devices.
-        limits: Says why the kernels cannot take some operands, or returns None.
-        hopper: `prefill` on the `mosaic` backend.
-        backward: The derivative of `prefill`, where request i has slot i and no other.
+        prefill, decode, verify: The family's kernels. Those of `prefill` also serve the dense and
+            packed ops, and their backward kernels assume that request i has slot i.
     """
 
     def __init__(
@@ -48,61 +42,30 @@ class Family:
         *,
         token: tokenwise.TokenFormula,
         chunk: chunkwise.ChunkFormula,
-        load_token: LoadToken,
-        prefill: Implementation,
         across: Across,
-        limits: Callable[[Any], str | None],
-        hopper: Hopper | None = None,
-        backward: Backward | None = None,
+        prefill: Backends,
+        decode: Backends,
+        verify: Backends,
     ) -> None:
-        decode, reference = partial(stepwise.decode, load_token), partial(tokenwise.packed, token)
-
-        def dense_kernel(inputs: Operands, state: Array, *, rule: Any) -> tuple[Array, Array]:
-            kernel = decode if inputs.values.shape[1] == 1 else prefill
-            return as_packed.run(kernel, inputs, state, rule=rule)
-
-        def op(name: str, *implementations: Implementation, **options: Any) -> Op:
-            backends = dict(zip(("reference", "xla", "pallas"), implementations, strict=True))
-            options.setdefault("limits", lambda inputs, *_: limits(inputs))
-            return Op(name, backends, **options)
-
-        def verify_limits(inputs: Operands, _: Array, batch: Batch) -> str | None:
-            return limits(inputs) or stepwise.window_obstacle(batch)
-
-        dense, ragged = partial(chunkwise.dense, chunk), partial(chunkwise.prefill, chunk)
-        verify = partial(tokenwise.verify, token)
-        serving = partial(op, derivative=f"{name} or packed_{name}")
+        reference, ragged = partial(tokenwise.packed, token), partial(chunkwise.prefill, chunk)
+        dense, drafts = partial(chunkwise.dense, chunk), partial(tokenwise.verify, token)
+        serving = partial(Op, derivative=f"{name} or packed_{name}")
         self._dims, self._across = state_dims, across
-        self._dense = op(
+        self._dense = Op(
             name,
             partial(tokenwise.dense, token),
             dense,
-            dense_kernel,
+            as_packed.dense_backends(prefill, decode),
             derivative=dense,
-            hopper=hopper and as_packed.hopper(hopper),
-            backward=backward and as_packed.backward(backward),
             map_batch=lambda fn, inputs, state: (inputs.map_tokens(fn), fn(state)),
         )
-        self._packed = op(
-            f"packed_{name}",
-            reference,
-            ragged,
-            prefill,
-            derivative=partial(chunkwise.documents, chunk),
-            hopper=hopper,
-            backward=backward,
-        )
-        self._prefill = serving(f"{name}_prefill", reference, ragged, prefill, hopper=hopper)
+        documents = partial(chunkwise.documents, chunk)
+        self._packed = Op(f"packed_{name}", reference, ragged, prefill, derivative=documents)
+        self._prefill = serving(f"{name}_prefill", reference, ragged, prefill)
         self._decode = serving(
             f"{name}_decode", reference, partial(tokenwise.decode, token), decode
         )
-        self._verify = serving(
-            f"{name}_verify",
-            verify,
-            verify,
-            partial(verify_kernels, load_token),
-            limits=verify_limits,
-        )
+        self._verify = serving(f"{name}_verify", drafts, drafts, verify)
 
     def dense(
         self,
@@ -120,7 +83,7 @@ class Family:
         if sequence_axis is None:
             y, state = run(inputs, initial)
         else:
-            axis = Axis.named(sequence_axis)
+            axis = MeshAxis.named(sequence_axis)
             with jax.numpy_rank_promotion("allow"):
                 y, state = self._across(run, inputs, float32(initial), rule, axis)
         return y, state.astype(initial.dtype)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from pallas_kernels.tiles import iota
+from pallas_kernels.common.indexing import iota
 
 
 @jax.custom_jvp

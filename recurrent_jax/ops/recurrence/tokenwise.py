@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from pallas_kernels.batch import Batch, owners
-from pallas_kernels.stepwise import Operands, Step
-from pallas_kernels.tiles import iota
+from pallas_kernels.batch.table import Batch, owners
+from pallas_kernels.common.indexing import iota
+from pallas_kernels.recurrence.step import Operands, Step
 from recurrent_jax.ops.packed import (
     blank_output,
     float32,

@@ -5,20 +5,16 @@ import math
 from jax import Array
 from jaxtyping import Float
 
-from pallas_kernels.hopper.choices import lazily, ssd_is_faster
-from pallas_kernels.ssd.backward.gradients import gradients
-from pallas_kernels.ssd.inputs import MAX_STATE, Inputs, StepSize
-from pallas_kernels.ssd.prefill import prefill
-from pallas_kernels.ssd.step import load_token
+from pallas_kernels.ssd import backends
+from pallas_kernels.ssd.inputs import SSDInputs, StepSize
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import Shapes, flag, number
-from recurrent_jax.ops.dispatch import Backend, Hopper
+from recurrent_jax.ops.dispatch import Backend
 from recurrent_jax.ops.recurrence.commit import Records
 from recurrent_jax.ops.recurrence.family import Family
 from recurrent_jax.ops.sequence import AxisName
 from recurrent_jax.ops.ssd import formulas
 from recurrent_jax.ops.ssd.docstrings import SSD
-from recurrent_jax.ops.transforms import Backward
 from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.plan import Plan
 
@@ -68,7 +64,7 @@ def ssd(
     $paper
     """
     shapes = Shapes()
-    inputs = _checked(shapes, "batch time", Inputs(x, dt, A, B, C, D, z, dt_bias))
+    inputs = _checked(shapes, "batch time", SSDInputs(x, dt, A, B, C, D, z, dt_bias))
     rule = _step_size(dt_softplus, dt_limit)
     return _FAMILY.dense(backend, shapes, inputs, initial_state, rule, sequence_axis)
 
@@ -109,7 +105,7 @@ def packed_ssd(
     $paper
     """
     binding = Binding(plan)
-    inputs = _checked(binding.shapes, "tokens", Inputs(x, dt, A, B, C, D, z, dt_bias))
+    inputs = _checked(binding.shapes, "tokens", SSDInputs(x, dt, A, B, C, D, z, dt_bias))
     return _FAMILY.packed(
         backend, binding, inputs, initial_state, _step_size(dt_softplus, dt_limit)
     )
@@ -164,7 +160,7 @@ def ssd_prefill(
     $paper
     """
     binding = Binding(plan, layer)
-    inputs = _checked(binding.shapes, "tokens", Inputs(x, dt, A, B, C, D, z, dt_bias))
+    inputs = _checked(binding.shapes, "tokens", SSDInputs(x, dt, A, B, C, D, z, dt_bias))
     return _FAMILY.prefill(backend, binding, inputs, pool, _step_size(dt_softplus, dt_limit))
 
 
@@ -207,7 +203,7 @@ def ssd_decode(
     $paper
     """
     binding = Binding(plan, layer, decode=True)
-    inputs = _checked(binding.shapes, "tokens", Inputs(x, dt, A, B, C, D, z, dt_bias))
+    inputs = _checked(binding.shapes, "tokens", SSDInputs(x, dt, A, B, C, D, z, dt_bias))
     return _FAMILY.decode(backend, binding, inputs, pool, _step_size(dt_softplus, dt_limit))
 
 
@@ -250,14 +246,14 @@ def ssd_verify(
     $paper
     """
     binding = Binding(plan, layer, speculative=True)
-    inputs = _checked(binding.shapes, "tokens", Inputs(x, dt, A, B, C, D, z, dt_bias))
+    inputs = _checked(binding.shapes, "tokens", SSDInputs(x, dt, A, B, C, D, z, dt_bias))
     return _FAMILY.verify(backend, binding, inputs, pool, _step_size(dt_softplus, dt_limit))
 
 
-def _checked(shapes: Shapes, leading: str, given: Inputs) -> Inputs:
+def _checked(shapes: Shapes, leading: str, given: SSDInputs) -> SSDInputs:
     """Checks the operands, whose token axes are named by `leading`."""
     x = shapes.array("x", given.x, f"{leading} heads dim")
-    inputs = Inputs(
+    inputs = SSDInputs(
         x=x,
         dt=shapes.array("dt", given.dt, f"{leading} heads"),
         A=shapes.array("A", given.A, "heads"),
@@ -282,23 +278,13 @@ def _step_size(softplus: bool, limit: tuple[float, float]) -> StepSize:
     return StepSize(flag("dt_softplus", softplus), low, high)
 
 
-def _limits(inputs: Inputs) -> str | None:
-    """Returns the reason why the kernels cannot take these operands, or None."""
-    size = inputs.B.shape[-1]
-    return (
-        f"the state size is {size}, and the kernel takes {MAX_STATE}" if size > MAX_STATE else None
-    )
-
-
 _FAMILY = Family(
     "ssd",
     "heads dim state",
     token=formulas.token,
     chunk=formulas.chunk,
-    load_token=load_token,
-    hopper=Hopper(lazily("scan.ssd", "prefill"), lazily("scan.ssd", "obstacle"), ssd_is_faster),
-    prefill=prefill,
     across=formulas.across,
-    limits=_limits,
-    backward=Backward(gradients),
+    prefill=backends.PREFILL,
+    decode=backends.DECODE,
+    verify=backends.VERIFY,
 )

@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from pallas_kernels.ssd.state_passing import state_passing
+from pallas_kernels.ssd.backends import STATE_PASSING
 from recurrent_jax.ops.checks import Shapes, float_dtype
 from recurrent_jax.ops.dispatch import Backend, Op
 from recurrent_jax.ops.packed import float32, keep
@@ -84,14 +84,4 @@ def _formula(
     return lax.scan(advance, blank, (states, sums[..., -1].T, owners))[1]
 
 
-def _triton(*arrays: Any, out_dtype: DTypeLike) -> Array:
-    from pallas_kernels.ssd import state_passing_triton  # Imports Triton.
-
-    return state_passing_triton.state_passing(*arrays, out_dtype=out_dtype)
-
-
-_OP = Op(
-    "ssd_state_passing",
-    {"reference": _formula, "xla": _formula, "pallas": state_passing, "triton": _triton},
-    derivative=_formula,
-)
+_OP = Op("ssd_state_passing", _formula, _formula, STATE_PASSING, derivative=_formula)

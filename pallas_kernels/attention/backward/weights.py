@@ -1,0 +1,68 @@
+"""What the backward kernels share: their operands, and how they rebuild the weights."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.attention.call import AttentionCall
+from pallas_kernels.common.maths import LOG2_E, dot, exp2, fma
+from pallas_kernels.common.tracing import Ref
+
+
+class BackwardInputs(NamedTuple):
+    q: Ref  # [tokens · heads, qk_dim]
+    k: Ref  # [key_tokens, kv_heads, qk_dim]
+    v: Ref  # [key_tokens, kv_heads, v_dim]
+    d_out: Ref  # [tokens · heads, v_dim]
+    gain: Ref  # [1], from `score_gain`; None unless the operands are float16.
+
+
+class Sums(NamedTuple):
+    """Each is `[heads · tokens]`, and 0 for a query that sees no key."""
+
+    log2_sum: Ref
+    mean: Ref  # Σⱼ Pⱼ·dPⱼ − dLSE
+
+
+def score_gain(v: Array, d_out: Array, d_lse: Array | None) -> Array | None:
+    """The power of two that moves dS to the top of float16's range, if that is its dtype.
+
+    dS is a product of operands, so it could overflow or vanish although the gradients fit.
+    """
+    if v.dtype != jnp.float16:
+        return None
+
+    def largest(x: Array) -> Array:
+        """Rows that are not in use may hold anything."""
+        return jnp.max(jnp.abs(x), where=jnp.isfinite(x), initial=0).astype(jnp.float32)
+
+    bound = 2 * v.shape[-1] * largest(v) * largest(d_out)
+    _, exponent = jnp.frexp(bound if d_lse is None else bound + largest(d_lse))
+    return jnp.ldexp(jnp.ones(1, jnp.float32), jnp.clip(15 - exponent, -100, 100))
+
+
+def score_gradients(
+    call: AttentionCall, operands: BackwardInputs, p: Array, excess: Array
+) -> Array:
+    """dS = P ⊙ (dP − mean) as an operand, times any gain."""
+    return (p * (excess if operands.gain is None else excess * operands.gain[0])).astype(call.dtype)
+
+
+def final_scale(call: AttentionCall, operands: BackwardInputs) -> Array | float:
+    """The factor on a sum of products with `score_gradients`."""
+    return call.scale if operands.gain is None else call.scale / operands.gain[0]
+
+
+def products(left: Sequence[Array], right: Sequence[Array]) -> Array:
+    """left·rightᵀ, of tiles whose columns come in parts."""
+    return functools.reduce(operator.add, (dot(x, y.T) for x, y in zip(left, right, strict=True)))
+
+
+def weights(call: AttentionCall, scores: Array, log2_sum: Array, visible: Array) -> Array:
+    """P. Every block is masked: a second loop for the blocks that need none is no faster."""
+    scores = jnp.where(visible, scores, -jnp.inf)
+    return exp2(fma(scores, jnp.float32(call.scale * LOG2_E), -log2_sum))

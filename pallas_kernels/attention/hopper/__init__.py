@@ -1,0 +1,1 @@
+"""Attention for many queries on Hopper, in a persistent kernel whose two consumers take turns."""

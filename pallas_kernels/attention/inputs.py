@@ -1,0 +1,130 @@
+"""What an attention call computes: its operands, and which keys each query sees."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jaxtyping import Float
+
+from pallas_kernels.batch.table import COMPUTED, KEY_END, KEY_START, Batch
+from pallas_kernels.common.indexing import Index
+
+# A running maximum starts finite, so that rows with no visible key yet never take −∞ − −∞.
+NO_MAXIMUM = -3e38
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class AttentionInputs:
+    """Keys and values are rows: packed by request, or a cache's pages laid end to end.
+
+    Attributes:
+        k: Columns that hold neither a key nor a value are padding, and are never read.
+        v: None if the values are the columns of `k` that `values` gives, as (first, end).
+        k_scale, v_scale: Those of an fp8 cache.
+        shared_k: The last columns of the key, where they are the same for all heads.
+        rel: A bias for each distance below the extent; or features, which `rel_proj` turns into it.
+    """
+
+    q: Float[Array, "tokens heads qk_dim"]
+    k: Float[Array, "rows kv_heads _columns"]
+    v: Float[Array, "rows kv_heads v_dim"] | None = None
+    k_scale: Float[Array, " 1"] | None = None
+    v_scale: Float[Array, " 1"] | None = None
+    shared_k: Float[Array, "rows 1 shared_dim"] | None = None
+    rel: Float[Array, "tokens heads _extent_or_features"] | None = None
+    rel_proj: Float[Array, "features extent"] | None = None
+    values: tuple[int, int] = dataclasses.field(default=(0, 0), metadata={"static": True})
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the products and the output. fp8 queries are widened to the keys' dtype."""
+        return self.k.dtype if self.q.dtype.itemsize == 1 else self.q.dtype
+
+    @property
+    def own_dim(self) -> int:
+        """How many of the key's columns are in `k`."""
+        return self.q.shape[-1] - (0 if self.shared_k is None else self.shared_k.shape[-1])
+
+    @property
+    def v_columns(self) -> tuple[int, int]:
+        return self.values if self.v is None else (0, self.v.shape[-1])
+
+    @property
+    def v_dim(self) -> int:
+        return self.v_columns[1] - self.v_columns[0]
+
+    @property
+    def extent(self) -> int:
+        source = self.rel if self.rel_proj is None else self.rel_proj
+        return 0 if source is None else source.shape[-1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Mask:
+    """A query at position p sees the keys j with −ahead ≤ p − j ≤ behind; None is no bound."""
+
+    behind: int | None
+    ahead: int | None
+
+    @classmethod
+    def of(cls, causal: bool, window: int | None) -> "Mask":
+        reach = None if window is None else window - 1
+        return cls(behind=reach, ahead=0 if causal else reach)
+
+    def sees(self, query: Array, key: Array) -> Array:
+        distance = query - key
+        visible = jnp.ones(distance.shape, jnp.bool_)
+        if self.behind is not None:
+            visible &= distance <= self.behind
+        if self.ahead is not None:
+            visible &= distance >= -self.ahead
+        return visible
+
+    def span(self, queries: int, keys: int) -> int:
+        """The most keys, out of `keys`, that so many consecutive queries see."""
+        if self.behind is None or self.ahead is None:
+            return keys
+        return min(keys, self.behind + queries + self.ahead)
+
+    def reach(self, oldest: Array, newest: Array, keys: Index) -> tuple[Array, Array]:
+        """The keys [low, high), out of `keys`, that any query from `oldest` to `newest` sees.
+
+        With the two swapped, it gives the keys that all of those queries see.
+        """
+        low = jnp.zeros_like(oldest)
+        high = low + keys
+        if self.behind is not None:
+            low = jnp.maximum(oldest - self.behind, 0)
+        if self.ahead is not None:
+            high = jnp.minimum(newest + self.ahead + 1, keys)
+        return low, high
+
+
+def key_count(batch: Batch, request: Index) -> Array:
+    """How many keys a request has. Its queries take the last of their positions."""
+    if batch.page_size == 0:
+        return batch.field(KEY_END, request) - batch.field(KEY_START, request)
+    start, end = batch.rows(request)
+    return batch.field(COMPUTED, request) + end - start
+
+
+def failed(batch: Batch, request: Index) -> Array:
+    """`Batch.failed`, for keys in a cache. Packed keys have no table to outrun."""
+    return batch.failed(request) if batch.page_size else jnp.bool_(False)
+
+
+def most_keys(inputs: AttentionInputs, batch: Batch) -> int:
+    """A static bound on the keys of one request."""
+    if batch.page_size == 0:
+        return len(inputs.k)
+    return batch.pages_per_request * batch.page_size
+
+
+def key_rows(batch: Batch, request: Index, position: Array) -> tuple[Array, Array | None]:
+    """The rows of a request's keys at positions ≥ 0, and, in a cache, which are not holes."""
+    if batch.page_size == 0:
+        return batch.field(KEY_START, request) + position, None
+    return batch.cache_rows(request, position)

@@ -1,0 +1,143 @@
+"""Sharing a ragged batch among a fixed number of programs.
+
+Grids are static, but the work is only known on the device. So a grid has some number of *workers*,
+and worker w takes items w, w + workers, … until the real work ends. Unused capacity launches no
+extra programs, and programs find their request from the batch's table with no table of tiles.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.batch.table import START, Batch
+from pallas_kernels.common.device import current_device
+from pallas_kernels.common.indexing import Index, cdiv, div, divide, iota, tile_size
+
+_SEARCH_WIDTH = 256
+
+
+def count_workers(most_items: int, programs_per_item: int, programs_per_sm: int) -> int:
+    """A worker for each item that the capacity allows, up to a bound on the size of the grid."""
+    bound = programs_per_sm * current_device().sm_count // programs_per_item
+    return max(1, min(most_items, bound))
+
+
+def for_each(
+    worker: Index,
+    workers: int,
+    count: Index,
+    body: Callable[[Array], None],
+    most: int | None = None,
+) -> None:
+    """Calls `body` on this worker's share of the items 0 … count − 1; `most` bounds the count."""
+    if (
+        most is not None and most <= workers
+    ):  # Out of a loop, the compiler hoists into fewer registers.
+        pl.when(worker < count)(lambda: body(jnp.asarray(worker)))
+        return
+    steps = cdiv(jnp.maximum(count - worker, 0), workers)
+    lax.fori_loop(jnp.int32(0), steps, lambda i, _: body(worker + i * workers), None)
+
+
+def find_request(batch: Batch, first_item: Callable[[Array, Array], Array], item: Array) -> Array:
+    """The last request r with `first_item(r, START[r]) <= item`; `first_item` never decreases."""
+    width = tile_size(batch.requests, 2, _SEARCH_WIDTH)
+    strides = [1]
+    while strides[-1] * width < batch.requests:
+        strides.append(strides[-1] * width)
+    found = jnp.int32(0)
+    for stride in reversed(strides):
+        probes = found + stride * iota(width)
+        request = jnp.minimum(probes, batch.requests)
+        reached = first_item(request, batch.field(START, request)) <= item
+        found = jnp.max(jnp.where(reached & (probes < batch.requests), probes, found))
+    return found
+
+
+def bisect_request(batch: Batch, first_item: Callable[[Array, Array], Array], item: Array) -> Array:
+    """`find_request` on scalars alone."""
+    found = jnp.int32(0)
+    for bit in reversed(range((batch.requests - 1).bit_length())):
+        probe = jnp.minimum(found + (1 << bit), batch.requests - 1)
+        found = jnp.where(first_item(probe, batch.field(START, probe)) <= item, probe, found)
+    return found
+
+
+def tile_workers(whole_tiles: int, partial_tiles: int) -> int:
+    """A worker for each whole tile, and for the partial ones unless they are very many."""
+    return whole_tiles + min(partial_tiles, max(whole_tiles // 2, 16))
+
+
+def first_tile(request: Index, first_row: Array, size: Index, spare: int = 1) -> Array:
+    """A request's first item. This leaves room for all its tiles without a prefix sum.
+
+    Items that are left over lie past a request's end. `spare=2` has room for one more partial tile.
+    """
+    return div(first_row, size) + spare * request
+
+
+def count_tiles(batch: Batch, size: Index, rows_per_token: int = 1, spare: int = 1) -> Array:
+    """The number of items that `find_tile` needs to cover the batch."""
+    return first_tile(batch.count, batch.tokens * rows_per_token, size, spare)
+
+
+def find_tile(
+    batch: Batch, item: Array, size: Index, rows_per_token: int = 1, spare: int = 1
+) -> tuple[Array, Array]:
+    """The request that owns an item, and which of its tiles of `size` rows the item is."""
+
+    def first_item(request: Array, start: Array) -> Array:
+        return first_tile(request, start * rows_per_token, size, spare)
+
+    request = find_request(batch, first_item, item)
+    return request, item - first_item(request, batch.field(START, request))
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiles:
+    """Each request's rows, cut into tiles. A batch need not begin at its first token row."""
+
+    size: int
+    rows_per_token: int
+    workers: int
+    each: int  # Tiles for every request, if requests are short enough to need no search; or 0.
+
+    @classmethod
+    def of(cls, batch: Batch, tokens: int, size: int, rows_per_token: int) -> "Tiles":
+        workers = tile_workers(pl.cdiv(tokens * rows_per_token, size), batch.requests)
+        each = pl.cdiv(batch.longest * rows_per_token, size)
+        if each * batch.requests <= workers:
+            return cls(size, rows_per_token, each * batch.requests, each)
+        return cls(size, rows_per_token, workers, 0)
+
+    def visit(
+        self,
+        batch: Batch,
+        worker: Array,
+        body: Callable[[Array, Array], None],
+        *,
+        shortest: int = 1,
+        backwards: bool = False,
+    ) -> None:
+        """Calls `body(request, first row)` on this worker's tiles, of requests long enough."""
+        if self.each:
+            skipped, items = jnp.int32(0), batch.count * self.each
+        else:
+            skipped = first_tile(0, batch.field(START, 0) * self.rows_per_token, self.size)
+            items = count_tiles(batch, self.size, self.rows_per_token) - skipped
+
+        def run(item: Array) -> None:
+            item = items - 1 - item if backwards else item
+            if self.each:
+                request, tile = divide(item, self.each)
+            else:
+                request, tile = find_tile(batch, skipped + item, self.size, self.rows_per_token)
+            start, end = batch.rows(request)
+            first = tile * self.size
+            wanted = (end - start >= shortest) & (first < (end - start) * self.rows_per_token)
+            pl.when(wanted)(lambda: body(request, first))
+
+        for_each(worker, self.workers, items, run, most=self.workers if self.each else None)

@@ -1,0 +1,34 @@
+"""The part of a batch that is laid out by token, which QKVR preparation reads."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.common.tracing import Ref
+
+POSITION, REQUEST, FIRST_ROW, CONV_SLOT, SLOT, CONV_TABLE = range(6)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tokens:
+    """Five int32 fields of each token, and the conv cache's page table by rows.
+
+    Each lies in its own array from its own offset, so a plan's table can stand for all, unsliced.
+    """
+
+    arrays: tuple[Ref, ...]
+    offsets: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    requests: int = dataclasses.field(metadata={"static": True})
+    table_width: int = dataclasses.field(metadata={"static": True})
+
+    def field(self, field: int, index: Array) -> Array:
+        return jnp.asarray(self.arrays[field][self.offsets[field] + index])
+
+    def conv_page(self, request: Array, column: Array) -> Array:
+        """−1 for a request that the table lacks. A column past its end reads as its last."""
+        row = jnp.clip(request, 0, self.requests - 1)
+        entry = row * self.table_width + jnp.minimum(column, self.table_width - 1)
+        return jnp.where(row == request, self.field(CONV_TABLE, entry), jnp.int32(-1))

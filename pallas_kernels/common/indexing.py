@@ -1,0 +1,34 @@
+"""Integer arithmetic on sizes and indices, inside a kernel or outside."""
+
+from typing import TypeAlias
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+Index: TypeAlias = int | Array
+
+
+def cdiv(a: Index, b: Index) -> Array:
+    """⌈a / b⌉ for a ≥ 0."""
+    return div(a + (b - 1), b)
+
+
+def div(a: Index, b: Index) -> Array:
+    """⌊a / b⌋ for a ≥ 0, without the sign corrections of `//`."""
+    a, b = jnp.broadcast_arrays(jnp.asarray(a, jnp.int32), jnp.asarray(b, jnp.int32))
+    return lax.div(a, b)
+
+
+def divide(a: Index, b: Index) -> tuple[Array, Array]:
+    """Quotient and remainder, for a ≥ 0."""
+    quotient = div(a, b)
+    return quotient, a - quotient * b
+
+
+def tile_size(size: int, least: int = 1, most: int = 1 << 30) -> int:
+    """The power of two that covers `size`, within the bounds. Tensor-SM operands need 16."""
+    return max(least, min(most, 1 << max(size - 1, 0).bit_length()))
+
+
+def iota(size: int) -> Array:
+    return jnp.arange(size, dtype=jnp.int32)

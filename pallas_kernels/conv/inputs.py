@@ -1,0 +1,44 @@
+"""The operands of the causal depthwise convolution, and its filter."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from pallas_kernels.common.indexing import tile_size
+from pallas_kernels.common.maths import activate
+from pallas_kernels.triton_lib.tiles import Axis, load_f32, span
+
+
+class ConvInputs(NamedTuple):
+    x: Float[Array, "*tokens channels"]
+    weight: Float[Array, "channels taps"]
+    bias: Float[Array, " channels"] | None
+
+
+class Filter(NamedTuple):
+    """The weights of one block of channels."""
+
+    taps: Sequence[Array]
+    bias: Array | None
+    activation: str | None
+
+    @classmethod
+    def load(cls, inputs: ConvInputs, channels: Axis, activation: str | None) -> "Filter":
+        width = inputs.weight.shape[1]
+        taps = span(0, tile_size(width), width)
+        weight = load_f32(inputs.weight, channels, taps)  # Whole rows: a column alone is strided.
+        columns = [jnp.sum(jnp.where(taps.index == j, weight, 0), axis=1) for j in range(width)]
+        bias = None if inputs.bias is None else load_f32(inputs.bias, channels)
+        return cls(columns, bias, activation)
+
+    def __call__(self, window: Sequence[Array]) -> Array:
+        """Filters W tiles, oldest first, in float32."""
+        total = self.taps[0] * window[0].astype(jnp.float32)
+        if self.bias is not None:
+            total += self.bias
+        for tap, tile in zip(self.taps[1:], window[1:], strict=True):
+            total += tap * tile.astype(jnp.float32)
+        return activate(total, self.activation)

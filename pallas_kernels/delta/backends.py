@@ -1,0 +1,84 @@
+"""The backends of the delta-rule ops: their limits, and when each is preferred."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.backends import Backends, Backward, Kernels
+from pallas_kernels.common.device import current_device
+from pallas_kernels.delta.backward.gradients import gradients
+from pallas_kernels.delta.inputs import MAX_KEY_DIM, DeltaInputs, Rule
+from pallas_kernels.delta.precision import is_always_wide
+from pallas_kernels.delta.prefill import prefill
+from pallas_kernels.delta.step import load_token
+from pallas_kernels.recurrence.backends import (
+    HOPPER_STAGE,
+    decode_backends,
+    pipeline_obstacle,
+    verify_backends,
+)
+
+_LONG_REQUEST = 1024  # Tokens.
+_HOPPER_BACKWARD_DIM, _HOPPER_BACKWARD_SHARING = 128, 8
+
+
+def _obstacle(inputs: DeltaInputs, *_: Any, **__: Any) -> str | None:
+    if (size := inputs.k.shape[-1]) > MAX_KEY_DIM:
+        return f"key_dim is {size}, and the kernel takes {MAX_KEY_DIM}"
+    return None
+
+
+def _hopper_obstacle(inputs: DeltaInputs, *_: Any, rule: Rule) -> str | None:
+    if inputs.v.shape[-1] % HOPPER_STAGE:
+        return f"it takes a value_dim of {HOPPER_STAGE}·n, got {inputs.v.shape[-1]}"
+    if not rule.normalize:
+        return "it needs normalize_qk"
+    if inputs.per_channel and (rule.lower_bound is None or inputs.gate.dtype != jnp.bfloat16):
+        return "a gate for each channel must be in bfloat16, and have a lower_bound"
+    return pipeline_obstacle(inputs.v, inputs.k.shape[-1])
+
+
+def _prefers_hopper(inputs: DeltaInputs, _: Array, batch: Batch, *, rule: Rule) -> bool:
+    """On Hopper an SM prepares only the chunks that it scans.
+
+    With a gate for each channel that is most of the work, so a few heads of long requests are
+    better spread over all the SMs.
+    """
+    tokens, heads, value_dim = inputs.v.shape
+    is_narrow = batch.requests * heads * value_dim // HOPPER_STAGE <= current_device().sm_count // 4
+    is_spread = inputs.per_channel and is_narrow and tokens >= _LONG_REQUEST * batch.requests
+    return batch.longest > 1 and not is_spread and not is_always_wide(inputs, rule)
+
+
+def _fits_hopper_backward(inputs: DeltaInputs) -> bool:
+    """That kernel sums the gradients of a shared key in 16 bits, so few heads may share one.
+
+    A gate for each channel leaves no registers for that sum.
+    """
+    (_, heads, value_dim), (_, key_heads, key_dim) = inputs.v.shape, inputs.k.shape
+    sharing = 1 if inputs.per_channel else _HOPPER_BACKWARD_SHARING
+    return key_dim == value_dim == _HOPPER_BACKWARD_DIM and heads <= sharing * key_heads
+
+
+def _hopper_prefill(*arrays: Any, rule: Rule) -> tuple[Array, Array]:
+    from pallas_kernels.delta.hopper import prefill
+
+    return prefill.prefill(*arrays, rule=rule)
+
+
+def _hopper_gradients(arrays: Any, kept: None, cotangents: Any, *, rule: Rule) -> Any:
+    from pallas_kernels.delta.hopper.backward.kernel import BLOCK_KERNEL
+
+    kernel = BLOCK_KERNEL if _fits_hopper_backward(arrays[0]) else None
+    return gradients(arrays, kept, cotangents, rule=rule, bfloat16_kernel=kernel)
+
+
+PREFILL: Backends = {
+    "mosaic": Kernels(
+        _hopper_prefill, _hopper_obstacle, _prefers_hopper, Backward(_hopper_gradients)
+    ),
+    "pallas": Kernels(prefill, _obstacle, backward=Backward(gradients)),
+}
+DECODE, VERIFY = decode_backends(load_token, _obstacle), verify_backends(load_token, _obstacle)

@@ -1,0 +1,1 @@
+"""The derivative of the delta rule. `gradients` launches its kernels."""

@@ -1,0 +1,134 @@
+"""What the kernels for the gradients of q, k, β and the gate know of a block of tokens.
+
+Once the errors E and the cotangent dV are known, the rule is plain linear attention. Token s writes
+Eₛ under the key βₛ·k̂ₛ, and token t reads twice: with q̂ₜ, whose result has the cotangent scale·dOₜ,
+and with k̂ₜ, whose result has −dVₜ. So every block is independent, given the state S that enters it
+and the cotangent D of the one that leaves.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.indexing import Index, tile_size
+from pallas_kernels.common.maths import dot
+from pallas_kernels.common.tracing import Ref
+from pallas_kernels.delta.inputs import DeltaInputs, Rule
+from pallas_kernels.delta.within import Chunk, square_indices
+from pallas_kernels.triton_lib.tiles import Axis, block, load, sum_over
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockTiling:
+    tokens: int
+    channels: int  # Of a key, at a time.
+    values: int  # Of a value's channels, at a time.
+    warps: int
+
+
+class Swept(NamedTuple):
+    """The output's cotangent, and what the two scans found."""
+
+    d_output: Ref
+    d_v: Ref
+    error: Ref
+    entering: Ref  # S, as `[blocks, heads, value_dim, key_dim]`.
+    d_leaving: Ref  # D, likewise.
+
+
+class BlockKernel(NamedTuple):
+    """A kernel that finds the gradients of q, k, β and the gate, in blocks of so many tokens."""
+
+    tokens: int
+    run: Callable[[DeltaInputs, Batch, Swept, Rule], DeltaInputs]
+
+
+class Values(NamedTuple):
+    """Some channels of one head's dO, dV and E."""
+
+    dims: Axis
+    d_output: Array
+    d_v: Array
+    error: Array
+
+
+OverValues: TypeAlias = Callable[[Callable[[Values], list[Array]]], list[Array]]
+OverStates: TypeAlias = Callable[[Callable[[Values, Array, Array], list[Array]]], list[Array]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Block(Chunk):
+    swept: Swept
+    tiling: BlockTiling
+    out: DeltaInputs
+    head: Array
+
+    @property
+    def part_count(self) -> int:
+        return -(-self.inputs.k.shape[2] // self._part_width)
+
+    @property
+    def parts(self) -> list[Axis]:
+        return [self.part(i) for i in range(self.part_count)]
+
+    @property
+    def _part_width(self) -> int:
+        return tile_size(self.inputs.k.shape[2], 16, self.tiling.channels)
+
+    def part(self, number: Index) -> Axis:
+        """Some of a key's channels."""
+        return block(number, self._part_width, self.inputs.k.shape[2])
+
+    def load_parts(self, ref: Ref) -> list[Array]:
+        key_head = self.inputs.key_head(self.head)
+        return [load(ref, self.rows, key_head, part) for part in self.parts]
+
+    def over_values(self) -> OverValues:
+        """A function that sums products over the value channels. If they fit, they load at once."""
+        value_dim, width = self.inputs.v.shape[2], self._value_width
+
+        def values(number: Index) -> Values:
+            dims = block(number, width, value_dim)
+            return Values(dims, *(load(ref, self.rows, self.head, dims) for ref in self.swept[:3]))
+
+        if value_dim <= width:
+            whole = values(0)
+            return lambda products: products(whole)
+        return lambda products: sum_over(lambda i: products(values(i)), pl.cdiv(value_dim, width))
+
+    def with_states(self, over_values: OverValues, part: Axis) -> OverStates:
+        """`over_values`, for products that also take a part of S and of D."""
+        value_dim, width = self.inputs.v.shape[2], self._value_width
+
+        def states(dims: Axis) -> list[Array]:
+            return [load(ref, self.item, self.head, dims, part) for ref in self.swept[3:]]
+
+        if value_dim <= width:
+            whole = states(block(0, width, value_dim))
+            return lambda products: over_values(lambda x: products(x, *whole))
+        return lambda products: over_values(lambda x: products(x, *states(x.dims)))
+
+    @property
+    def _value_width(self) -> int:
+        return tile_size(self.inputs.v.shape[2], 16, self.tiling.values)
+
+    def over_parts(self, gradients: Callable[[Axis], list[Array]]) -> list[Array]:
+        """Sums `gradients(part)` over the parts of a key's channels."""
+        return sum_over(lambda number: gradients(self.part(number)), self.part_count)
+
+
+def column_products(a: Array, b: Array) -> Array:
+    """Σᵢ aᵢⱼ·bᵢⱼ. As a diagonal of aᵀb, it needs neither of two 16-bit tiles in registers."""
+    if a.dtype == jnp.float32:
+        return jnp.sum(a * b, axis=0)
+    return diagonal(dot(a.T, b))
+
+
+def diagonal(matrix: Array) -> Array:
+    row, column = square_indices(len(matrix))
+    return jnp.sum(jnp.where(row == column, matrix, 0), axis=1)

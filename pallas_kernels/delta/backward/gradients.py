@@ -1,0 +1,159 @@
+"""The delta rule's backward pass, from its inputs alone.
+
+The chunks are prepared again, two scans run over them (`sweeps`), and a kernel takes blocks of
+tokens side by side (`blocks`). Sums over its programs come afterwards (`key_gradient`, and XLA), so
+no result depends on the order in which programs run.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.device import current_device
+from pallas_kernels.common.indexing import divide, iota, tile_size
+from pallas_kernels.common.maths import narrowed, widened
+from pallas_kernels.common.tracing import Ref
+from pallas_kernels.delta.backward.blocks import BlockKernel, BlockTiling, Swept
+from pallas_kernels.delta.backward.channel_gate import ChannelGradients, span_tables
+from pallas_kernels.delta.backward.key_gradient import key_gradient
+from pallas_kernels.delta.backward.scalar_gate import ScalarGradients
+from pallas_kernels.delta.backward.sweeps import Sweeps
+from pallas_kernels.delta.chunks import Chunking
+from pallas_kernels.delta.inputs import DeltaInputs, Rule
+from pallas_kernels.delta.precision import at_enough_precision
+from pallas_kernels.delta.prefill import choose_tiling
+from pallas_kernels.delta.prepare import prepare
+from pallas_kernels.delta.scan import ScanTiling
+from pallas_kernels.triton_lib.launch import launch
+from pallas_kernels.triton_lib.tiles import Axis, block, fill_rows
+
+
+def choose_tilings(inputs: DeltaInputs, batch: Batch, rule: Rule) -> tuple[ScanTiling, BlockTiling]:
+    """Longer blocks would save fewer states, but their tiles would not fit in registers."""
+    scan, roomy = choose_tiling(inputs, batch, rule), current_device().is_roomy
+    if rule.wide:
+        return scan, BlockTiling(tokens=16, channels=32, values=32, warps=1 + inputs.per_channel)
+    # These scans also stage the states that they save, which takes registers and shared memory.
+    if inputs.k.shape[-1] > 128:
+        scan = dataclasses.replace(scan, rows=32, warps=4, stages=scan.stages if roomy else 1)
+    if not roomy:
+        scan = dataclasses.replace(scan, stages=min(scan.stages, 2))
+        return scan, BlockTiling(tokens=32, channels=64, values=64, warps=4)
+    if not inputs.per_channel:
+        return scan, BlockTiling(tokens=64, channels=64, values=128, warps=4)
+    # Four warps take 64 channels. With a bounded gate a loop over them spills little, and then two
+    # programs share an SM.
+    warps = 8 if inputs.k.shape[-1] > 64 and not rule.bounds_decay else 4
+    return scan, BlockTiling(tokens=32, channels=16 * warps, values=128, warps=warps)
+
+
+def gradients(
+    arrays: tuple[DeltaInputs, Array, Batch],
+    _: None,
+    cotangents: tuple[Array, Array],
+    *,
+    rule: Rule,
+    bfloat16_kernel: BlockKernel | None = None,
+) -> tuple[DeltaInputs, Array, None]:
+    """The cotangents of `prefill`'s arrays, where request i has slot i.
+
+    A `bfloat16_kernel` takes the blocks in place of this folder's own, unless `Rule.wide` is set.
+    """
+    (inputs, initial, batch), (d_output, d_final) = arrays, cotangents
+
+    def run(rule: Rule) -> tuple[DeltaInputs, Array]:
+        operands, d_o = widened((inputs, d_output)) if rule.wide else (inputs, d_output)
+        kernel = None if rule.wide else bfloat16_kernel
+        d, d_initial = _launch_all(operands, initial, batch, d_o, d_final, rule, kernel)
+        return narrowed(d, like=inputs), d_initial
+
+    return *at_enough_precision(run, inputs, batch, rule), None
+
+
+def _launch_all(
+    inputs: DeltaInputs,
+    initial: Array,
+    batch: Batch,
+    d_output: Array,
+    d_final: Array,
+    rule: Rule,
+    kernel: BlockKernel | None,
+) -> tuple[DeltaInputs, Array]:
+    """The kernels of `gradients`. q, k, v and `d_output` are in `Rule.operand_dtype`."""
+    scan, tiling = choose_tilings(inputs, batch, rule)
+    kernel = kernel or BlockKernel(
+        tiling.tokens, functools.partial(_block_gradients, tiling=tiling)
+    )
+    chunks, blocks = Chunking(scan.chunk, shifts=False), Chunking(kernel.tokens, shifts=False)
+    sweeps = Sweeps(inputs, batch, prepare(inputs, batch, chunks, rule), chunks, blocks, rule)
+    error, entering = sweeps.forwards(initial, scan)
+    d_v, d_leaving, d_initial = sweeps.backwards(d_output, d_final, scan)
+    swept = Swept(d_output, d_v, error, entering, d_leaving)
+
+    def vjp(activation: Callable[..., Array], d: Array, raw: Array, *parameters: Any) -> Any:
+        """Through the activation of a scalar for each token and head. Padding may hold NaN."""
+        used = (iota(len(raw)) < batch.tokens)[:, None]
+        wide = widened((jnp.where(used, raw, 0), *parameters))
+        return jax.vjp(activation, *wide)[1](jnp.where(used, d, 0))
+
+    d = kernel.run(inputs, batch, swept, rule)._replace(v=d_v)
+    if not inputs.per_channel:
+        gate, a_log, bias = vjp(rule.log_decay, d.gate, inputs.gate, inputs.A_log, inputs.dt_bias)
+        d = d._replace(gate=gate, A_log=a_log, dt_bias=bias)
+    return d._replace(beta=vjp(rule.strength, d.beta, inputs.beta)[0]), d_initial
+
+
+def _block_gradients(
+    inputs: DeltaInputs, batch: Batch, swept: Swept, rule: Rule, tiling: BlockTiling
+) -> DeltaInputs:
+    """The gradients of all but v. Those of β and of a scalar gate are of the activated values."""
+    (tokens, _, key_dim), heads = inputs.k.shape, inputs.v.shape[1]
+    blocks, per_channel = Chunking(tiling.tokens, shifts=False), inputs.per_channel
+    workers = blocks.workers(batch, tokens)
+
+    def kernel(
+        program: Array,
+        inputs: DeltaInputs,
+        batch: Batch,
+        swept: Swept,
+        tables: Any,
+        out: DeltaInputs,
+    ) -> None:
+        worker, head = divide(program, heads)
+
+        def run(item: Array, rows: Axis) -> None:
+            kind = ChannelGradients if per_channel else ScalarGradients
+            kind(inputs, rule, item, rows, swept, tiling, out, head).store(tables)
+
+        blocks.visit(batch, tokens, worker, run)
+        if per_channel:
+            columns = block(0, tile_size(key_dim), key_dim)
+            fill_rows(out.gate, batch.tokens, tokens, head, columns, worker=worker, workers=workers)
+
+    keys: Ref = jax.ShapeDtypeStruct((tokens, heads, key_dim), inputs.k.dtype)
+    scalars: Ref = jax.ShapeDtypeStruct((tokens, heads), jnp.float32)
+    absent: Ref = None
+    out, tables = DeltaInputs(keys, keys, absent, scalars, scalars, None, None), None
+    if per_channel:  # Each block writes its share of a parameter's gradient.
+        items, parameters = blocks.capacity(batch, tokens), (inputs.A_log, inputs.dt_bias)
+        a_log, bias = jax.tree.map(lambda x: jnp.zeros((items, *x.shape), jnp.float32), parameters)
+        gate: Ref = jax.ShapeDtypeStruct(inputs.gate.shape, inputs.gate.dtype)
+        out = out._replace(gate=gate, A_log=a_log, dt_bias=bias)
+        tables = span_tables(rule, tiling.tokens)
+    out = launch(
+        kernel,
+        name=f"delta_{'channel' if per_channel else 'scalar'}_gradients",
+        inputs={"inputs": inputs, "batch": batch, "swept": swept, "tables": tables},
+        outputs={"out": out},
+        programs=workers * heads,
+        warps=tiling.warps,
+    )["out"]
+    a_log, bias = jax.tree.map(lambda x: x.sum(0), (out.A_log, out.dt_bias))
+    q, k = (key_gradient(*pair, batch, rule) for pair in ((inputs.q, out.q), (inputs.k, out.k)))
+    return out._replace(q=q, k=k, A_log=a_log, dt_bias=bias)

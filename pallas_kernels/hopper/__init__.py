@@ -1,1 +1,0 @@
-"""Kernels for Hopper, on Mosaic GPU. Importing a module here imports Mosaic."""

@@ -1,0 +1,145 @@
+"""A warpgroup's loads and stores in global memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+
+from pallas_kernels.common.tracing import Ref, compiling_mosaic
+from pallas_kernels.mosaic_lib.fragments import ROWS, row_numbers
+from pallas_kernels.mosaic_lib.ptx import (
+    COLUMN,
+    PLAIN,
+    SCALAR,
+    SWIZZLED,
+    TILE,
+    address,
+    assemble,
+    inline,
+    ptx,
+    registers,
+    shared_address,
+    thread,
+    vector,
+)
+
+
+def copy_to_global(strip: Ref, ref: Ref, row: Array, first: Array, count: Array) -> None:
+    """`ref[row:, first:]` in global memory takes the first rows of a strip.
+
+    A proxy fence follows its reads, so the strip can then be released to TMA. Placed after the
+    stores to global memory, that fence would wait for them.
+    """
+    if not compiling_mosaic():
+        index = jnp.where(row_numbers() < count, row + row_numbers(), -1)
+        store_global_rows(ref, index, strip[...], first)
+        return
+    pitch, own, piece = 2 * ref.shape[1], thread() >> 3, thread() & 7
+
+    def write(_: list[str], memory: str, at: str, row: str, column: str, left: str) -> str:
+        code = f"""
+            .reg .pred live; .reg .b64 to; .reg .b32 x<16>;
+            mad.wide.s32 to, {row}, {pitch}, {memory}; mad.wide.s32 to, {column}, 2, to;
+        """
+        pieces = [vector([f"x{4 * i + j}" for j in range(4)]) for i in range(4)]
+        for i, x in enumerate(pieces):
+            code += f"ld.shared.v4.b32 {x}, [{at} + {2048 * i}];"
+        code += "proxy_fence.proxy.async.shared::cta;"
+        for i, x in enumerate(pieces):
+            code += f"setp.gt.s32 live, {left}, {16 * i};"
+            code += f"@live st.global.v4.b32 [to + {16 * i * pitch}], {x};"
+        return code
+
+    at = shared_address(strip, SWIZZLED) + 128 * own + 16 * (piece ^ (own & 7))
+    assemble(write, ref, at, row + own, first + 8 * piece, count - own, stores=True)
+
+
+def load_global_rows(ref: Ref, row: Array, first: Array, width: int) -> Array:
+    """`ref[row, first:][:width]` in global memory, as a 16-bit tile; negative rows give zeros."""
+    if not compiling_mosaic():
+        return jnp.where(row[:, None] >= 0, ref[:, pl.ds(first, width)][row], 0)
+
+    def write(out: list[str], memory: str, rows: list[str], column: str) -> str:
+        code = ".reg .pred live; .reg .b64 at;"
+        for half, row in enumerate(rows):
+            code += f"""
+                setp.ge.s32 live, {row}, 0; mad.wide.s32 at, {row}, {2 * ref.shape[1]}, {memory};
+                mad.wide.s32 at, {column}, 2, at;
+            """
+            for i, word in enumerate(out[half::2]):
+                code += f"mov.b32 {word}, 0; @live ld.global.nc.b32 {word}, [at + {16 * i}];"
+        return code
+
+    like = jax.ShapeDtypeStruct((ROWS, width), ref.dtype)
+    return jnp.asarray(assemble(write, ref, row, first + 2 * (thread() & 3), like=like))
+
+
+def store_global_rows(ref: Ref, row: Array, tile: Array, first: Array | int = 0) -> None:
+    """`ref[row, first:][:width] = tile` in global memory, for a 16-bit tile; negative rows skip."""
+    width = tile.shape[1]
+    if not compiling_mosaic():
+        _each_row(row, lambda i, at: ref.__setitem__((at, pl.ds(first, width)), tile[i]))
+        return
+
+    def emit(memory: Any, first: Any, row: Any, tile: Any) -> None:
+        for index, pairs in zip(row.registers.flat, tile.registers.reshape(-1, 2).T, strict=True):
+            # Neighbouring threads swap halves, so that four of them fill a 32-byte sector.
+            code = f"""
+                .reg .pred live, odd; .reg .b32 lane, a, b, c; .reg .b64 at;
+                setp.ge.s32 live, $1, 0;
+                mov.b32 lane, %laneid; and.b32 a, lane, 1; setp.ne.b32 odd, a, 0;
+                and.b32 b, lane, 2; shl.b32 b, b, 1; mad.lo.s32 a, a, 8, b; add.s32 a, a, $2;
+                mad.wide.s32 at, $1, {2 * ref.shape[1]}, $0; mad.wide.s32 at, a, 2, at;
+            """
+            for i in range(0, len(pairs), 2):
+                low, high = f"${3 + i}", f"${4 + i}"
+                code += f"""
+                    selp.b32 c, {low}, {high}, odd; shfl.sync.bfly.b32 c, c, 1, 31, -1;
+                    selp.b32 a, c, {low}, odd; selp.b32 b, {high}, c, odd;
+                    @live st.global.v2.b32 [at + {16 * i}], {{a, b}};
+                """
+            ptx(code, address(memory), index, *registers(first), *pairs)
+
+    inline(emit, [PLAIN, SCALAR, COLUMN, TILE])(ref, jnp.int32(first), row, tile)
+
+
+def store_global_column(ref: Ref, index: Array, column: Array) -> None:
+    """`ref[index] = column` in global memory, for float32; negative indices skip."""
+    if not compiling_mosaic():
+        _each_row(index, lambda i, at: ref.__setitem__(at, column[i]))
+        return
+
+    def emit(memory: Any, index: Any, column: Any) -> None:
+        code = """
+            .reg .pred live; .reg .b64 at; setp.ge.s32 live, $1, 0;
+            mad.wide.s32 at, $1, 4, $0; @live st.global.b32 [at], $2;
+        """
+        for pair in zip(index.registers.flat, column.registers.flat, strict=True):
+            ptx(code, address(memory), *pair)
+
+    inline(emit, [PLAIN, COLUMN, COLUMN])(ref, index, column)
+
+
+def claim(counter: Ref, last: Array, programs: int) -> Array:
+    """The producer's next item. Program p starts with item p, and the counter with 0."""
+    if not compiling_mosaic():
+        return last + programs
+
+    def emit(memory: Any) -> Any:
+        code = """
+            .reg .pred first; .reg .b32 lane; mov.b32 lane, %laneid; setp.eq.b32 first, lane, 0;
+            mov.b32 $0, 0; @first atom.global.add.u32 $0, [$1], 1;
+            shfl.sync.idx.b32 $0, $0, 0, 31, -1;
+        """
+        (value,) = ptx(code, address(memory), results=1)
+        return mgpu.FragmentedArray.splat(value, (), is_signed=True)
+
+    return jnp.asarray(inline(emit, [PLAIN], last, SCALAR)(counter)) + programs
+
+
+def _each_row(index: Array, body: Callable[[Array, Array], None]) -> None:
+    lax.fori_loop(0, ROWS, lambda i, _: pl.when(index[i] >= 0)(lambda: body(i, index[i])), None)

@@ -1,0 +1,193 @@
+"""A tile as four blocks of 16 rows, each of which one warp holds and multiplies on its own."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.common.indexing import Index, iota
+from pallas_kernels.common.tracing import Ref, compiling_mosaic
+from pallas_kernels.mosaic_lib.fragments import ROWS, across, column_numbers, row_numbers
+from pallas_kernels.mosaic_lib.ptx import (
+    SWIZZLED,
+    assemble,
+    ptx_type,
+    shared_address,
+    thread,
+    vector,
+)
+from pallas_kernels.mosaic_lib.smem import load_row
+
+BLOCK = 16
+BLOCKS = ROWS // BLOCK
+
+
+class Place(NamedTuple):
+    """Where blocks lie in a strip of an operand: from a row, and each so far from the last.
+
+    A first `column` must be a multiple of the tile's width.
+    """
+
+    row: Index = 0
+    down: int = BLOCK
+    right: int = 0
+    transposed: bool = False
+    column: int = 0
+
+    @classmethod
+    def transpose(cls, row: Index = 0) -> "Place":
+        """The tile is the transpose of the strip's rows from this one."""
+        return cls(row, 0, BLOCK, True)
+
+    def window(self, block: int, width: int) -> tuple[pl.Slice, pl.Slice]:
+        rows, columns = (width, BLOCK) if self.transposed else (BLOCK, width)
+        row, column = self.row + block * self.down, self.column + block * self.right
+        return pl.ds(row, rows), pl.ds(column, columns)
+
+    def addresses(self, strip: Ref, width: int) -> list[Array]:
+        """This thread's row of 16 bytes, in each square of its warp's block."""
+        warp, lane = thread() >> 5, thread() & 31
+        second, third = (lane >> 3) & 1, lane >> 4
+        lower, further = (third, second) if self.transposed else (second, third)
+        row = self.row + warp * self.down + 8 * lower + (lane & 7)
+        piece = (self.column // 8 + warp * (self.right // 8) + further) ^ (lane & 7)
+        base = shared_address(strip, SWIZZLED) + 128 * row
+        squares = range(width // BLOCK)
+        if self.transposed:
+            return [base + 16 * piece + 128 * BLOCK * i for i in squares]
+        return [base + 16 * (piece ^ 2 * i) for i in squares]
+
+    @property
+    def instruction(self) -> str:
+        return f"matrix.sync.aligned.m8n8.x4{'.trans' * self.transposed}.shared.b16"
+
+
+def load(strip: Ref, place: Place, width: int) -> Array:
+    if not compiling_mosaic():
+        parts = (strip[place.window(block, width)] for block in range(BLOCKS))
+        return jnp.concatenate([x.T if place.transposed else x for x in parts])
+
+    def write(out: list[str], *addresses: str) -> str:
+        return "".join(
+            f"ld{place.instruction} {vector(out[4 * i :][:4])}, [{at}];"
+            for i, at in enumerate(addresses)
+        )
+
+    like = jax.ShapeDtypeStruct((ROWS, width), strip.dtype)
+    return jnp.asarray(assemble(write, *place.addresses(strip, width), like=like))
+
+
+def store(strip: Ref, place: Place, tile: Array) -> None:
+    tile, width = tile.astype(strip.dtype), tile.shape[1]
+    if not compiling_mosaic():
+        for block, x in enumerate(_blocks(tile)):
+            strip[place.window(block, width)] = x.T if place.transposed else x
+        return
+
+    def write(_: list[str], tile: list[str], *addresses: str) -> str:
+        return "".join(
+            f"st{place.instruction} [{at}], {vector(tile[4 * i :][:4])};"
+            for i, at in enumerate(addresses)
+        )
+
+    assemble(write, tile, *place.addresses(strip, width))
+
+
+def store_row(ref: Ref, first: Index, tile: Array, row: int) -> None:
+    """`ref[block, first:][:width]`, in shared memory, takes one row of each block of float32."""
+    if not compiling_mosaic():
+        ref[:BLOCKS, pl.ds(first, tile.shape[1])] = _blocks(tile)[:, row]
+        return
+
+    def write(_: list[str], at: str, holder: str, tile: list[str]) -> str:
+        return f".reg .pred holds; setp.eq.s32 holds, {holder}, {row % 8};" + "".join(
+            f"@holds st.shared.v2.b32 [{at} + {8 * i}], {vector(tile[i + row // 8 * 2 :][:2])};"
+            for i in range(0, len(tile), 4)
+        )
+
+    element = (thread() >> 5) * ref.shape[1] + first + 2 * (thread() & 3)
+    assemble(write, shared_address(ref) + 4 * element, (thread() & 31) >> 2, tile)
+
+
+def load_rows(ref: Ref, locate: Callable[[Index], tuple[Index, Index]], width: int) -> Array:
+    """Every row of a block is `ref[row, first:][:width]`, where `row, first = locate(block)`."""
+    if not compiling_mosaic():
+        rows = [ref[row, pl.ds(first, width)] for row, first in map(locate, range(BLOCKS))]
+        return jnp.repeat(jnp.stack(rows), BLOCK, axis=0)
+    row, first = locate(thread() >> 5)
+    return load_row(ref.at[0], row * ref.shape[1] + first, width)
+
+
+def pairs() -> tuple[Array, Array]:
+    """Each element's row and column within its block, in a tile of square blocks."""
+    if not compiling_mosaic():
+        row = across(iota(ROWS) % BLOCK, BLOCK)
+        return row, lax.broadcasted_iota(jnp.int32, row.shape, 1)
+    tile, own = column_numbers(BLOCK)
+    return across(row_numbers() & (BLOCK - 1), BLOCK), tile + across(own, BLOCK)
+
+
+def along(column: Array) -> Array:
+    """The square blocks whose every row is that block's part of a float32 column."""
+    if not compiling_mosaic():
+        return jnp.repeat(column.reshape(BLOCKS, BLOCK), BLOCK, axis=0)
+
+    def write(out: list[str], column: list[str], *lanes: str) -> str:
+        return "".join(
+            f"shfl.sync.idx.b32 {out[i]}, {column[i // 4]}, {lanes[i % 2]}, 31, -1;"
+            f"mov.b32 {out[i + 2]}, {out[i]};"
+            for i in (0, 1, 4, 5)
+        )
+
+    lane, like = 8 * (thread() & 3), jax.ShapeDtypeStruct((ROWS, BLOCK), jnp.float32)
+    return jnp.asarray(assemble(write, column, lane, lane + 4, like=like))
+
+
+def product(a: Array, b: Array, start: float = 0) -> Array:
+    """start + a·b, block by block, where a's are square."""
+    if not compiling_mosaic():
+        return start + _einsum("nts,nsc->ntc", a, b)
+
+    def write(out: list[str], left: list[str], right: list[str], start: str) -> str:
+        code = ".reg .b32 b<2>;"
+        for i in range(0, len(right), 2):
+            for half in (0, 1):
+                code += f"movmatrix.sync.aligned.m8n8.trans.b16 b{half}, {right[i + half]};"
+            code += _mma(a, out[2 * i :][:4], left, ["b0", "b1"], [start] * 4)
+        return code
+
+    like = jax.ShapeDtypeStruct(b.shape, jnp.float32)
+    return jnp.asarray(assemble(write, a, b, jnp.float32(start), like=like))
+
+
+def inner(a: Array, b: Array, total: Array) -> Array:
+    """total + a·bᵀ, block by block."""
+    if not compiling_mosaic():
+        return total + _einsum("ntc,nsc->nts", a, b)
+
+    def write(out: list[str], left: list[str], right: list[str], sums: list[str]) -> str:
+        code = ""
+        for i in range(0, len(left), 4):
+            for half in (0, 1):
+                ours, start = (x[4 * half :][:4] for x in (out, out if i else sums))
+                code += _mma(a, ours, left[i : i + 4], right[i + half : i + 4 : 2], start)
+        return code
+
+    return jnp.asarray(assemble(write, a, b, total, like=total))
+
+
+def _mma(like: Array, *operands: list[str]) -> str:
+    kind, vectors = ptx_type(like.dtype), ", ".join(map(vector, operands))
+    return f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {vectors};"
+
+
+def _blocks(tile: Array) -> Array:
+    return tile.reshape(BLOCKS, BLOCK, -1)
+
+
+def _einsum(formula: str, *tiles: Array) -> Array:
+    operands = (_blocks(x).astype(jnp.float32) for x in tiles)
+    return jnp.einsum(formula, *operands).reshape(ROWS, -1)

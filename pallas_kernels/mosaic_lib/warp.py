@@ -1,0 +1,141 @@
+"""Values that differ between a warp's lanes: scalars on a GPU, and vectors in the interpreter."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.indexing import Index, cdiv, iota
+from pallas_kernels.common.tracing import Ref, compiling_mosaic
+from pallas_kernels.mosaic_lib.ptx import WORD, assemble, shared_address, thread, vector
+
+LANES = 32
+
+_Tree = TypeVar("_Tree")
+
+
+def numbers() -> Array:
+    return thread() & (LANES - 1) if compiling_mosaic() else iota(LANES)
+
+
+def readable(refs: _Tree) -> _Tree:
+    """Refs in global memory, in a form that each lane can index on its own."""
+    arrays: _Tree = refs if compiling_mosaic() else jax.tree.map(lambda ref: ref[...], refs)
+    return arrays
+
+
+def read(ref: Ref, *index: Array) -> Any:
+    """Reads each lane's element in global memory, as float32; None if there is no such array."""
+    return None if ref is None else readable(ref)[index].astype(jnp.float32)
+
+
+def store(ref: Ref, first: int, value: Array) -> None:
+    """`ref[first + lane] = value` in shared memory, for float32."""
+    if not compiling_mosaic():
+        ref[pl.ds(first, LANES)] = jnp.broadcast_to(value, LANES)
+        return
+    at = shared_address(ref) + 4 * numbers()
+    assemble(lambda _, at, x: f"st.shared.b32 [{at} + {4 * first}], {x};", at, value)
+
+
+def take(value: Array, lane: Index) -> Array:
+    """Another lane's value."""
+    if not compiling_mosaic():
+        return value[lane]
+
+    def write(out: list[str], value: str, lane: str) -> str:
+        return f"shfl.sync.idx.b32 {out[0]}, {value}, {lane}, 31, -1;"
+
+    return jnp.asarray(assemble(write, value, jnp.int32(lane), like=value))
+
+
+def running_sum(value: Array, width: int = LANES) -> Array:
+    """Within each group of `width` lanes."""
+    lane = numbers()
+    for bit in range(width.bit_length() - 1):
+        earlier = take(value, lane - (1 << bit))
+        value += jnp.where(lane & (width - 1) >= 1 << bit, earlier, 0)
+    return value
+
+
+def ballot(flag: Array) -> Array:
+    """An integer with each lane's flag as a bit."""
+    if not compiling_mosaic():
+        return jnp.sum(flag.astype(jnp.int32) << numbers(), dtype=jnp.int32)
+
+    def write(out: list[str], flag: str) -> str:
+        return f".reg .pred p; setp.ne.s32 p, {flag}, 0; vote.sync.ballot.b32 {out[0]}, p, -1;"
+
+    return jnp.asarray(assemble(write, jnp.where(flag, jnp.int32(1), jnp.int32(0)), like=WORD))
+
+
+def prefetch(ref: Ref) -> None:
+    """Asks L2 for a contiguous part of global memory, of a multiple of 16 bytes."""
+
+    def write(_: list[str], memory: str, lane: str) -> str:
+        return f"""
+            .reg .pred first; setp.eq.s32 first, {lane}, 0;
+            @first cp.async.bulk.prefetch.L2.global [{memory}], {ref.size * ref.dtype.itemsize};
+        """
+
+    if compiling_mosaic():
+        assemble(write, ref, numbers())
+
+
+def read_tokens(ref: Ref, rows: Array, column: Array, ahead: int) -> Array:
+    """`ref[rows, column]` in global memory, as float32. Rows past the end stand for the last.
+
+    It also asks L2 for the elements so many rows `ahead`.
+    """
+    size, last = ref.dtype.itemsize, len(ref) - 1
+
+    def write(_: list[str], memory: str, row: str, column: str) -> str:
+        return f"""
+            .reg .b64 at; mad.wide.s32 at, {row}, {size * ref.shape[1]}, {memory};
+            mad.wide.s32 at, {column}, {size}, at; prefetch.global.L2 [at];
+        """
+
+    if compiling_mosaic():
+        assemble(write, ref, jnp.minimum(rows + ahead, last), column)
+    return jnp.asarray(read(ref, jnp.minimum(rows, last), column))
+
+
+def blank_rows(
+    ref: Ref, rows: tuple[Array, Array], first: Index, width: int, nan: Array | bool = False
+) -> None:
+    """Sets `ref[rows[0] : rows[1], first:][:width]` in global memory to 0 or NaN.
+
+    Each lane stores 8 columns of 16 bits at a time.
+    """
+    bits = jnp.where(nan, jnp.int32(-1), jnp.int32(0))  # All ones are NaN in any float type.
+
+    def write(_: list[str], memory: str, row: str, column: str, end: str, bits: str) -> str:
+        return f"""
+            .reg .pred live; .reg .b64 at;
+            setp.lt.s32 live, {column}, {end}; mad.wide.s32 at, {row}, {2 * ref.shape[1]}, {memory};
+            mad.wide.s32 at, {column}, 2, at;
+            @live st.global.v4.b32 [at], {vector([bits] * 4)};
+        """
+
+    def fill(row: Array, _: None) -> None:
+        def some(i: Array, _: None) -> None:
+            column = first + 8 * (i * LANES + numbers())
+            assemble(write, ref, row, column, jnp.int32(first + width), bits, stores=True)
+
+        if compiling_mosaic():
+            lax.fori_loop(jnp.int32(0), cdiv(width, 8 * LANES), some, None)
+        else:
+            ref[row, pl.ds(first, width)] = jnp.full(width, jnp.where(nan, jnp.nan, 0), ref.dtype)
+
+    lax.fori_loop(*rows, fill, None)
+
+
+def zero_padding(batch: Batch, program: Array, programs: int, *refs: Ref) -> None:
+    """Zeroes this program's share of the rows past the batch's tokens."""
+    share = cdiv(len(refs[0]) - batch.tokens, programs)
+    first = batch.tokens + program * share
+    for ref in refs:
+        blank_rows(ref, (first, jnp.minimum(first + share, len(ref))), 0, ref.shape[1])

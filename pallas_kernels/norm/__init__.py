@@ -1,0 +1,1 @@
+"""The gated RMSNorm that follows a recurrence."""

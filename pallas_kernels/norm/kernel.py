@@ -1,0 +1,62 @@
+"""Gated RMSNorm: w ⊙ rms(x ⊙ φ(gate)), or w ⊙ rms(x) ⊙ φ(gate), over groups of channels."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jaxtyping import Float
+
+from pallas_kernels.common.indexing import divide, tile_size
+from pallas_kernels.common.maths import activate
+from pallas_kernels.common.tracing import Ref
+from pallas_kernels.triton_lib.launch import launch
+from pallas_kernels.triton_lib.tiles import block, load_f32, store
+
+_TILE_ELEMENTS = 2048
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    activation: str
+    norm_before_gate: bool
+    eps: float
+
+
+def formula(x: Array, gate: Array, weight: Array, size: int, form: Form) -> Array:
+    """The op in float32, over a last axis that holds `size` channels and then zeros."""
+    gate = activate(gate, form.activation)
+    if not form.norm_before_gate:
+        x = x * gate
+    y = x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) / size + form.eps) * weight
+    return y * gate if form.norm_before_gate else y
+
+
+def gated_rms_norm(
+    x: Float[Array, "rows groups size"],
+    gate: Float[Array, "rows groups size"],
+    weight: Float[Array, "groups size"],
+    *,
+    form: Form,
+) -> Float[Array, "rows groups size"]:
+    count, groups, size = x.shape
+    width = tile_size(size)
+    height = tile_size(count, most=max(1, _TILE_ELEMENTS // width))
+
+    def kernel(program: Array, x: Ref, gate: Ref, weight: Ref, y: Ref) -> None:
+        number, group = divide(program, groups)
+        channels = block(0, width, size)
+        tile = (block(number, height, count), group, channels)
+        gain = load_f32(weight, group, channels)
+        store(y, *tile, value=formula(load_f32(x, *tile), load_f32(gate, *tile), gain, size, form))
+
+    results = launch(
+        kernel,
+        name="gated_rms_norm",
+        inputs={"x": x, "gate": gate, "weight": weight},
+        outputs={"y": jax.ShapeDtypeStruct(x.shape, x.dtype)},
+        programs=pl.cdiv(count, height) * groups,
+        warps=tile_size(width // 512, 4, 32),
+    )
+    return jnp.asarray(results["y"])

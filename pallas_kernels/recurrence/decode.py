@@ -1,0 +1,60 @@
+"""The decode kernel of every recurrence: one token for each request."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.maths import fma
+from pallas_kernels.common.tracing import Ref
+from pallas_kernels.recurrence.state_grid import StateGrid
+from pallas_kernels.recurrence.step import LoadToken, Operands
+from pallas_kernels.triton_lib.launch import launch
+from pallas_kernels.triton_lib.tiles import fill_rows, load_f32, store, store_vector
+
+
+def decode(
+    load_token: LoadToken,
+    inputs: Operands,
+    pool: Float[Array, "slots heads rows columns"],
+    batch: Batch,
+    *,
+    rule: Any,
+) -> tuple[Float[Array, "tokens heads rows"], Float[Array, "slots heads rows columns"]]:
+    """One token for each request, in place in the pool."""
+    values = inputs.values
+    grid = StateGrid.of(batch, *pool.shape[1:])
+
+    def kernel(program: Array, inputs: Operands, batch: Batch, y: Ref, pool: Ref) -> None:
+        worker, tile = grid.locate(program)
+
+        def run(request: Array) -> None:
+            (row, end), slots = batch.rows(request), batch.slots(request)
+            state = load_f32(pool, slots.source, *tile, where=slots.resumes)
+            token = load_token(inputs, row, slots.live, tile, rule)
+            decayed = state * token.decay
+            update = token.update(lambda: jnp.sum(decayed * token.key, axis=-1))
+            state = fma(update[:, None], token.key, decayed)
+            pool.finish_reads()
+            store(pool, slots.target, *tile, value=state, where=slots.live)
+            output = token.output(jnp.sum(state * token.query, axis=-1))
+            output = jnp.where(slots.live, output, slots.blank)
+            store_vector(
+                y, row, tile[0], first=grid.first_row(program), value=output, where=end > row
+            )
+
+        grid.for_each_request(worker, batch, run)
+        fill_rows(y, batch.tokens, len(values), *tile[:2], worker=worker, workers=grid.workers)
+
+    results = launch(
+        kernel,
+        name=f"{rule.family}_decode",
+        inputs={"inputs": inputs, "batch": batch},
+        outputs={"y": jax.ShapeDtypeStruct(values.shape, values.dtype), "pool": pool},
+        programs=grid.programs,
+        warps=grid.warps,
+    )
+    return results["y"], results["pool"]
