@@ -80,7 +80,9 @@ def test_a_traced_layer_reaches_its_own_pool_and_no_other(backend, capacity):
         if 0 <= layer < 3:
             assert_same((y, jax.tree.map(lambda x, i=layer: x[i], stack)), (alone, written))
         else:
-            assert not y.any()
+            used = int(plan.lengths.sum())
+            assert np.isnan(np.asarray(y)[:used]).all()
+            assert not np.asarray(y)[used:].any()
         for name, blank in model.blank_state().items():
             assert all(same_bits(stack[name][i], blank) for i in range(3) if i != layer)
 
