@@ -6,7 +6,7 @@ import numpy as np
 
 import recurrent_jax as rj
 from tests import oracles
-from tests.support import BF16, F32, FP8, jitted, normal
+from tests.support import BF16, F32, FP8, assert_close, jitted, normal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,3 +58,26 @@ def check_latent_attention(backend, batch, model, window):
         return oracles.latent_attention(q[own], rows[request], present=present, **options)
 
     batch.check(op(batch.padded(q), cache, batch.plan()), oracle, model.dtype)
+
+
+def check_sparse(backend, tokens, heads, k, dtype, stored, widths):
+    """Rows repeat, and some are −1 or past the cache. Those after the count hold NaN."""
+    rng, (rank, used, row) = np.random.default_rng(0), widths
+    q, cache = normal(rng, tokens, heads, used, dtype=dtype), normal(rng, 300, row, dtype=stored)
+    cache[:, used:] = cache[0] = np.nan
+    rows, counts = rng.integers(1, 310, (tokens, k)), rng.integers(k // 2, k + 1, tokens)
+    rows[rng.random(rows.shape) < 0.1], counts[:2] = -1, (0, k)
+    rows[np.arange(k) >= counts[:, None]] = 0
+    options = {"rank": rank, "scale": 0.2, "cache_scale": 1.0 if stored == FP8 else None}
+
+    out = jitted(rj.sparse_latent_attention, backend=backend, **options)(q, cache, rows, counts)
+
+    expected = [
+        oracles.latent_attention(
+            x[None], cache[own[(own > 0) & (own < 300)], :used], rank, scale=0.2
+        )
+        for x, own in zip(q, rows, strict=True)
+    ]
+    assert out.dtype == dtype
+    assert_close(out, np.concatenate(expected), dtype)
+    assert not out[0].any()

@@ -12,10 +12,10 @@ import pytest
 import recurrent_jax as rj
 from benchmarks.workloads import Builder
 from tests import oracles
+from tests.delta import ACTIVATED
 from tests.inkling import Layer
 from tests.probes import paged_plan, pool_plan
 from tests.support import BF16, F32, FP8, assert_close, jitted, normal
-from tests.test_delta_faults import ACTIVATED
 
 pytestmark = pytest.mark.gpu
 

@@ -14,7 +14,7 @@ from benchmarks.workloads import Builder
 from pallas_kernels.common import versions
 from pallas_kernels.common.device import current_device
 from recurrent_jax.ops import fallback
-from tests.ops.test_bad_input import FP8_CACHES, VALID, ones
+from tests.valid import FP8_CACHES, VALID, ones
 
 TRITON_FAILURE = versions.triton_failure.__wrapped__  # Neither cached nor patched.
 

@@ -8,7 +8,6 @@ import pytest
 import recurrent_jax as rj
 from tests import mla
 from tests.mla import Model
-from tests.ops import test_sparse_mla
 from tests.paging import DECODES, DRAFTS, HOLES, MIXED, Paged
 from tests.support import BF16, F16, FP8, only
 
@@ -44,7 +43,7 @@ def test_latent_attention(batch, model, window):
     ],
 )
 def test_sparse_latent_attention(tokens, heads, k, dtype, stored, rank):
-    test_sparse_mla.check("mosaic", tokens, heads, k, dtype, stored, (rank, rank + 64, rank + 80))
+    mla.check_sparse("mosaic", tokens, heads, k, dtype, stored, (rank, rank + 64, rank + 80))
 
 
 @gpu

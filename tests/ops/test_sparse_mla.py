@@ -4,9 +4,9 @@ import pytest
 
 import recurrent_jax as rj
 from tests import oracles
-from tests.ops.test_mla import Model
+from tests.mla import Model, check_sparse
 from tests.paging import MIXED
-from tests.support import BF16, F16, F32, FP8, assert_close, jitted, normal, same_bits
+from tests.support import BF16, F16, F32, FP8, jitted, same_bits
 
 
 @pytest.mark.parametrize(
@@ -57,30 +57,7 @@ def test_conversion_keeps_the_order_and_drops_what_has_no_row(backend, k):
     ],
 )
 def test_each_token_attends_its_first_rows(backend, tokens, heads, k, dtype, stored):
-    check(backend, tokens, heads, k, dtype, stored, (32, 40, 47))
-
-
-def check(backend, tokens, heads, k, dtype, stored, widths):
-    """Rows repeat, and some are −1 or past the cache. Those after the count hold NaN."""
-    rng, (rank, used, row) = np.random.default_rng(0), widths
-    q, cache = normal(rng, tokens, heads, used, dtype=dtype), normal(rng, 300, row, dtype=stored)
-    cache[:, used:] = cache[0] = np.nan
-    rows, counts = rng.integers(1, 310, (tokens, k)), rng.integers(k // 2, k + 1, tokens)
-    rows[rng.random(rows.shape) < 0.1], counts[:2] = -1, (0, k)
-    rows[np.arange(k) >= counts[:, None]] = 0
-    options = {"rank": rank, "scale": 0.2, "cache_scale": 1.0 if stored == FP8 else None}
-
-    out = jitted(rj.sparse_latent_attention, backend=backend, **options)(q, cache, rows, counts)
-
-    expected = [
-        oracles.latent_attention(
-            x[None], cache[own[(own > 0) & (own < 300)], :used], rank, scale=0.2
-        )
-        for x, own in zip(q, rows, strict=True)
-    ]
-    assert out.dtype == dtype
-    assert_close(out, np.concatenate(expected), dtype)
-    assert not out[0].any()
+    check_sparse(backend, tokens, heads, k, dtype, stored, (32, 40, 47))
 
 
 @pytest.mark.parametrize("compact", [True, pytest.param(False, marks=pytest.mark.slow)])

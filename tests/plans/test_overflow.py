@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import recurrent_jax as rj
-from tests.ops.test_bad_input import VALID
 from tests.probes import counter_inputs, counter_pool, mean_step
 from tests.support import F32, same_bits
+from tests.valid import VALID
 
 NAN = np.nan
 PAGED = rj.Capacity(

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import recurrent_jax as rj
-from tests.ops.test_bad_input import VALID
 from tests.probes import counter_inputs, counter_pool, flat, mean_step
 from tests.support import F32, only
+from tests.valid import VALID
 
 PAGED = rj.Capacity(tokens=16, requests=3, pages=8, page_size=4, pages_per_request=3)
 CONV = dataclasses.replace(

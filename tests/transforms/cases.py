@@ -9,8 +9,8 @@ import numpy as np
 
 import recurrent_jax as rj
 from tests import delta, oracles, ssd
-from tests.ops import test_bad_input
 from tests.support import F32, assert_close, normal, pad_rows, row_slices
+from tests.valid import VALID, ones
 
 # More than a chunk, an empty document, one shorter than the filter, and a spare request.
 LENGTHS = (70, 0, 2, 17)
@@ -200,7 +200,6 @@ def assert_matches_finite_differences(got, case):
 
 
 def _other_ops():
-    valid, ones = test_bad_input.VALID, test_bad_input.ones
     sizes = {"tokens": 6, "requests": 2, "slots": 3}
     decode = rj.plan_batch(
         [1, 1], computed=[1, 1], slots=[2, 0], capacity=rj.Capacity(**sizes, tokens_per_request=1)
@@ -212,7 +211,7 @@ def _other_ops():
     calls = {}
     for name in ("conv", "ssd", "delta_rule"):
         for kind, plan in (("decode", decode), ("verify", drafts)):
-            calls[getattr(rj, f"{name}_{kind}")] = valid[getattr(rj, f"{name}_prefill")] | {
+            calls[getattr(rj, f"{name}_{kind}")] = VALID[getattr(rj, f"{name}_prefill")] | {
                 "plan": plan
             }
     records = jax.eval_shape(rj.ssd_verify, **calls[rj.ssd_verify])[1]
@@ -233,9 +232,7 @@ def _other_ops():
     return calls
 
 
-EVERY_OP = {
-    op.__name__: (op, arguments) for op, arguments in (test_bad_input.VALID | _other_ops()).items()
-}
+EVERY_OP = {op.__name__: (op, arguments) for op, arguments in (VALID | _other_ops()).items()}
 
 
 def random_arguments(name, seed=0):

@@ -50,7 +50,9 @@ def packed(
             checkpoint = batch.checkpoint(request)
             pool = put(pool, checkpoint.slot, checkpoint.saves & (row + 1 == checkpoint.row), state)
         pool = put(pool, slots.target, slots.live & (row + 1 == end), state)
-        return (state, pool), jnp.where(slots.live, y, slots.blank).astype(inputs.values.dtype)
+        return (state, pool), jnp.where(slots.live, y, keep(row < end, slots.blank)).astype(
+            inputs.values.dtype
+        )
 
     blank = jnp.zeros_like(pool[0], jnp.float32)
     (_, pool), y = lax.scan(advance, (blank, pool), iota(len(inputs.values)))
