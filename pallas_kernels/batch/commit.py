@@ -1,4 +1,4 @@
-"""Where a speculative request's accepted tokens go. Kernels and XLA both run this."""
+"""Where a speculative request's accepted tokens go. Kernels and the XLA backend share this."""
 
 from typing import NamedTuple
 
@@ -17,7 +17,10 @@ class Destination(NamedTuple):
 
 
 def destinations(batch: Batch, request: Index, accepted: Array) -> tuple[Destination, Destination]:
-    """The final state's, and the block boundary's. With nothing accepted both are (−1, 0)."""
+    """Returns where the final state goes, and where that at a block boundary does.
+
+    Only a batch with a slot table has boundaries. With nothing accepted both are (−1, 0).
+    """
     start, end = batch.rows(request)
     final = batch.field(SPECULATIVE_TARGET, request)
     null, zero = jnp.full_like(final, -1), jnp.zeros_like(final)
@@ -28,7 +31,7 @@ def destinations(batch: Batch, request: Index, accepted: Array) -> tuple[Destina
     computed = batch.field(COMPUTED, request)
     final = batch.block_slot(request, last_column(batch, computed + count))
     column, offset = divide(computed, batch.block_size)
-    room = batch.block_size - offset
+    room = batch.block_size - offset  # The tokens up to the next boundary.
     boundary = jnp.where(count >= room, batch.block_slot(request, column), null)
     return (
         Destination(jnp.where(count > 0, final, null), count),
@@ -43,10 +46,15 @@ def last_column(batch: Batch, length: Array) -> Array:
 
 
 def writes(batch: Batch, request: Index, accepted: Array) -> list[tuple[Array, Array, Array]]:
-    """(pool row, tokens, whether to write) of the boundary, in align mode, and the final state."""
+    """Lists a commit's stores as (pool row, tokens, whether to write).
+
+    The final state's comes last. With a slot table the boundary's comes before it, and is skipped
+    if both go to one row.
+    """
     final, boundary = destinations(batch, request, accepted)
     row, valid = batch.in_stack(final.slot)
     if not batch.block_size:
         return [(row, final.length, valid)]
-    other, exists = batch.in_stack(boundary.slot)
-    return [(other, boundary.length, valid & exists & (other != row)), (row, final.length, valid)]
+    boundary_row, has_boundary = batch.in_stack(boundary.slot)
+    saves_boundary = valid & has_boundary & (boundary_row != row)
+    return [(boundary_row, boundary.length, saves_boundary), (row, final.length, valid)]

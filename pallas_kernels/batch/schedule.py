@@ -1,4 +1,4 @@
-"""Sharing a ragged batch among a fixed number of programs.
+"""Shares a ragged batch among a fixed number of programs.
 
 Grids are static, but the work is only known on the device. So a grid has some number of *workers*,
 and worker w takes items w, w + workers, … until the real work ends. Unused capacity launches no
@@ -16,11 +16,11 @@ from pallas_kernels.batch.table import START, Batch
 from pallas_kernels.common.device import current_device
 from pallas_kernels.common.indexing import Index, cdiv, div, divide, iota, tile_size
 
-_SEARCH_WIDTH = 256
+_SEARCH_WIDTH = 256  # One round of `find_request` probes so many requests.
 
 
 def count_workers(most_items: int, programs_per_item: int, programs_per_sm: int) -> int:
-    """A worker for each item that the capacity allows, up to a bound on the size of the grid."""
+    """Counts a worker for each item that the capacity allows, up to a bound on the grid's size."""
     bound = programs_per_sm * current_device().sm_count // programs_per_item
     return max(1, min(most_items, bound))
 
@@ -33,9 +33,8 @@ def for_each(
     most: int | None = None,
 ) -> None:
     """Calls `body` on this worker's share of the items 0 … count − 1; `most` bounds the count."""
-    if (
-        most is not None and most <= workers
-    ):  # Out of a loop, the compiler hoists into fewer registers.
+    if most is not None and most <= workers:
+        # No loop is needed, and without one the compiler hoists values into fewer registers.
         pl.when(worker < count)(lambda: body(jnp.asarray(worker)))
         return
     steps = cdiv(jnp.maximum(count - worker, 0), workers)
@@ -43,7 +42,10 @@ def for_each(
 
 
 def find_request(batch: Batch, first_item: Callable[[Array, Array], Array], item: Array) -> Array:
-    """The last request r with `first_item(r, START[r]) <= item`; `first_item` never decreases."""
+    """Finds the last request r with `first_item(r, START[r]) <= item`.
+
+    `first_item` must never decrease. Each round of the search probes a whole vector of requests.
+    """
     width = tile_size(batch.requests, 2, _SEARCH_WIDTH)
     strides = [1]
     while strides[-1] * width < batch.requests:
@@ -58,7 +60,7 @@ def find_request(batch: Batch, first_item: Callable[[Array, Array], Array], item
 
 
 def bisect_request(batch: Batch, first_item: Callable[[Array, Array], Array], item: Array) -> Array:
-    """`find_request` on scalars alone."""
+    """Does what `find_request` does by bisection, for Hopper's producers, which hold scalars."""
     found = jnp.int32(0)
     for bit in reversed(range((batch.requests - 1).bit_length())):
         probe = jnp.minimum(found + (1 << bit), batch.requests - 1)
@@ -67,12 +69,12 @@ def bisect_request(batch: Batch, first_item: Callable[[Array, Array], Array], it
 
 
 def tile_workers(whole_tiles: int, partial_tiles: int) -> int:
-    """A worker for each whole tile, and for the partial ones unless they are very many."""
+    """Counts a worker for each whole tile, and for each partial one unless they are very many."""
     return whole_tiles + min(partial_tiles, max(whole_tiles // 2, 16))
 
 
 def first_tile(request: Index, first_row: Array, size: Index, spare: int = 1) -> Array:
-    """A request's first item. This leaves room for all its tiles without a prefix sum.
+    """Numbers a request's first tile. This leaves room for all its tiles without a prefix sum.
 
     Items that are left over lie past a request's end. `spare=2` has room for one more partial tile.
     """
@@ -100,18 +102,20 @@ def find_tile(
 class Tiles:
     """Each request's rows, cut into tiles. A batch need not begin at its first token row."""
 
-    size: int
+    size: int  # The rows of a tile.
     rows_per_token: int
     workers: int
-    each: int  # Tiles for every request, if requests are short enough to need no search; or 0.
+    # If requests are short, each gets so many items, and no search is needed. Otherwise it is 0.
+    per_request: int
 
     @classmethod
     def of(cls, batch: Batch, tokens: int, size: int, rows_per_token: int) -> "Tiles":
+        """Chooses the workers for a batch of at most so many tokens."""
         workers = tile_workers(pl.cdiv(tokens * rows_per_token, size), batch.requests)
-        each = pl.cdiv(batch.longest * rows_per_token, size)
-        if each * batch.requests <= workers:
-            return cls(size, rows_per_token, each * batch.requests, each)
-        return cls(size, rows_per_token, workers, 0)
+        per_request = pl.cdiv(batch.longest * rows_per_token, size)
+        if per_request * batch.requests <= workers:
+            return cls(size, rows_per_token, per_request * batch.requests, per_request)
+        return cls(size, rows_per_token, workers, per_request=0)
 
     def visit(
         self,
@@ -122,17 +126,22 @@ class Tiles:
         shortest: int = 1,
         backwards: bool = False,
     ) -> None:
-        """Calls `body(request, first row)` on this worker's tiles, of requests long enough."""
-        if self.each:
-            skipped, items = jnp.int32(0), batch.count * self.each
+        """Calls `body(request, first row)` on this worker's tiles.
+
+        The row counts from the request's first. Requests of fewer than `shortest` tokens are
+        skipped, and `backwards` starts from the batch's last tile.
+        """
+        if self.per_request:
+            skipped = jnp.int32(0)
+            items = batch.count * self.per_request
         else:
             skipped = first_tile(0, batch.field(START, 0) * self.rows_per_token, self.size)
             items = count_tiles(batch, self.size, self.rows_per_token) - skipped
 
         def run(item: Array) -> None:
             item = items - 1 - item if backwards else item
-            if self.each:
-                request, tile = divide(item, self.each)
+            if self.per_request:
+                request, tile = divide(item, self.per_request)
             else:
                 request, tile = find_tile(batch, skipped + item, self.size, self.rows_per_token)
             start, end = batch.rows(request)
@@ -140,4 +149,4 @@ class Tiles:
             wanted = (end - start >= shortest) & (first < (end - start) * self.rows_per_token)
             pl.when(wanted)(lambda: body(request, first))
 
-        for_each(worker, self.workers, items, run, most=self.workers if self.each else None)
+        for_each(worker, self.workers, items, run, most=self.workers if self.per_request else None)

@@ -14,7 +14,10 @@ from pallas_kernels.common.tracing import Ref
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Selection(Batch):
-    """Each token as a request of one query, on pages of one row. `table` is `[tokens, k]`."""
+    """A batch in which each token is a request of one query, with pages of one row.
+
+    `table` is `[tokens, k]`, and holds only the chosen rows. The fields are computed.
+    """
 
     counts: Ref = None  # [tokens], or None if every entry counts.
 
@@ -35,17 +38,20 @@ class Selection(Batch):
         )
 
     def field(self, field: int, request: Index) -> Array:
-        token, most = jnp.asarray(request, jnp.int32), self.pages_per_request
+        """Gives START, END, COUNT or COMPUTED. The query stands at its last chosen key."""
+        token = jnp.asarray(request, jnp.int32)
         if field == COMPUTED:
+            most = self.pages_per_request
             count = most if self.counts is None else self.counts[self._token(token)]
             return jnp.zeros_like(token) + jnp.clip(count, 0, most) - 1
-        return jnp.minimum(token + {START: 0, END: 1, COUNT: self.requests}[field], self.requests)
+        offset = {START: 0, END: 1, COUNT: self.requests}[field]
+        return jnp.minimum(token + offset, self.requests)
 
     def column(self, field: int) -> Array:
         return self.field(field, iota(self.requests))
 
     def overflowed(self, request: Index) -> Array:
-        """`sparse_mla_rows` gives the tokens of such a request a negative count."""
+        """Whether the count is negative, which is how `sparse_mla_rows` marks an overflow."""
         if self.counts is None:
             return jnp.zeros(jnp.shape(request), jnp.bool_)
         return jnp.asarray(self.counts[self._token(request)] < 0)

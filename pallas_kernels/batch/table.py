@@ -18,7 +18,7 @@ from pallas_kernels.common.tracing import Ref
 
 # The table starts with [FIELDS, requests + 1]. Unused columns, the last included, are empty
 # requests that start at the batch's end. The page table and the slot table follow, by rows;
-# and then, in a plan with a conv cache, the arrays of `qkvr.problem.Tokens`.
+# and then, in a plan with a conv cache, the arrays of `tokens.Tokens`.
 START, END = 0, 1  # The request's packed token rows.
 KEY_START, KEY_END = 2, 3  # Its rows of packed keys, for attention without a cache.
 COMPUTED = 4  # Its tokens before this step.
@@ -35,18 +35,20 @@ CHECKPOINT_ALIGNMENT = 16  # Checkpoint offsets are multiples of this.
 
 
 class Slots(NamedTuple):
-    """Rows of a pool whose layer and slot axes are merged."""
+    """Where a request's state is read and written, as rows of a pool with its layers merged."""
 
     source: Array
     target: Array
-    resumes: Array  # Start from the state at `source`, rather than from zeros.
+    resumes: Array  # The request starts from the state at `source`, rather than from zeros.
     live: Array  # The request has tokens and a valid target.
-    blank: Array  # Its output otherwise; see `Batch.blank`.
+    blank: Array  # Its output if it is not live; see `Batch.blank`.
 
 
 class Checkpoint(NamedTuple):
+    """Where and when a request saves a state in the middle of its tokens, if it `saves` one."""
+
     slot: Array  # A row of the pool, as in `Slots`.
-    row: Array  # The state before this token row is saved. The request's start if none is.
+    row: Array  # The state before this token row is saved. It is the request's start if none is.
     saves: Array
 
 
@@ -57,25 +59,43 @@ def _static(default: Any) -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """A batch's table, its capacity, and its place in one stack of pools or caches."""
+    """A batch's table, its capacity, and its place in one stack of pools or caches.
+
+    Attributes:
+        table: The flat int32 table that is described above.
+        layer: `[1]`: the layer of the stack that this call uses; or None for a lone pool.
+        requests: The most requests that the table holds.
+        longest: A bound on a request's new tokens.
+        pages_per_request: The width of the page table.
+        blocks_per_request: The width of the slot table.
+        block_size: The tokens for each column of the slot table; 0 without one.
+        speculative_tokens: A bound on a speculative request's tokens.
+        checkpoints: Whether any request may save a checkpoint.
+        layers: The layers in the stack.
+        per_layer: The slots or pages in one layer.
+        page_size: The tokens in a page; 0 unless this call reads or writes a cache.
+        page_stride: The rows from one page to the next; 0 stands for `page_size`.
+        target_field: The field that holds the slot which a request writes.
+    """
 
     table: Ref
-    layer: Ref = None  # [1], or None for a lone pool.
+    layer: Ref = None
     requests: int = _static(0)
-    longest: int = _static(0)  # Bounds a request's new tokens.
+    longest: int = _static(0)
     pages_per_request: int = _static(0)
     blocks_per_request: int = _static(0)
-    block_size: int = _static(0)  # 0 without a slot table.
+    block_size: int = _static(0)
     speculative_tokens: int = _static(0)
     checkpoints: bool = _static(False)
     layers: int = _static(1)
-    per_layer: int = _static(0)  # Slots or pages.
-    page_size: int = _static(0)  # 0 unless this call reads or writes a cache.
-    page_stride: int = _static(0)  # Rows from one page to the next, if not `page_size`.
+    per_layer: int = _static(0)
+    page_size: int = _static(0)
+    page_stride: int = _static(0)
     target_field: int = _static(TARGET)
 
     @property
     def count(self) -> Array:
+        """The number of requests, up to the last one that has tokens."""
         return self.field(COUNT, 0)
 
     @property
@@ -121,6 +141,7 @@ class Batch:
         return dataclasses.replace(own, per_layer=self.requests, checkpoints=False)
 
     def rows(self, request: Index) -> tuple[Array, Array]:
+        """A request's packed token rows [start, end)."""
         return self.field(START, request), self.field(END, request)
 
     def slots(self, request: Index) -> Slots:
@@ -148,7 +169,7 @@ class Batch:
         return nan_if(self.failed(request))
 
     def checkpoint(self, request: Index) -> Checkpoint:
-        """The planner gives one only to a request that writes a slot."""
+        """A request's checkpoint. The planner gives one only to a request that writes a slot."""
         slot, valid = self.in_stack(self.field(CHECKPOINT_SLOT, request))
         offset = self.field(CHECKPOINT, request)
         return Checkpoint(slot, self.field(START, request) + offset, valid & (offset > 0))
@@ -169,6 +190,7 @@ class Batch:
         return in_stack(index, self.per_layer, self.layer, self.layers)
 
     def _entry(self, skipped: int, width: int, request: Index, column: Array) -> Array:
+        """Reads the page or slot table, which begins `skipped` entries after the fields."""
         row = FIELDS * (self.requests + 1) + skipped + request * width
         entry = self.table[row + jnp.minimum(column, width - 1)]
         return jnp.where(column < width, entry, jnp.int32(-1))
@@ -180,7 +202,10 @@ def nan_if(flag: Array) -> Array:
 
 
 def in_stack(index: Array, per_layer: int, layer: Ref, layers: int) -> tuple[Array, Array]:
-    """Every index into a pool or cache passes through here, so none can leave it."""
+    """Returns a layer's slot or page as a row of the stack, or 0, and whether it is valid.
+
+    Every index into a pool or cache passes through here, so none can leave it.
+    """
     valid = (index >= 0) & (index < per_layer)
     if layer is not None:
         number = layer[0]
@@ -198,14 +223,15 @@ def blank_table(requests: int, entries: int = 0) -> tuple[np.ndarray, np.ndarray
 
 
 def dense_batch(size: int, length: int, key_length: int = 0) -> Batch:
-    """`size` requests of equal length, each resuming from, and writing to, its own slot."""
+    """Makes a batch of `size` equally long requests, which each read and write their own slot."""
     table, fields = blank_table(size)
     request = np.arange(size + 1)
     following = np.minimum(request + 1, size)
     fields[START], fields[END] = request * length, following * length
     fields[KEY_START], fields[KEY_END] = request * key_length, following * key_length
     fields[SOURCE, :size] = fields[TARGET, :size] = request[:size]
-    fields[COMPUTED], fields[COUNT] = 1, size
+    fields[COMPUTED] = 1  # A request resumes from its slot only if it has earlier tokens.
+    fields[COUNT] = size
     return Batch(jnp.asarray(table), requests=size, per_layer=size, longest=length)
 
 

@@ -8,7 +8,12 @@ from jax import Array
 
 from pallas_kernels.common.tracing import Ref
 
-POSITION, REQUEST, FIRST_ROW, CONV_SLOT, SLOT, CONV_TABLE = range(6)
+POSITION = 0  # The token's position in its request.
+REQUEST = 1  # Its request, which is a row of the conv cache's page table.
+FIRST_ROW = 2  # The first packed token row of that request.
+CONV_SLOT = 3  # The row of the conv cache that it writes; negative for none.
+SLOT = 4  # The row of the KV cache that it writes; negative for none.
+CONV_TABLE = 5  # The conv cache's page table, which is not laid out by token.
 
 
 @jax.tree_util.register_dataclass
@@ -28,7 +33,7 @@ class Tokens:
         return jnp.asarray(self.arrays[field][self.offsets[field] + index])
 
     def conv_page(self, request: Array, column: Array) -> Array:
-        """−1 for a request that the table lacks. A column past its end reads as its last."""
+        """Gives −1 for a request that the table lacks. A column past its end reads as its last."""
         row = jnp.clip(request, 0, self.requests - 1)
         entry = row * self.table_width + jnp.minimum(column, self.table_width - 1)
         return jnp.where(row == request, self.field(CONV_TABLE, entry), jnp.int32(-1))

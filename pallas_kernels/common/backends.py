@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 Implementation: TypeAlias = Callable[..., Any]
-Obstacle: TypeAlias = Callable[..., str | None]  # Says why kernels cannot take a call, or is None.
+Obstacle: TypeAlias = Callable[..., str | None]  # It says why kernels cannot take a call, if so.
 
 
 def _keep_nothing(run: Implementation, *arrays: Any, **options: Any) -> tuple[Any, None]:

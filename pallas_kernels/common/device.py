@@ -7,7 +7,7 @@ import jax
 
 # The shared memory that one program may use, in KiB, by compute capability.
 _SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
-_LEAST_SHARED_KIB = 99  # Of every other GPU since Ampere.
+_LEAST_SHARED_KIB = 99  # Every other GPU since Ampere has this much.
 
 # Patterns for the models of each compute capability. An abstract device has only its name.
 _MODELS = {
@@ -30,7 +30,7 @@ _MODELS = {
 class Device:
     """What launchers need to know of a device."""
 
-    kind: str
+    kind: str  # Its name, such as "NVIDIA H100 80GB HBM3".
     capability: int | None  # NVIDIA's compute capability, 90 for Hopper; None elsewhere.
     sm_count: int
 
@@ -62,7 +62,7 @@ def current_device() -> Device:
         capability = round(10 * float(device.compute_capability))
         return Device(device.device_kind, capability, device.core_count)
     # The interpreter runs programs one by one. A few SMs still exercise the split paths.
-    return Device(device.device_kind, None, 4)
+    return Device(device.device_kind, capability=None, sm_count=4)
 
 
 def capability_of(kind: str) -> int | None:

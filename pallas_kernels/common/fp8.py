@@ -1,4 +1,4 @@
-"""fp8 caches: rounding to them, and widening their tiles."""
+"""Rounds values for fp8 caches, and widens the tiles that are read from them."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -7,24 +7,26 @@ from jax.typing import DTypeLike
 from pallas_kernels.common.device import current_device
 
 E4M3 = jnp.dtype(jnp.float8_e4m3fn)
-_LARGEST = 448.0
-_LEAST_CAPABILITY = 89
+_LARGEST = 448.0  # The largest finite e4m3 value.
+_LEAST_CAPABILITY = 89  # Ada is the first GPU with fp8 conversions.
 
 
 def quantise(x: Array, scale: Array) -> Array:
-    """e4m3(x / scale), saturated: a plain cast would overflow to NaN."""
+    """Rounds x / scale to e4m3, and saturates it: a plain cast would overflow to NaN."""
     return jnp.clip(x.astype(jnp.float32) / scale, -_LARGEST, _LARGEST).astype(E4M3)
 
 
 def widen(x: Array, dtype: DTypeLike) -> Array:
-    """A tile as `dtype`. From fp8 to bfloat16, the way through float32 is the faster."""
+    """Converts a tile to `dtype`. From fp8 to bfloat16, the way through float32 is the faster."""
     if x.dtype != dtype and dtype == jnp.bfloat16:
-        x = (x.astype(jnp.float16) if x.dtype == E4M3 else x).astype(jnp.float32)
+        if x.dtype == E4M3:
+            x = x.astype(jnp.float16)
+        x = x.astype(jnp.float32)
     return x.astype(dtype)
 
 
 def obstacle(*arrays: Array | None) -> str | None:
-    """Why kernels cannot read or write these arrays, if they cannot."""
+    """Says why kernels cannot read or write these arrays, if they cannot."""
     device = current_device()
     is_too_old = (device.capability or _LEAST_CAPABILITY) < _LEAST_CAPABILITY
     if is_too_old and any(x is not None and x.dtype == E4M3 for x in arrays):

@@ -20,13 +20,13 @@ def div(a: Index, b: Index) -> Array:
 
 
 def divide(a: Index, b: Index) -> tuple[Array, Array]:
-    """Quotient and remainder, for a ≥ 0."""
+    """Returns the quotient and the remainder, for a ≥ 0."""
     quotient = div(a, b)
     return quotient, a - quotient * b
 
 
 def tile_size(size: int, least: int = 1, most: int = 1 << 30) -> int:
-    """The power of two that covers `size`, within the bounds. Tensor-SM operands need 16."""
+    """The power of two that covers `size`, within the bounds. Tensor cores need at least 16."""
     return max(least, min(most, 1 << max(size - 1, 0).bit_length()))
 
 

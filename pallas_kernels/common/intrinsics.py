@@ -1,7 +1,7 @@
 """The operations that a kernel needs and that Pallas has no portable primitive for.
 
-Each is a jitted function. Pallas's interpreter runs its body, and the writer recognises its name
-and writes one line of Triton instead. So the interpreter and the GPU get the same jaxpr.
+Each is a jitted function. Pallas's interpreter runs its body, and `triton_lib.writer` recognises
+its name and writes one line of Triton instead. So the interpreter and the GPU get the same jaxpr.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,7 @@ source_info_util.register_exclusion(__file__)  # Errors name the line that calle
 
 
 def intrinsic(function: _Function) -> _Function:
+    """Jits a function under a name that the writer recognises by its `PREFIX`."""
     function.__name__ = PREFIX + function.__name__.lstrip("_")
     return cast(_Function, jax.jit(function))
 

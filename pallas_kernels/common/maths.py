@@ -37,8 +37,11 @@ def dot(a: Array, b: Array) -> Array:
     are each split into bfloat16 parts, which keeps 16 bits of precision and float32's range.
     """
     if a.dtype != b.dtype:
-        (a, *a_low), (b, *b_low) = _bfloat16_parts(a), _bfloat16_parts(b)
-        pairs = [*((low, b) for low in a_low), *((a, low) for low in b_low), (a, b)]
+        a_high, *a_low = _bfloat16_parts(a)
+        b_high, *b_low = _bfloat16_parts(b)
+        # The small terms are summed first. The product of two low parts is negligible.
+        pairs = [(low, b_high) for low in a_low] + [(a_high, low) for low in b_low]
+        pairs.append((a_high, b_high))
         return functools.reduce(jnp.add, (dot(*pair) for pair in pairs))
     precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else lax.Precision.DEFAULT
     return jnp.dot(a, b, precision=precision, preferred_element_type=jnp.float32)
@@ -61,13 +64,13 @@ def intermediate_dtype(dtype: DTypeLike) -> DTypeLike:
 
 
 def widened(tree: _Tree) -> _Tree:
-    """A pytree of float arrays, in float32."""
+    """Casts a pytree of float arrays to float32."""
     wide: _Tree = jax.tree.map(lambda x: x.astype(jnp.float32), tree)
     return wide
 
 
 def narrowed(tree: _Tree, like: _Tree) -> _Tree:
-    """A pytree of arrays, in the dtypes of another."""
+    """Casts a pytree of arrays to the dtypes of another."""
     narrow: _Tree = jax.tree.map(lambda x, other: x.astype(other.dtype), tree, like)
     return narrow
 
@@ -110,20 +113,21 @@ def silu(x: Array) -> Array:
 def softplus(x: Array) -> Array:
     """ln(1 + eˣ) up to 20, and x above."""
     log2: Callable[[Array], Array]
-    if compiling_mosaic():  # It has no log1p.
-        size, log2 = (
-            mosaic_instruction("abs.f32", x),
-            functools.partial(mosaic_instruction, "lg2.approx.ftz.f32"),
-        )
+    if compiling_mosaic():  # Mosaic has no log1p.
+        magnitude = mosaic_instruction("abs.f32", x)
+        log2 = functools.partial(mosaic_instruction, "lg2.approx.ftz.f32")
     elif in_triton_kernel():  # libdevice's log1p is slow.
-        size, log2 = jnp.abs(x), intrinsics.approximate_log2
+        magnitude = jnp.abs(x)
+        log2 = intrinsics.approximate_log2
     else:
         return jnp.where(x > 20, x, jnp.log1p(jnp.exp(jnp.minimum(x, 20))))
-    # Adding 1 would round a small e away, so it takes the series. Both are good to 4e-6.
-    e = exp2(-LOG2_E * size)
+    # softplus(x) = max(x, 0) + ln(1 + e), where e = exp(−|x|). Adding 1 would round a small e
+    # away, so that takes the series instead. Both forms are good to 4e-6.
+    e = exp2(-LOG2_E * magnitude)
     series = e * (1 - e * (1 / 2 - e * (1 / 3 - e / 4)))
     return jnp.where(x > 0, x, 0) + jnp.where(e < 1 / 16, series, log2(1 + e) * math.log(2))
 
 
 def activate(x: Array, activation: str | None) -> Array:
+    """Applies "silu" or "sigmoid", or with None nothing."""
     return x if activation is None else {"silu": silu, "sigmoid": sigmoid}[activation](x)

@@ -33,11 +33,12 @@ def mosaic_instruction(name: str, *operands: Array) -> Array:
 
 
 def tracing_triton() -> contextlib.AbstractContextManager[None]:
+    """Makes `in_triton_kernel` true while a launcher traces its kernel."""
     return _setting(_IN_TRITON, True)
 
 
 def tracing_mosaic(emit: Callable[..., Array] | None) -> contextlib.AbstractContextManager[None]:
-    """`emit` carries out `mosaic_instruction`. The interpreter passes None."""
+    """Has `emit` carry out `mosaic_instruction` during a trace. The interpreter passes None."""
     return _setting(_EMIT, emit)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-# The newest that has run the Hopper kernels on a GPU, and the oldest that can.
+# This is both the newest JAX that has run the Hopper kernels on a GPU, and the oldest that can.
 TESTED_JAX = "0.11.2"
 INSTALL = (
     "Install recurrent-jax with its `cuda` extra, or `cuda12` for an older driver; "
@@ -23,7 +23,7 @@ _INTERPRETER_THREADS = 4
 
 @functools.cache
 def triton_failure() -> str | None:
-    """Why Triton kernels cannot be compiled with this installation, or None if they can."""
+    """Says why Triton kernels cannot be compiled with this installation, or None if they can."""
     try:
         importlib.import_module("jax_triton")
     except Exception as error:  # It uses JAX's private modules, so a newer JAX may break it anyhow.
@@ -32,7 +32,7 @@ def triton_failure() -> str | None:
 
 
 def mosaic_failure() -> str | None:
-    """Why this JAX is too old for the Hopper kernels, if it is."""
+    """Says why this JAX is too old for the Hopper kernels, if it is."""
     if jax.__version_info__ < _TESTED_JAX:
         return f"it needs JAX {TESTED_JAX} or newer, and this is {jax.__version__}"
     return None
@@ -43,8 +43,11 @@ def is_untested_jax() -> bool:
 
 
 def mosaic_interpreter_failure() -> str | None:
-    """Each warpgroup blocks one of XLA's threads, of which there is one for each core or device.
-    With too few, the interpreter would wait for ever."""
+    """Says why Mosaic's interpreter cannot run here, if it cannot.
+
+    Each warpgroup blocks one of XLA's threads, of which there is one for each CPU core or device.
+    With too few, the interpreter would wait for ever.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     if (threads := max(cores or 1, jax.local_device_count("cpu"))) >= _INTERPRETER_THREADS:
         return None
@@ -55,7 +58,7 @@ def mosaic_interpreter_failure() -> str | None:
 
 
 def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
-    """Every equation of a jaxpr, open or closed, and of the jaxprs nested in it."""
+    """Yields every equation of a jaxpr, open or closed, and of the jaxprs nested in it."""
     for equation in jaxpr.eqns:
         yield equation
         for inner in core.jaxprs_in_params(equation.params):
@@ -63,5 +66,5 @@ def equations(jaxpr: Any) -> Iterator[core.JaxprEqn]:
 
 
 def read_only(ref_type: Any) -> Any:
-    """Mosaic's `RefType`. JAX 0.12 refuses inline code that may write to a kernel's input."""
+    """Marks a Mosaic `RefType` as unwritten: JAX 0.12 refuses inline code that may write inputs."""
     return dataclasses.replace(ref_type, write=False) if hasattr(ref_type, "write") else ref_type
