@@ -17,8 +17,9 @@ from pallas_kernels.common import fp8
 from pallas_kernels.common.backends import Backends, Backward, Kernels
 from pallas_kernels.common.device import current_device
 
-_MAX_DIM, _MAX_RANK = 512, 1024
-_HOPPER_ROWS = 128  # The (token, head) pairs in a tile.
+_MAX_HEAD_DIM = 512
+_MAX_RANK = 1024
+_HOPPER_TILE_ROWS = 128  # A row is a (token, head) pair.
 
 
 def obstacle(inputs: AttentionInputs, batch: Batch | None = None, **_: Any) -> str | None:
@@ -27,8 +28,8 @@ def obstacle(inputs: AttentionInputs, batch: Batch | None = None, **_: Any) -> s
     if call.latent and call.v_dim > _MAX_RANK:
         return f"the latent rank is {call.v_dim}, and the kernel takes {_MAX_RANK}"
     widest = call.qk_dim - call.v_dim if call.latent else max(call.qk_dim, call.v_dim)
-    if widest > _MAX_DIM:
-        return f"the head size is {widest}, and the kernel takes {_MAX_DIM}"
+    if widest > _MAX_HEAD_DIM:
+        return f"the head size is {widest}, and the kernel takes {_MAX_HEAD_DIM}"
     if (rows := call.tokens * call.heads) >= 2**31:
         return f"q has {rows} tokens × heads, and the kernel takes fewer than 2³¹"
     if choose_tiling(call, call.tokens if batch is None else batch.longest) is None:
@@ -37,11 +38,12 @@ def obstacle(inputs: AttentionInputs, batch: Batch | None = None, **_: Any) -> s
 
 
 def hopper_obstacle(inputs: AttentionInputs, batch: Batch | None = None, **_: Any) -> str | None:
-    """Says the same of the Hopper kernel, which leaves decodes to the Triton kernels."""
+    """Says why the Hopper kernel, or the Triton kernels that do its decodes, cannot take a call."""
     from pallas_kernels.attention.hopper import bias
     from pallas_kernels.attention.hopper.tiling import HopperTiling
 
-    call, page_size = forward.sizes(inputs), 0 if batch is None else batch.page_size
+    call = forward.sizes(inputs)
+    page_size = 0 if batch is None else batch.page_size
     tiling = HopperTiling.of(call, page_size)
     operands = (inputs.q, inputs.k, inputs.v, inputs.shared_k, inputs.rel)
     dtypes = {str(x.dtype) for x in operands if x is not None}
@@ -50,7 +52,7 @@ def hopper_obstacle(inputs: AttentionInputs, batch: Batch | None = None, **_: An
     sizes = (call.own_dim, call.qk_dim, call.v_dim)
     if any(size % 64 for size in sizes) or call.qk_dim > 256 or call.v_dim > 128:
         return f"it takes heads of 64·n, up to 256 and 128; got {call.qk_dim} and {call.v_dim}"
-    if tiling.run < 8:
+    if tiling.copy_keys < 8:
         return f"it takes pages of a multiple of 8 tokens, got {page_size}"
     if call.features not in (0, bias.FEATURES) or (call.extent % 8 and not call.features):
         return f"it takes {bias.FEATURES} relative features, or logits of an extent of 8·n"
@@ -73,11 +75,12 @@ def _write_obstacle(_: Sequence[Array], caches: Sequence[Array], *__: Any) -> st
 def _prefers_hopper(inputs: AttentionInputs, batch: Batch | None = None, **_: Any) -> bool:
     """The Hopper kernel never splits a request's keys, so a request should fill half of a tile."""
     longest = inputs.q.shape[-3] if batch is None else batch.longest
-    return longest > 1 and longest * inputs.q.shape[-2] // inputs.k.shape[-2] > _HOPPER_ROWS // 2
+    group_rows = longest * inputs.q.shape[-2] // inputs.k.shape[-2]
+    return longest > 1 and group_rows > _HOPPER_TILE_ROWS // 2
 
 
 def hopper_prefill(*arguments: Any) -> Outputs:
-    """The Hopper kernel, as a `forward.Prefill`."""
+    """Runs the Hopper kernel as a `forward.Prefill`, and imports Mosaic only then."""
     from pallas_kernels.attention.hopper import kernel
 
     return kernel.prefill(*arguments)
@@ -86,15 +89,17 @@ def hopper_prefill(*arguments: Any) -> Outputs:
 def _hopper_attention(
     inputs: AttentionInputs, batch: Batch, *, mask: Mask, scale: float, with_lse: bool
 ) -> tuple[Array, Array | None]:
-    """The decodes of a mixed batch still go to the kernel that splits keys."""
+    """Runs the Hopper kernel, except on a mixed batch's decodes, whose keys Triton splits."""
     call = AttentionCall.of(inputs, mask, scale)
     splits = batch.longest > 1 and forward.splits_keys(call, inputs, batch)
     return forward.prefill_and_decode(hopper_prefill, call, inputs, batch, with_lse, splits)
 
 
-_BACKWARD = Backward(gradients, _backward_obstacle, keep_results)
+_BACKWARD = Backward(run=gradients, obstacle=_backward_obstacle, forward=keep_results)
 ATTENTION: Backends = {
-    "mosaic": Kernels(_hopper_attention, hopper_obstacle, _prefers_hopper, _BACKWARD),
+    "mosaic": Kernels(
+        _hopper_attention, hopper_obstacle, is_preferred=_prefers_hopper, backward=_BACKWARD
+    ),
     "pallas": Kernels(forward.attention, obstacle, backward=_BACKWARD),
 }
 CACHE_WRITE: Backends = {"pallas": Kernels(write_caches, _write_obstacle)}

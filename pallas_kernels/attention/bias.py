@@ -1,4 +1,8 @@
-"""The bias that relative logits add to a tile's scores, stored or made from features."""
+"""The relative bias that the Triton kernels add to a tile's scores.
+
+A key at a distance 0 ≤ d < extent behind a query gets the stored logit `rel[query, d]`, or the
+projection of features `rel[query] · rel_proj[:, d]`. Any other key gets 0.
+"""
 
 import dataclasses
 import math
@@ -14,7 +18,7 @@ from pallas_kernels.common.indexing import div, divide, iota, tile_size
 from pallas_kernels.common.maths import dot
 from pallas_kernels.triton_lib.tiles import Axis, load, load_each
 
-# From a block's key positions to its bias, `[rows, keys]`.
+# A function from the positions of a block's keys to its bias `[rows, keys]`.
 Bias: TypeAlias = Callable[[Array], Array]
 
 _LEAST_ROWS = 16  # Every tile has a multiple of so many rows.
@@ -27,12 +31,12 @@ def with_bias_operands(call: AttentionCall, inputs: AttentionInputs) -> Attentio
     """
     if inputs.rel is None:
         return inputs
-    table = inputs.rel_proj
-    if table is not None:
-        table = jnp.pad(table.T, [(0, 0), (0, _stride(call) - call.features)]).ravel()
+    if inputs.rel_proj is None:
+        rel = inputs.rel.reshape(call.tokens * call.heads, -1)
+        run_heads = math.gcd(call.group, _LEAST_ROWS)
+        return dataclasses.replace(inputs, rel=rel.reshape(-1, run_heads, call.extent))
+    table = jnp.pad(inputs.rel_proj.T, [(0, 0), (0, _stride(call) - call.features)]).ravel()
     rel = inputs.rel.reshape(call.tokens * call.heads, -1)
-    if table is None:
-        rel = rel.reshape(-1, math.gcd(call.group, _LEAST_ROWS), call.extent)
     return dataclasses.replace(inputs, rel=rel, rel_proj=table)
 
 
@@ -44,17 +48,27 @@ def feature_width(call: AttentionCall, rows: int, longest: int) -> int:
 def relative_bias(
     call: AttentionCall, inputs: AttentionInputs, queries: QueryTile, longest: int
 ) -> Bias:
+    """Prepares a tile's bias, from the operands of `with_bias_operands`."""
     rows = queries.rows(call)
-    if not call.features:
-        return _stored_bias(call, inputs, queries)
+    if call.features:
+        return _projected_bias(call, inputs, queries, rows, longest)
+    return _stored_bias(call, inputs, queries)
 
-    # Each token of the tile is at its own distance from a key, so each gets its own columns: a row
-    # holds its features there and zeros elsewhere. A key's columns are then the projections of
-    # consecutive distances, which lie side by side in the table, and one product gives the bias.
-    stride, column = _stride(call), iota(feature_width(call, len(queries.token), longest))
-    step, feature = divide(column, stride)
-    own = (queries.position - queries.oldest)[:, None] == step[None, :]
-    features = load(inputs.rel, rows, Axis(feature, feature < call.features), where=own)
+
+def _projected_bias(
+    call: AttentionCall, inputs: AttentionInputs, queries: QueryTile, rows: Axis, longest: int
+) -> Bias:
+    """Makes a block's bias from features, in one product.
+
+    Each token of the tile is at its own distance from a key, so each gets its own columns: a row
+    holds its features there and zeros elsewhere. A key's columns are then the projections of
+    consecutive distances, which lie side by side in the table.
+    """
+    stride = _stride(call)
+    column = iota(feature_width(call, len(queries.token), longest))
+    column_token, feature = divide(column, stride)
+    is_own = (queries.position - queries.oldest)[:, None] == column_token[None, :]
+    features = load(inputs.rel, rows, Axis(feature, feature < call.features), where=is_own)
 
     def projected(position: Array) -> Array:
         entry = ((queries.oldest - position) * stride)[:, None] + column[None, :]
@@ -65,24 +79,26 @@ def relative_bias(
 
 
 def _stored_bias(call: AttentionCall, inputs: AttentionInputs, queries: QueryTile) -> Bias:
-    """A run of heads has one token, so it shares a distance, a mask and most of an address."""
+    """Gathers stored logits by runs of heads, which share a distance, a mask and a base address."""
     assert inputs.rel is not None
-    size, run = len(queries.token), inputs.rel.shape[1]
+    rows, run_heads = len(queries.token), inputs.rel.shape[1]
 
-    def by_run(x: Array) -> Array:
-        return jnp.max(x.reshape(size // run, run), axis=1)[:, None, None]
+    def per_run(x: Array) -> Array:
+        return jnp.max(x.reshape(rows // run_heads, run_heads), axis=1)[:, None, None]
 
-    # Any row will do where the result is dropped.
-    number = by_run(div(jnp.where(queries.valid, queries.rows(call).index, 0), run))
-    own, member = by_run(queries.position), iota(run)[None, :, None]
+    # An invalid row's result is dropped, so it may read row 0.
+    run = per_run(div(jnp.where(queries.valid, queries.rows(call).index, 0), run_heads))
+    query_position = per_run(queries.position)
+    head = iota(run_heads)[None, :, None]
 
     def stored(position: Array) -> Array:
-        distance = own - position[None, None, :]
+        distance = query_position - position[None, None, :]
         near = (distance >= 0) & (distance < call.extent)
-        return load_each(inputs.rel, number, member, distance, where=near).reshape(size, -1)
+        return load_each(inputs.rel, run, head, distance, where=near).reshape(rows, -1)
 
     return stored
 
 
 def _stride(call: AttentionCall) -> int:
-    return tile_size(call.features, 8)  # Whole 16-byte loads.
+    """The elements from one distance to the next in the table, padded to whole 16-byte loads."""
+    return tile_size(call.features, 8)

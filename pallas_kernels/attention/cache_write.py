@@ -1,4 +1,7 @@
-"""Copies each new token's rows into its place in paged caches, in place."""
+"""Copies each new token's rows into its place in paged caches, in place.
+
+The grid is (worker, block of columns), and workers share out the requests' tiles of tokens.
+"""
 
 from collections.abc import Sequence
 
@@ -14,13 +17,15 @@ from pallas_kernels.common.tracing import Ref
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import Axis, load, span, store
 
-_ROWS, _COLUMNS = 16, 512
+_TILE_TOKENS = 16
+_TILE_COLUMNS = 512
 _PROGRAMS_PER_SM = 32
 
 
 def stored_rows(
     new: Sequence[Array], caches: Sequence[Array], scales: Sequence[Array | None]
 ) -> list[Array]:
+    """Converts new rows to their caches' dtypes. A cache with a scale is fp8."""
     return [
         x.astype(cache.dtype) if scale is None else fp8.quantise(x, scale)
         for x, cache, scale in zip(new, caches, scales, strict=True)
@@ -30,10 +35,9 @@ def stored_rows(
 def write_caches(
     new: Sequence[Array], caches: Sequence[Array], scales: Sequence[Array | None], batch: Batch
 ) -> list[Array]:
-    sources, targets = (
-        [x.reshape(len(x), -1) for x in arrays]
-        for arrays in (stored_rows(new, caches, scales), caches)
-    )
+    """Returns the caches, seen as rows, with each array of `new` written into its own."""
+    sources = [x.reshape(len(x), -1) for x in stored_rows(new, caches, scales)]
+    targets = [x.reshape(len(x), -1) for x in caches]
     written = _write_rows(sources, targets, batch)
     return [x.reshape(cache.shape) for x, cache in zip(written, caches, strict=True)]
 
@@ -45,12 +49,14 @@ def _write_rows(
 ) -> list[Array]:
     """Writes every source, already in its cache's dtype, in one launch. Holes are skipped."""
     widest = max(source.shape[1] for source in sources)
-    height, width = tile_size(batch.longest, most=_ROWS), tile_size(widest, most=_COLUMNS)
+    height = tile_size(batch.longest, most=_TILE_TOKENS)
+    width = tile_size(widest, most=_TILE_COLUMNS)
     blocks = pl.cdiv(widest, width)
-    workers = count_workers(len(sources[0]) // height + batch.requests, blocks, _PROGRAMS_PER_SM)
+    most_tiles = len(sources[0]) // height + batch.requests
+    workers = count_workers(most_tiles, blocks, _PROGRAMS_PER_SM)
 
     def kernel(program: Array, sources: list[Ref], batch: Batch, caches: list[Ref]) -> None:
-        worker, number = divide(program, blocks)
+        worker, column_block = divide(program, blocks)
 
         def run(item: Array) -> None:
             request, tile = find_tile(batch, item, height)
@@ -59,7 +65,7 @@ def _write_rows(
             rows, present = batch.cache_rows(request, batch.field(COMPUTED, request) + step)
             valid = present & (start + step < end)
             for source, cache in zip(sources, caches, strict=True):
-                columns = span(number * width, width, source.shape[1])
+                columns = span(column_block * width, width, source.shape[1])
                 value = load(source, Axis(start + step, valid), columns)
                 store(cache, Axis(rows, valid), columns, value=value)
 

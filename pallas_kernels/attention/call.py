@@ -1,7 +1,7 @@
 """An attention call as kernels see it: its static sizes, and its tiles of queries.
 
 A tile's rows are (token, head) pairs of one request and one KV head, heads fastest. Grouped heads
-thus share each block of keys, and a tile spans few positions, so few of its blocks are edges.
+thus share each block of keys, and a tile spans few positions, so few of its blocks need a mask.
 """
 
 import dataclasses
@@ -22,6 +22,8 @@ from pallas_kernels.triton_lib.tiles import Axis
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
+    """A program takes a tile of so many `rows` of queries through blocks of so many `keys`."""
+
     rows: int
     keys: int
     warps: int
@@ -40,8 +42,10 @@ class ColumnRange(NamedTuple):
 
 
 class Outputs(NamedTuple):
+    """The results: shapes for a launch to allocate, or arrays for it to update in place."""
+
     out: Ref  # [tokens · heads, v_dim]
-    lse: Ref  # [heads · tokens], or None.
+    lse: Ref  # [heads · tokens]: each query's log-sum-exp; or None.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,17 +55,17 @@ class AttentionCall:
     mask: Mask
     scale: float
     dtype: np.dtype
-    stored: np.dtype  # That of the keys and values in memory.
+    kv_dtype: np.dtype  # The keys and values have this dtype in memory.
     tokens: int
     heads: int
     kv_heads: int
     qk_dim: int
     own_dim: int
-    v_first: int
+    v_first: int  # The values' first column, in `v` or else in `k`.
     v_dim: int
     latent: bool  # The values are the keys' first columns, so one tile serves as both.
-    extent: int  # 0 without a bias.
-    features: int  # 0 unless the bias comes from features.
+    extent: int  # The distances that have a bias; 0 without one.
+    features: int  # It is 0 unless the bias comes from features.
 
     @classmethod
     def of(cls, inputs: AttentionInputs, mask: Mask, scale: float) -> "AttentionCall":
@@ -70,7 +74,7 @@ class AttentionCall:
             mask=mask,
             scale=scale,
             dtype=inputs.dtype,
-            stored=inputs.k.dtype,
+            kv_dtype=inputs.k.dtype,
             tokens=tokens,
             heads=heads,
             kv_heads=inputs.k.shape[1],
@@ -85,19 +89,25 @@ class AttentionCall:
 
     @property
     def group(self) -> int:
+        """The query heads for each KV head."""
         return self.heads // self.kv_heads
 
     @property
     def itemsize(self) -> int:
-        return max(self.dtype.itemsize, self.stored.itemsize)
+        return max(self.dtype.itemsize, self.kv_dtype.itemsize)
 
     @property
     def v_width(self) -> int:
+        """The width of the tile that holds `v_dim` columns."""
         return tile_size(self.v_dim, 16)
 
     @property
     def qk_parts(self) -> list[ColumnRange]:
-        """A head's own columns take at most two tiles: 192 is 128 + 64, not a padded 256."""
+        """Cuts the columns of the queries and keys into tiles, whose widths are powers of two.
+
+        A head's own columns take at most two: 192 is 128 + 64, not a padded 256. A latent has a
+        tile to itself, and so does a shared key.
+        """
         half = tile_size(self.own_dim, 16) // 2
         cut = half if tile_size(self.own_dim - half, 16) < half else 0
         cuts = sorted({0, self.v_dim if self.latent else cut, self.own_dim, self.qk_dim})
@@ -110,10 +120,11 @@ class AttentionCall:
     def tile_tokens(self, rows: int, longest: int) -> int:
         """The most tokens in a tile of so many rows."""
         aligned = rows % self.group == 0 or self.group % rows == 0
-        return min(longest, -(-rows // self.group) + (not aligned))
+        tokens = -(-rows // self.group)
+        return min(longest, tokens if aligned else tokens + 1)
 
     def outputs(self, with_lse: bool = False) -> Outputs:
-        """Outputs for a launch to allocate."""
+        """Describes the outputs, for a launch to allocate."""
         rows = self.tokens * self.heads
         return Outputs(
             jax.ShapeDtypeStruct((rows, self.v_dim), self.dtype),
@@ -122,13 +133,13 @@ class AttentionCall:
 
 
 class QueryTile(NamedTuple):
-    """A tile of queries."""
+    """Where a tile's rows lie. `token`, `head`, `position` and `valid` have an entry for each."""
 
     request: Array
     kv_head: Array
-    token: Array  # Per row, like `head`, `position` and `valid`.
+    token: Array  # The packed token row.
     head: Array
-    position: Array
+    position: Array  # The position among the request's keys.
     valid: Array
     oldest: Array  # The positions of the first and last valid rows.
     newest: Array
@@ -147,7 +158,7 @@ class QueryTile(NamedTuple):
         """The tile of `size` rows that begins at the request's row `first`."""
         start, end = batch.rows(request)
         keys = key_count(batch, request)
-        origin = keys - (end - start)
+        origin = keys - (end - start)  # The position of the request's first query.
         step, member = divide(first + iota(size), call.group)
         return cls(
             request=request,
@@ -162,6 +173,7 @@ class QueryTile(NamedTuple):
         )
 
     def rows(self, call: AttentionCall) -> Axis:
+        """The tile's rows in an array of `tokens · heads` rows."""
         return Axis(self.token * call.heads + self.head, self.valid)
 
 
@@ -169,14 +181,17 @@ class KeyBlock(NamedTuple):
     """A block of a request's keys."""
 
     position: Array
-    row: Array
-    wanted: Array  # In range, and in no hole.
+    row: Array  # Each key's row in the packed keys or the cache.
+    wanted: Array  # Whether each key is in range, and on a page that exists.
     present: Array | None  # In a cache: whether the page exists, for the block or for each key.
 
     @staticmethod
     def origin(batch: Batch, low: Array, size: int) -> Array:
-        """Packed blocks start at the first visible key. Paged ones start on a multiple of their
-        size, so that a block lies in one page when it can, and needs only one look-up."""
+        """The position at which the first block begins, if `low` is the first visible key.
+
+        Packed blocks start right there. Paged ones start on a multiple of their size, so that a
+        block lies in one page when it can, and needs only one look-up.
+        """
         return low if batch.page_size == 0 else div(low, size) * size
 
     @classmethod
@@ -200,4 +215,5 @@ class KeyBlock(NamedTuple):
         return Axis(self.row, self.wanted)
 
     def seen_by(self, call: AttentionCall, queries: QueryTile) -> Array:
+        """The mask `[rows, keys]` of the block."""
         return call.mask.sees(queries.position[:, None], self.position[None, :]) & self.wanted

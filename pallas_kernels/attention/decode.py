@@ -1,53 +1,36 @@
-"""Attention for requests of one query.
+"""Attention for requests of one query, with the keys of long requests split among workers.
 
 A request that holds at least two workers' worth of the batch's keys is split over that many
-workers, and a second kernel merges its pieces. Lengths are read on the device, so one long request
+workers, and `merge` then combines its pieces. Lengths are read on the device, so one long request
 among short ones, or alone in a large capacity, still fills the GPU.
+
+The grid is (worker, KV head, tile of that head's query heads).
 """
 
 import dataclasses
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.call import AttentionCall, Outputs, QueryTile, Tiling
 from pallas_kernels.attention.inputs import AttentionInputs, key_count
-from pallas_kernels.attention.softmax import (
-    RunningSoftmax,
-    attend,
-    empty_softmax,
-    normalise,
-    write,
-    write_padding,
-)
-from pallas_kernels.batch.schedule import count_workers, for_each
+from pallas_kernels.attention.merge import Pieces, merge
+from pallas_kernels.attention.results import write_padding, write_rows
+from pallas_kernels.attention.softmax import attend
+from pallas_kernels.batch.schedule import for_each
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.device import current_device
 from pallas_kernels.common.indexing import cdiv, div, divide, iota, tile_size
-from pallas_kernels.common.maths import exp2
-from pallas_kernels.common.tracing import Ref
 from pallas_kernels.triton_lib.launch import launch
-from pallas_kernels.triton_lib.tiles import Axis, block, load, span, store
+from pallas_kernels.triton_lib.tiles import Axis, block, store
 
 MAX_REQUESTS = 8192  # Each program holds every request's length while it finds its piece.
-_SHORTEST_PIECE = 128
-_PROGRAMS_PER_SM = 6  # Two full waves, as an SM runs three at once.
+_LEAST_PIECE_KEYS = 128
+_PROGRAMS_PER_SM = 6  # This makes two full waves, as an SM runs three at once.
 _WORKSPACE_BYTES = 24 << 20
 _DECODE_TOKENS = 4  # A capacity with no more tokens for each request counts as decode.
-_MERGE_PIECES, _MERGE_ELEMENTS = 16, 256
-
-
-class Pieces(NamedTuple):
-    """Worker l's piece of a split request, and the workers that each request was split over."""
-
-    out: Ref  # [workers, heads, v_dim]
-    peak: Ref  # [workers, heads], like `total`. As one LSE, a large peak would swamp the total.
-    total: Ref
-    first: Ref  # [requests]
-    parts: Ref  # [requests]; 0 for a request that was not split.
 
 
 def decode(
@@ -57,30 +40,16 @@ def decode(
     batch: Batch,
     outputs: Outputs,
 ) -> Outputs:
-    """Writes the rows of one-query requests; and the padding, unless prefill ran before."""
-    alone = isinstance(outputs.out, jax.ShapeDtypeStruct)
+    """Writes the rows of one-query requests, and also the padding unless prefill ran before."""
+    allocates = isinstance(outputs.out, jax.ShapeDtypeStruct)
     batch = dataclasses.replace(batch, longest=1)
     tiles = pl.cdiv(call.group, tiling.rows)
-    width = call.kv_heads * tiles
-    budget = _WORKSPACE_BYTES
-    if not alone and call.tokens > _DECODE_TOKENS * batch.requests:
-        budget = min(budget, outputs.out.nbytes)  # A prefill takes no more than its output's size.
-    spare = (budget - 8 * batch.requests - 1024) // (4 * call.heads * (call.v_dim + 2))
-    workers = max(1, _PROGRAMS_PER_SM * current_device().sm_count // width)
-    if (
-        workers / 2 < batch.requests < workers
-    ):  # Unsplit, a full batch leaves the last wave part empty.
-        workers *= 2
-    splits = min(workers, spare)
-    if splits < 2:
-        splits = 0
-    workers = min(workers, max(splits, batch.requests))
-
-    def visible_keys(batch: Batch, request: Array) -> tuple[Array, Array]:
-        start, end = batch.rows(request)
-        keys = key_count(batch, request)
-        low, high = call.mask.reach(keys - 1, keys - 1, keys)
-        return low, jnp.where(end - start == 1, high, low)
+    programs_per_worker = call.kv_heads * tiles
+    budget_bytes = _WORKSPACE_BYTES
+    if not allocates and call.tokens > _DECODE_TOKENS * batch.requests:
+        # A prefill's workspace is no larger than its output.
+        budget_bytes = min(budget_bytes, outputs.out.nbytes)
+    workers, most_pieces = _choose_grid(call, batch.requests, programs_per_worker, budget_bytes)
 
     def kernel(
         program: Array,
@@ -89,114 +58,95 @@ def decode(
         outputs: Outputs,
         pieces: Pieces | None,
     ) -> None:
-        worker, rest = divide(program, width)
-        kv_head, tile = divide(rest, tiles)
+        worker, member = divide(program, programs_per_worker)
+        kv_head, tile = divide(member, tiles)
+
+        # Every program works out the same split. Worker w takes piece w, if there is one.
         requests = jnp.minimum(iota(tile_size(batch.requests)), batch.requests)
         counts = jnp.zeros_like(requests)
         if pieces is not None:
-            # In float32, as the sum can pass 2³¹. The margin keeps the pieces within `splits`.
-            low, high = visible_keys(batch, requests)
-            lengths = (high - low).astype(jnp.float32)
-            share = jnp.maximum(jnp.sum(lengths) / (splits + 0.5), _SHORTEST_PIECE)
-            counts = (lengths / share).astype(jnp.int32)
-            counts = jnp.where(counts > 1, counts, jnp.int32(0))
+            counts = _count_pieces(call, batch, requests, most_pieces)
         ends = jnp.cumsum(counts, dtype=jnp.int32)
-        taken = jnp.max(ends)
-        owner = jnp.sum((ends <= worker).astype(jnp.int32), dtype=jnp.int32)
+        all_pieces = jnp.max(ends)
+        piece_owner = jnp.sum((ends <= worker).astype(jnp.int32), dtype=jnp.int32)
 
         def run(item: Array) -> None:
-            """Items are the pieces, and then every request; a split one only records its range."""
-            is_piece = item < taken
-            request = jnp.where(is_piece, owner, item - taken)
+            """Takes a piece or, after those, a request. A split request only records its pieces."""
+            is_piece = item < all_pieces
+            request = jnp.where(is_piece, piece_owner, item - all_pieces)
             count = jnp.max(jnp.where(requests == request, counts, jnp.int32(0)))
             first = jnp.max(jnp.where(requests == request, ends - counts, jnp.int32(0)))
             start, end = batch.rows(request)
             if pieces is not None:
-                store(pieces.first, request, value=first, where=~is_piece & (rest == 0))
-                store(pieces.parts, request, value=count, where=~is_piece & (rest == 0))
+                store(pieces.first, request, value=first, where=~is_piece & (member == 0))
+                store(pieces.counts, request, value=count, where=~is_piece & (member == 0))
 
             @pl.when((end - start == 1) & (is_piece | (count == 0)))
             def _() -> None:
-                low, high = visible_keys(batch, request)
+                # Pieces are equal runs of whole blocks. An unsplit request is one such run.
+                low, high = _visible_keys(call, batch, request)
                 origin = div(low, tiling.keys) * tiling.keys
-                size = cdiv(cdiv(high - origin, tiling.keys), jnp.maximum(count, 1)) * tiling.keys
-                origin += jnp.where(is_piece, item - first, jnp.int32(0)) * size
-                low, high = jnp.maximum(low, origin), jnp.minimum(high, origin + size)
-                rows = tile * tiling.rows
-                queries = QueryTile.locate(call, batch, request, kv_head, rows, tiling.rows)
-                result = attend(call, tiling, inputs, batch, queries, low, high)
-                write(call, outputs, queries.token, queries.head, queries.valid & ~is_piece, result)
+                blocks = cdiv(high - origin, tiling.keys)
+                piece_keys = cdiv(blocks, jnp.maximum(count, 1)) * tiling.keys
+                origin += jnp.where(is_piece, item - first, jnp.int32(0)) * piece_keys
+                low, high = jnp.maximum(low, origin), jnp.minimum(high, origin + piece_keys)
+
+                first_row = tile * tiling.rows
+                queries = QueryTile.locate(call, batch, request, kv_head, first_row, tiling.rows)
+                softmax = attend(call, tiling, inputs, batch, queries, low, high)
+                is_final = queries.valid & ~is_piece
+                write_rows(call, outputs, queries.token, queries.head, is_final, softmax)
                 if pieces is not None:
                     heads = Axis(queries.head, queries.valid & is_piece)
                     columns = block(0, call.v_width, call.v_dim)
-                    store(pieces.out, worker, heads, columns, value=result[0])
-                    store(pieces.peak, worker, heads, value=result[1])
-                    store(pieces.total, worker, heads, value=result[2])
+                    store(pieces.out, worker, heads, columns, value=softmax.output)
+                    store(pieces.maximum, worker, heads, value=softmax.maximum)
+                    store(pieces.total, worker, heads, value=softmax.total)
 
-        for_each(worker, workers, taken + batch.count, run)
-        if alone:
-            write_padding(call, outputs, batch, program, workers * width)
+        for_each(worker, workers, all_pieces + batch.count, run)
+        if allocates:
+            write_padding(call, outputs, batch, program, workers * programs_per_worker)
 
-    space = Pieces(
-        jax.ShapeDtypeStruct((splits, call.heads, call.v_dim), jnp.float32),
-        jax.ShapeDtypeStruct((splits, call.heads), jnp.float32),
-        jax.ShapeDtypeStruct((splits, call.heads), jnp.float32),
-        jax.ShapeDtypeStruct((batch.requests,), jnp.int32),
-        jax.ShapeDtypeStruct((batch.requests,), jnp.int32),
-    )
+    workspace = Pieces.of(call, most_pieces, batch.requests) if most_pieces else None
     results = launch(
         kernel,
         name="attention_decode",
         inputs={"inputs": inputs, "batch": batch},
-        outputs={"outputs": outputs, "pieces": space if splits else None},
-        programs=workers * width,
+        outputs={"outputs": outputs, "pieces": workspace},
+        programs=workers * programs_per_worker,
         warps=tiling.warps,
         stages=tiling.stages,
     )
     outputs = Outputs(*results["outputs"])
-    return _merge(call, batch, results["pieces"], outputs) if splits else outputs
+    return merge(call, batch, results["pieces"], outputs) if most_pieces else outputs
 
 
-def _merge(call: AttentionCall, batch: Batch, pieces: Pieces, outputs: Outputs) -> Outputs:
-    """Averages each split request's pieces, weighted by their sums."""
-    height = max(1, _MERGE_ELEMENTS // call.v_width)
-    blocks = pl.cdiv(call.heads, height)
-    workers = count_workers(batch.requests, blocks, 8)
+def _choose_grid(
+    call: AttentionCall, requests: int, programs_per_worker: int, budget_bytes: int
+) -> tuple[int, int]:
+    """Returns the number of workers, and the most pieces of a batch: 0 if it is never split."""
+    workers = max(1, _PROGRAMS_PER_SM * current_device().sm_count // programs_per_worker)
+    if workers / 2 < requests < workers:
+        workers *= 2  # Unsplit, a full batch would leave the last wave part empty.
+    most_pieces = min(workers, Pieces.capacity(call, requests, budget_bytes))
+    if most_pieces < 2:
+        most_pieces = 0
+    return min(workers, max(most_pieces, requests)), most_pieces
 
-    def kernel(program: Array, batch: Batch, pieces: Pieces, outputs: Outputs) -> None:
-        worker, number = divide(program, blocks)
-        heads, columns = block(number, height, call.heads), block(0, call.v_width, call.v_dim)
 
-        def run(request: Array) -> None:
-            first, count = pieces.first[request], pieces.parts[request]
+def _count_pieces(call: AttentionCall, batch: Batch, requests: Array, most_pieces: int) -> Array:
+    """Gives each request pieces in proportion to its keys, or 0 if it would get fewer than two."""
+    low, high = _visible_keys(call, batch, requests)
+    lengths = (high - low).astype(jnp.float32)  # Their sum can pass 2³¹.
+    # The margin of one half keeps rounding from giving more than `most_pieces`.
+    piece_keys = jnp.maximum(jnp.sum(lengths) / (most_pieces + 0.5), _LEAST_PIECE_KEYS)
+    counts = (lengths / piece_keys).astype(jnp.int32)
+    return jnp.where(counts > 1, counts, jnp.int32(0))
 
-            def fold(i: Array, carry: RunningSoftmax) -> RunningSoftmax:
-                output, maximum, total = carry
-                some = span(first + i * _MERGE_PIECES, _MERGE_PIECES, first + count)
-                peaks = load(pieces.peak, some, heads, other=-jnp.inf)
-                totals = load(pieces.total, some, heads)
-                parts = load(pieces.out, some, heads, columns)
-                peak = jnp.maximum(maximum, jnp.max(peaks, axis=0))
-                weights, shrink = totals * exp2(peaks - peak), exp2(maximum - peak)
-                output = output * shrink[:, None] + jnp.sum(weights[:, :, None] * parts, axis=0)
-                return output, peak, total * shrink + jnp.sum(weights, axis=0)
 
-            @pl.when(count > 0)
-            def _() -> None:
-                empty = empty_softmax(height, call.v_width)
-                state = lax.fori_loop(jnp.int32(0), cdiv(count, _MERGE_PIECES), fold, empty)
-                token, _ = batch.rows(request)
-                valid = heads.index < call.heads
-                write(call, outputs, token, heads.index, valid, normalise(state))
-
-        for_each(worker, workers, batch.count, run)
-
-    results = launch(
-        kernel,
-        name="attention_merge",
-        inputs={"batch": batch, "pieces": pieces},
-        outputs={"outputs": outputs},
-        programs=workers * blocks,
-        warps=4,
-    )
-    return Outputs(*results["outputs"])
+def _visible_keys(call: AttentionCall, batch: Batch, request: Array) -> tuple[Array, Array]:
+    """The keys [low, high) that a request's one query sees; none for any other request."""
+    start, end = batch.rows(request)
+    keys = key_count(batch, request)
+    low, high = call.mask.reach(keys - 1, keys - 1, keys)
+    return low, jnp.where(end - start == 1, high, low)

@@ -15,7 +15,7 @@ from pallas_kernels.attention.call import AttentionCall, Outputs, Tiling
 from pallas_kernels.attention.decode import MAX_REQUESTS, decode
 from pallas_kernels.attention.inputs import AttentionInputs, Mask
 from pallas_kernels.attention.prefill import prefill
-from pallas_kernels.attention.softmax import write_padding
+from pallas_kernels.attention.results import write_padding
 from pallas_kernels.attention.tuning import choose_passes, choose_tiling
 from pallas_kernels.attention.two_pass import two_pass
 from pallas_kernels.batch.selection import Selection
@@ -23,7 +23,8 @@ from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.device import current_device
 from pallas_kernels.triton_lib.launch import launch
 
-# Writes the rows of requests with at least so many queries; and in new outputs, the padding too.
+# A prefill kernel writes the rows of the requests that have at least so many queries. If it has to
+# allocate the outputs, it also writes their padding.
 Prefill: TypeAlias = Callable[[AttentionCall, AttentionInputs, Batch, Outputs, int], Outputs]
 
 _PADDING_PROGRAMS_PER_SM = 8
@@ -32,7 +33,7 @@ _PADDING_PROGRAMS_PER_SM = 8
 def attention(
     inputs: AttentionInputs, batch: Batch, *, mask: Mask, scale: float, with_lse: bool
 ) -> tuple[Float[Array, "tokens heads v_dim"], Float[Array, "heads tokens"] | None]:
-    """Attention on the Triton kernels alone."""
+    """Runs attention on the Triton kernels alone. Returns the output, and the LSE or None."""
     call = AttentionCall.of(inputs, mask, scale)
     if not with_lse and (passes := choose_passes(call, batch)):
         return _unflattened(call, two_pass(call, passes, _operands(call, inputs), batch))
@@ -49,10 +50,11 @@ def prefill_and_decode(
     with_lse: bool,
     splits: bool,
 ) -> tuple[Array, Array | None]:
-    """If it `splits` keys, one-query requests take the decode kernel. `prefill` takes the rest."""
+    """Gives one-query requests to `decode` if the call `splits` keys, and the rest to `prefill`."""
     outputs = call.outputs(with_lse)
     if batch.longest > 1 or not splits:
-        outputs = prefill(call, inputs, batch, outputs, 1 + splits)
+        shortest = 2 if splits else 1
+        outputs = prefill(call, inputs, batch, outputs, shortest)
     if splits:
         outputs = decode(call, _tiling(call, 1), _operands(call, inputs), batch, outputs)
     return _unflattened(call, outputs)
@@ -68,7 +70,7 @@ def attention_into(
 
 
 def blank_output(inputs: AttentionInputs, batch: Batch) -> Float[Array, "tokens heads v_dim"]:
-    """An output for `attention_into`. Its padding rows are zero, and the others are not written."""
+    """Allocates an output for `attention_into`, and zeroes only its padding rows."""
     call = sizes(inputs)
     programs = _PADDING_PROGRAMS_PER_SM * current_device().sm_count
 
@@ -87,16 +89,18 @@ def blank_output(inputs: AttentionInputs, batch: Batch) -> Float[Array, "tokens 
 
 
 def splits_keys(call: AttentionCall, inputs: AttentionInputs, batch: Batch) -> bool:
-    """Where keys can far outnumber queries, one-query requests get the kernel that splits keys."""
+    """Whether one-query requests should go to `decode`: where keys can far outnumber queries."""
     if isinstance(batch, Selection):  # Its requests are alike, so enough of them fill the GPU.
         tiles = call.tokens * -(-call.group // _tiling(call, 1).rows)
         return 2 * tiles <= current_device().sm_count
-    return (batch.page_size > 0 or len(inputs.k) > call.tokens) and batch.requests <= MAX_REQUESTS
+    has_history = batch.page_size > 0 or len(inputs.k) > call.tokens
+    return has_history and batch.requests <= MAX_REQUESTS
 
 
 def triton_prefill(
     call: AttentionCall, inputs: AttentionInputs, batch: Batch, outputs: Outputs, shortest: int
 ) -> Outputs:
+    """Runs the Triton kernel as a `Prefill`."""
     tiling = _tiling(call, batch.longest)
     return prefill(call, tiling, _operands(call, inputs), batch, outputs, shortest)
 
@@ -113,14 +117,17 @@ def _tiling(call: AttentionCall, longest: int) -> Tiling:
 
 
 def sizes(inputs: AttentionInputs) -> AttentionCall:
-    """The call without its mask and scale. A dense call's batch and time axes are merged."""
+    """Describes a call without its mask and scale. A dense call's batch and time are merged."""
     rows: dict[str, Any] = {
         name: jax.ShapeDtypeStruct((math.prod(x.shape[:-2]), *x.shape[-2:]), x.dtype)
         for name, x in (("q", inputs.q), ("k", inputs.k))
     }
-    return AttentionCall.of(dataclasses.replace(inputs, **rows), Mask(None, None), 1.0)
+    return AttentionCall.of(
+        dataclasses.replace(inputs, **rows), Mask(behind=None, ahead=None), scale=1.0
+    )
 
 
 def _operands(call: AttentionCall, inputs: AttentionInputs) -> AttentionInputs:
+    """Lays the inputs out for the Triton kernels, with a row of `q` for each (token, head)."""
     rows = dataclasses.replace(inputs, q=inputs.q.reshape(-1, call.qk_dim))
     return with_bias_operands(call, rows)

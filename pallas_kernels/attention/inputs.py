@@ -18,12 +18,14 @@ NO_MAXIMUM = -3e38
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class AttentionInputs:
-    """Keys and values are rows: packed by request, or a cache's pages laid end to end.
+    """The operands of attention.
+
+    Keys and values are rows: packed by request, or a cache's pages laid end to end.
 
     Attributes:
         k: Columns that hold neither a key nor a value are padding, and are never read.
         v: None if the values are the columns of `k` that `values` gives, as (first, end).
-        k_scale, v_scale: Those of an fp8 cache.
+        k_scale, v_scale: The factors that restore the keys and values of an fp8 cache.
         shared_k: The last columns of the key, where they are the same for all heads.
         rel: A bias for each distance below the extent; or features, which `rel_proj` turns into it.
     """
@@ -40,7 +42,7 @@ class AttentionInputs:
 
     @property
     def dtype(self) -> np.dtype:
-        """That of the products and the output. fp8 queries are widened to the keys' dtype."""
+        """The dtype of the products and the output. fp8 queries are widened to that of the keys."""
         return self.k.dtype if self.q.dtype.itemsize == 1 else self.q.dtype
 
     @property
@@ -50,6 +52,7 @@ class AttentionInputs:
 
     @property
     def v_columns(self) -> tuple[int, int]:
+        """The first and end columns of the values, in `v` or else in `k`."""
         return self.values if self.v is None else (0, self.v.shape[-1])
 
     @property
@@ -58,6 +61,7 @@ class AttentionInputs:
 
     @property
     def extent(self) -> int:
+        """The number of distances that have a relative bias; 0 without one."""
         source = self.rel if self.rel_proj is None else self.rel_proj
         return 0 if source is None else source.shape[-1]
 
@@ -75,6 +79,7 @@ class Mask:
         return cls(behind=reach, ahead=0 if causal else reach)
 
     def sees(self, query: Array, key: Array) -> Array:
+        """Whether queries see keys, given positions that broadcast together."""
         distance = query - key
         visible = jnp.ones(distance.shape, jnp.bool_)
         if self.behind is not None:
@@ -112,7 +117,7 @@ def key_count(batch: Batch, request: Index) -> Array:
 
 
 def failed(batch: Batch, request: Index) -> Array:
-    """`Batch.failed`, for keys in a cache. Packed keys have no table to outrun."""
+    """Whether a request has failed; see `Batch.failed`. Packed keys have no table to outrun."""
     return batch.failed(request) if batch.page_size else jnp.bool_(False)
 
 

@@ -1,11 +1,16 @@
-"""Attention for requests of many queries: a program takes a tile of queries through its keys."""
+"""Attention for requests of many queries, after FlashAttention-2 (arXiv:2307.08691).
+
+The grid is (KV head, worker). A program takes each of its tiles of queries through the keys that
+the tile sees, with the online softmax of `softmax`.
+"""
 
 import jax
 from jax import Array
 
 from pallas_kernels.attention.call import AttentionCall, Outputs, QueryTile, Tiling
 from pallas_kernels.attention.inputs import AttentionInputs
-from pallas_kernels.attention.softmax import attend, write, write_padding
+from pallas_kernels.attention.results import write_padding, write_rows
+from pallas_kernels.attention.softmax import attend
 from pallas_kernels.batch.schedule import Tiles
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import divide
@@ -20,10 +25,10 @@ def prefill(
     outputs: Outputs,
     shortest: int,
 ) -> Outputs:
-    """Writes the rows of requests with at least `shortest` queries; and in new outputs, padding."""
-    fresh = isinstance(outputs.out, jax.ShapeDtypeStruct)
+    """Writes the rows of requests with at least `shortest` queries; see `forward.Prefill`."""
+    allocates = isinstance(outputs.out, jax.ShapeDtypeStruct)
     tokens = min(call.tokens, batch.requests * batch.longest)
-    if not fresh:  # One chunk of a larger batch, with a row of keys for each of its queries.
+    if not allocates:  # It is a chunk of a larger batch, with a row of keys for each query.
         tokens = min(tokens, len(inputs.k))
     tiles = Tiles.of(batch, tokens, tiling.rows, call.group)
     programs = tiles.workers * call.kv_heads
@@ -35,12 +40,12 @@ def prefill(
         def run(request: Array, first: Array) -> None:
             queries = QueryTile.locate(call, batch, request, kv_head, first, tiling.rows)
             low, high = call.mask.reach(queries.oldest, queries.newest, queries.keys)
-            result = attend(call, tiling, inputs, batch, queries, low, high)
-            write(call, outputs, queries.token, queries.head, queries.valid, result)
+            softmax = attend(call, tiling, inputs, batch, queries, low, high)
+            write_rows(call, outputs, queries.token, queries.head, queries.valid, softmax)
 
         # Later tiles see more keys, so they start first.
         tiles.visit(batch, worker, run, shortest=shortest, backwards=True)
-        if fresh:
+        if allocates:
             write_padding(call, outputs, batch, program, programs)
 
     results = launch(

@@ -1,31 +1,46 @@
-"""The online softmax that the attention kernels share."""
+"""The online softmax (arXiv:1805.02867) that the Triton prefill and decode kernels share.
+
+A tile of queries keeps a maximum m, a total l and an output O. For each block of keys:
+
+    S = Q·Kᵀ + bias / scale        m′ = max(m, rowmax S)        P = exp(scale·(S − m′))
+    l ← exp(scale·(m − m′))·l + rowsum P        O ← exp(scale·(m − m′))·O + P·V
+
+As in FlashAttention-2 (arXiv:2307.08691), O is divided by l only once, at the end.
+"""
 
 import functools
 import operator
-from typing import TypeAlias
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.attention.bias import Bias, relative_bias
-from pallas_kernels.attention.call import (
-    AttentionCall,
-    ColumnRange,
-    KeyBlock,
-    Outputs,
-    QueryTile,
-    Tiling,
-)
+from pallas_kernels.attention.call import AttentionCall, ColumnRange, KeyBlock, QueryTile, Tiling
 from pallas_kernels.attention.inputs import NO_MAXIMUM, AttentionInputs, failed
-from pallas_kernels.batch.schedule import for_each
 from pallas_kernels.batch.table import Batch, nan_if
 from pallas_kernels.common.fp8 import widen
 from pallas_kernels.common.indexing import Index, cdiv, div
 from pallas_kernels.common.maths import LOG2_E, dot, exp2
-from pallas_kernels.triton_lib.tiles import Axis, block, fill_rows, load, span, store, sum_over
+from pallas_kernels.triton_lib.tiles import Axis, block, load, span, sum_over
 
-# The weighted values, the maximum score and the sum of the weights.
-RunningSoftmax: TypeAlias = tuple[Array, Array, Array]
+
+class RunningSoftmax(NamedTuple):
+    """The softmax of some rows over the keys so far, in float32."""
+
+    output: Array  # The weighted sum of the values.
+    maximum: Array  # The largest score.
+    total: Array  # The sum of the weights.
+
+    @classmethod
+    def empty(cls, rows: int, width: int) -> "RunningSoftmax":
+        zeros = jnp.zeros(rows, jnp.float32)
+        return cls(jnp.zeros((rows, width), jnp.float32), zeros + NO_MAXIMUM, zeros)
+
+    def normalised(self, gain: Array | float = 1.0) -> "RunningSoftmax":
+        """Multiplies the output by `gain` / `total`. A row with no visible key gives 0."""
+        factor = gain / jnp.where(self.total == 0, 1, self.total)
+        return self._replace(output=self.output * factor[:, None])
 
 
 def attend(
@@ -39,120 +54,111 @@ def attend(
 ) -> RunningSoftmax:
     """The normalised softmax of a tile over its visible keys in [low, high).
 
-    Keys outside the range are never read, so NaN there is harmless.
+    Its maximum is scaled, and in units of log₂. Keys outside the range are never read, so NaN there
+    is harmless.
     """
-    dtype, size, rows = call.dtype, tiling.keys, queries.rows(call)
-    parts = [part for part in call.qk_parts if not tiling.depth or part.first >= call.own_dim]
-    q = [widen(load(inputs.q, rows, span(*part)), dtype) for part in parts]
-    gain = call.scale * (1.0 if inputs.k_scale is None else inputs.k_scale[0])
-    scale = gain * LOG2_E
+    size = tiling.keys
+    operands = _Operands(call, tiling, inputs, queries)
+    scale = call.scale * (1.0 if inputs.k_scale is None else inputs.k_scale[0])
+    log2_scale = scale * LOG2_E
+    # Every query of the tile sees the inner keys, so blocks among them need no mask.
     inner_low, inner_high = call.mask.reach(queries.newest, queries.oldest, queries.keys)
     inner_low, inner_high = jnp.maximum(inner_low, low), jnp.minimum(inner_high, high)
-
     origin = KeyBlock.origin(batch, low, size)
 
-    def fold(i: Array, carry: RunningSoftmax, bias: Bias | None = None) -> RunningSoftmax:
-        output, maximum, total = carry
-        first = origin + i * size
-        located = KeyBlock.locate(batch, queries.request, first, size, low, high)
-        keys, present = located.rows, located.present
-
-        def key_tile(part: ColumnRange) -> Array:
-            if part.first < call.own_dim:
-                return widen(load(inputs.k, keys, queries.kv_head, span(*part)), dtype)
-            return load(inputs.shared_k, keys, 0, span(0, part.width, part.end - part.first))
-
-        k = [key_tile(part) for part in parts]
-        products = [dot(x, y.T) for x, y in zip(q, k, strict=True)]
-        if tiling.depth:
-            slices = -(-call.own_dim // tiling.depth)
-            products.append(sum_over(functools.partial(sliced_product, keys), slices))
-        scores = functools.reduce(operator.add, products)
-        if bias is not None:
-            # Added unscaled, it becomes the product's accumulator, which keeps the scores' layout.
-            scores += bias(located.position).astype(jnp.float32) * (1 / gain)
-
+    def mask(scores: Array, first: Array, keys: KeyBlock) -> Array:
         def hide(scores: Array) -> Array:
-            return jnp.where(located.seen_by(call, queries), scores, -jnp.inf)
+            return jnp.where(keys.seen_by(call, queries), scores, -jnp.inf)
 
         is_edge = (first < inner_low) | (first + size > inner_high)
-        if present is not None and present.ndim == 0:
-            is_edge |= ~present
-        elif present is not None:
-            scores = jnp.where(present[None, :], scores, -jnp.inf)
-        scores = lax.cond(is_edge, hide, lambda scores: scores, scores)
+        if keys.present is not None and keys.present.ndim == 0:
+            is_edge |= ~keys.present
+        elif keys.present is not None:
+            scores = jnp.where(keys.present[None, :], scores, -jnp.inf)
+        masked: Array = lax.cond(is_edge, hide, lambda scores: scores, scores)
+        return masked
+
+    def add_block(i: Array, softmax: RunningSoftmax, bias: Bias | None = None) -> RunningSoftmax:
+        first = origin + i * size
+        keys = KeyBlock.locate(batch, queries.request, first, size, low, high)
+        k = operands.load_keys(keys.rows)
+        scores = operands.scores(k, keys.rows)
+        if bias is not None:
+            # Added unscaled, it becomes the product's accumulator, which keeps the scores' layout.
+            scores += bias(keys.position).astype(jnp.float32) * (1 / scale)
+        scores = mask(scores, first, keys)
 
         # The maximum stays unscaled, so that it cancels exactly, however large it is.
-        peak = jnp.maximum(maximum, jnp.max(scores, axis=1))
-        weights, shrink = exp2((scores - peak[:, None]) * scale), exp2((maximum - peak) * scale)
-        values = k[0] if call.latent and not tiling.depth else value_tile(keys)
-        output = output * shrink[:, None] + dot(weights.astype(dtype), values)
-        return output, peak, total * shrink + jnp.sum(weights, axis=1)
-
-    def sliced_product(keys: Axis, i: Index) -> Array:
-        columns = block(i, tiling.depth, call.own_dim)
-        left, right = load(inputs.q, rows, columns), load(inputs.k, keys, queries.kv_head, columns)
-        return dot(widen(left, dtype), widen(right, dtype).T)
-
-    def value_tile(keys: Axis) -> Array:
-        ref, end = inputs.k if inputs.v is None else inputs.v, call.v_first + call.v_dim
-        return widen(load(ref, keys, queries.kv_head, span(call.v_first, call.v_width, end)), dtype)
+        maximum = jnp.maximum(softmax.maximum, jnp.max(scores, axis=1))
+        weights = exp2((scores - maximum[:, None]) * log2_scale)
+        shrink = exp2((softmax.maximum - maximum) * log2_scale)
+        v = operands.values(k, keys.rows)
+        output = softmax.output * shrink[:, None] + dot(weights.astype(call.dtype), v)
+        total = softmax.total * shrink + jnp.sum(weights, axis=1)
+        return RunningSoftmax(output, maximum, total)
 
     blocks = jnp.where(high > low, cdiv(high - origin, size), jnp.int32(0))
-    output, maximum, total = empty_softmax(tiling.rows, call.v_width)
-    carry, plain = (output, maximum, total + nan_if(failed(batch, queries.request))), blocks
+    softmax = RunningSoftmax.empty(tiling.rows, call.v_width)
+    softmax = softmax._replace(total=softmax.total + nan_if(failed(batch, queries.request)))
+    unbiased = blocks
     if call.extent:  # Only the last blocks lie within the extent of a query.
-        near = jnp.maximum(queries.oldest - (call.extent - 1) - origin, 0)
-        plain = jnp.minimum(div(near, size), blocks)
+        far_keys = jnp.maximum(queries.oldest - (call.extent - 1) - origin, 0)
+        unbiased = jnp.minimum(div(far_keys, size), blocks)
     if call.mask.behind is None or call.mask.behind >= call.extent:
-        carry = lax.fori_loop(jnp.int32(0), plain, fold, carry)
+        softmax = lax.fori_loop(jnp.int32(0), unbiased, add_block, softmax)
     if call.extent:
         bias = relative_bias(call, inputs, queries, batch.longest)
-        carry = lax.fori_loop(plain, blocks, functools.partial(fold, bias=bias), carry)
-    output, maximum, total = carry
-    gain = 1.0 if inputs.v_scale is None else inputs.v_scale[0]
-    return normalise((output, maximum * scale, total), gain)
+        softmax = lax.fori_loop(unbiased, blocks, functools.partial(add_block, bias=bias), softmax)
+    v_scale = 1.0 if inputs.v_scale is None else inputs.v_scale[0]
+    return softmax._replace(maximum=softmax.maximum * log2_scale).normalised(v_scale)
 
 
-def empty_softmax(rows: int, width: int) -> RunningSoftmax:
-    zeros = jnp.zeros(rows, jnp.float32)
-    return jnp.zeros((rows, width), jnp.float32), zeros + NO_MAXIMUM, zeros
+class _Operands:
+    """Holds a tile's queries, and loads the keys and values that they meet.
 
+    With a `Tiling.depth`, it holds only the columns that multiply a shared key.
+    """
 
-def normalise(softmax: RunningSoftmax, gain: Array | float = 1.0) -> RunningSoftmax:
-    """Divides the weighted values by the sum of the weights. A row with no visible key gives 0."""
-    output, maximum, total = softmax
-    return output * (gain / jnp.where(total == 0, 1, total))[:, None], maximum, total
+    def __init__(
+        self, call: AttentionCall, tiling: Tiling, inputs: AttentionInputs, queries: QueryTile
+    ) -> None:
+        self.call, self.inputs = call, inputs
+        self.depth = tiling.depth
+        self.kv_head = queries.kv_head
+        self.rows = queries.rows(call)
+        self.parts = [p for p in call.qk_parts if not self.depth or p.first >= call.own_dim]
+        self.q = [widen(load(inputs.q, self.rows, span(*p)), call.dtype) for p in self.parts]
 
+    def load_keys(self, keys: Axis) -> list[Array]:
+        """Loads a tile of keys for each part of the queries that is held."""
 
-def write(
-    call: AttentionCall,
-    outputs: Outputs,
-    token: Array,
-    head: Array,
-    valid: Array,
-    softmax: RunningSoftmax,
-) -> None:
-    """Stores the output and the LSE of each (token, head) row of a normalised softmax."""
-    output, maximum, total = softmax
-    rows = Axis(token * call.heads + head, valid)
-    store(outputs.out, rows, block(0, call.v_width, call.v_dim), value=output)
-    if outputs.lse is not None:
-        lse = (maximum + jnp.log2(total)) / LOG2_E
-        store(outputs.lse, Axis(head * call.tokens + token, valid), value=lse)
+        def load_part(part: ColumnRange) -> Array:
+            if part.first < self.call.own_dim:
+                return widen(load(self.inputs.k, keys, self.kv_head, span(*part)), self.call.dtype)
+            return load(self.inputs.shared_k, keys, 0, span(0, part.width, part.end - part.first))
 
+        return [load_part(part) for part in self.parts]
 
-def write_padding(
-    call: AttentionCall, outputs: Outputs, batch: Batch, worker: Array, workers: int
-) -> None:
-    """Rows past the batch's end see no key: their output is 0, and their LSE −∞."""
-    used, columns = batch.tokens, block(0, call.v_width, call.v_dim)
-    first, end = used * call.heads, call.tokens * call.heads
-    fill_rows(outputs.out, first, end, columns, worker=worker, workers=workers)
-    if outputs.lse is not None:
+    def scores(self, k: list[Array], keys: Axis) -> Array:
+        """Q·Kᵀ, from the tiles of `load_keys` and from slices of any other columns."""
+        call, inputs = self.call, self.inputs
 
-        def fill_head(head: Array) -> None:
-            base = head * call.tokens
-            fill_rows(outputs.lse, base + used, base + call.tokens, value=-jnp.inf)
+        def slice_product(i: Index) -> Array:
+            columns = block(i, self.depth, call.own_dim)
+            q_slice = load(inputs.q, self.rows, columns)
+            k_slice = load(inputs.k, keys, self.kv_head, columns)
+            return dot(widen(q_slice, call.dtype), widen(k_slice, call.dtype).T)
 
-        for_each(worker, workers, call.heads, fill_head)
+        products = [dot(x, y.T) for x, y in zip(self.q, k, strict=True)]
+        if self.depth:
+            products.append(sum_over(slice_product, -(-call.own_dim // self.depth)))
+        return functools.reduce(operator.add, products)
+
+    def values(self, k: list[Array], keys: Axis) -> Array:
+        """Loads a tile of values, unless they are latents that `load_keys` has loaded already."""
+        call, inputs = self.call, self.inputs
+        if call.latent and not self.depth:
+            return k[0]
+        source = inputs.k if inputs.v is None else inputs.v
+        columns = span(call.v_first, call.v_width, call.v_first + call.v_dim)
+        return widen(load(source, keys, self.kv_head, columns), call.dtype)

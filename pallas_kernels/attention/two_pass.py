@@ -2,11 +2,15 @@
 
 An online softmax holds a whole output row for each query, so at a latent rank of 1024 a tile has
 16 rows, and the keys are fetched once for every 16 heads. Here neither kernel holds more than a
-slice of the columns, and a tile has 64 rows or more. Only the 16-bit weights go through memory.
+slice of the columns, and a tile has 64 rows or more. Only the weights go through gmem.
+
+With Sⱼ the scaled scores of block j in units of log₂, and m = maxⱼ mⱼ:
+
+    first pass, a program for each tile and block:    mⱼ = ⌈rowmax Sⱼ⌉    Pⱼ = 2^(Sⱼ − mⱼ)
+    second pass, one for each tile and slice:         O = Σ 2^(mⱼ − m)·Pⱼ·Vⱼ / Σ 2^(mⱼ − m)·ΣPⱼ
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -16,7 +20,8 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.call import AttentionCall, KeyBlock, Outputs, QueryTile
 from pallas_kernels.attention.inputs import NO_MAXIMUM, AttentionInputs
-from pallas_kernels.attention.softmax import normalise, write_padding
+from pallas_kernels.attention.results import write_padding
+from pallas_kernels.attention.softmax import RunningSoftmax
 from pallas_kernels.batch.schedule import Tiles
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.fp8 import widen
@@ -28,6 +33,8 @@ from pallas_kernels.triton_lib.tiles import Axis, block, load, span, store
 
 
 class PassTiling(NamedTuple):
+    """The tuning of one pass, which loads so many `columns` of the cache at a time."""
+
     columns: int
     warps: int
     stages: int
@@ -35,6 +42,8 @@ class PassTiling(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TwoPassTiling:
+    """Both passes take tiles of so many `rows` of queries, and blocks of so many `keys`."""
+
     rows: int
     keys: int
     weights: PassTiling
@@ -48,117 +57,138 @@ class TwoPassTiling:
 
 
 class Weights(NamedTuple):
-    """Each block's weights are relative to its own peak. That is a whole number in log₂, so moving
-    them to the row's peak rounds nothing."""
+    """The workspace that the first pass hands to the second.
+
+    Each block's weights are relative to its own maximum. That is a whole number in log₂, so moving
+    them to the row's maximum rounds nothing.
+    """
 
     weights: Ref  # [tokens · heads, blocks · keys]
-    peaks: Ref  # [blocks, tokens · heads], like `sums`.
-    sums: Ref
+    maxima: Ref  # [blocks, tokens · heads]
+    totals: Ref  # [blocks, tokens · heads]
 
 
 def two_pass(
     call: AttentionCall, passes: TwoPassTiling, inputs: AttentionInputs, batch: Batch
 ) -> Outputs:
-    """Latent attention over a cache."""
+    """Runs latent attention over a cache. It gives no LSE."""
     tiles = Tiles.of(batch, call.tokens, passes.rows, call.group)
-    blocks, size = passes.blocks(call, batch), passes.keys
-    slices = pl.cdiv(call.v_dim, passes.values.columns)
-    # fp8 values widen to float16 in one instruction, and weights are at most 1.
-    dtype = jnp.float16 if inputs.v_scale is not None and call.itemsize == 2 else call.dtype
+    workspace = _weights_pass(call, passes, tiles, inputs, batch)
+    return _values_pass(call, passes, tiles, inputs, batch, workspace)
 
-    def on_tile(
-        batch: Batch, body: Callable[[QueryTile, Array, Array], None]
-    ) -> Callable[[Array, Array], None]:
-        def run(request: Array, first: Array) -> None:
-            queries = QueryTile.locate(call, batch, request, jnp.int32(0), first, passes.rows)
-            body(queries, *call.mask.reach(queries.oldest, queries.newest, queries.keys))
 
-        return run
+def _weights_pass(
+    call: AttentionCall, passes: TwoPassTiling, tiles: Tiles, inputs: AttentionInputs, batch: Batch
+) -> Weights:
+    blocks, size, width = passes.blocks(call, batch), passes.keys, passes.weights.columns
 
-    def weigh(program: Array, inputs: AttentionInputs, batch: Batch, space: Weights) -> None:
-        worker, number = divide(program, blocks)
-        width = passes.weights.columns
+    def kernel(program: Array, inputs: AttentionInputs, batch: Batch, workspace: Weights) -> None:
+        worker, key_block = divide(program, blocks)
         # Each pass loads its scale first: after the products, it would wait for memory again.
-        gain = 1.0 if inputs.k_scale is None else inputs.k_scale[0]
+        k_scale = 1.0 if inputs.k_scale is None else inputs.k_scale[0]
 
-        def run(queries: QueryTile, low: Array, high: Array) -> None:
-            first, rows = KeyBlock.origin(batch, low, size) + number * size, queries.rows(call)
+        def run(request: Array, first_row: Array) -> None:
+            queries = QueryTile.locate(call, batch, request, jnp.int32(0), first_row, passes.rows)
+            low, high = call.mask.reach(queries.oldest, queries.newest, queries.keys)
+            first = KeyBlock.origin(batch, low, size) + key_block * size
+            rows = queries.rows(call)
 
             @pl.when(first < high)
             def _() -> None:
-                keys = KeyBlock.locate(batch, queries.request, first, size, low, high)
+                keys = KeyBlock.locate(batch, request, first, size, low, high)
 
-                def add(i: Array, scores: Array) -> Array:
+                def add_slice(i: Array, scores: Array) -> Array:
                     q = load(inputs.q, rows, block(i, width, call.qk_dim))
                     k = load(inputs.k, keys.rows, 0, block(i, width, call.qk_dim))
                     return scores + dot(q, widen(k, call.dtype).T)
 
                 zeros = jnp.zeros((passes.rows, size), jnp.float32)
-                steps = jnp.int32(pl.cdiv(call.qk_dim, width))
-                scores = lax.fori_loop(jnp.int32(0), steps, add, zeros)
+                slices = jnp.int32(pl.cdiv(call.qk_dim, width))
+                scores = lax.fori_loop(jnp.int32(0), slices, add_slice, zeros)
                 visible = keys.seen_by(call, queries)
-                scores = jnp.where(visible, scores * (call.scale * LOG2_E * gain), -jnp.inf)
-                peak = jnp.ceil(jnp.maximum(jnp.max(scores, axis=1), NO_MAXIMUM))
-                weights = exp2(scores - peak[:, None])
-                store(space.weights, rows, Axis(number * size + iota(size)), value=weights)
-                store(space.peaks, number, rows, value=peak)
-                store(space.sums, number, rows, value=jnp.sum(weights, axis=1))
+                scores = jnp.where(visible, scores * (call.scale * LOG2_E * k_scale), -jnp.inf)
+                maximum = jnp.ceil(jnp.maximum(jnp.max(scores, axis=1), NO_MAXIMUM))
+                weights = exp2(scores - maximum[:, None])
+                store(workspace.weights, rows, Axis(key_block * size + iota(size)), value=weights)
+                store(workspace.maxima, key_block, rows, value=maximum)
+                store(workspace.totals, key_block, rows, value=jnp.sum(weights, axis=1))
 
-        tiles.visit(batch, worker, on_tile(batch, run))
+        tiles.visit(batch, worker, run)
 
-    def mix(
-        program: Array, inputs: AttentionInputs, batch: Batch, space: Weights, outputs: Outputs
-    ) -> None:
-        worker, number = divide(program, slices)
-        width = passes.values.columns
-        gain = 1.0 if inputs.v_scale is None else inputs.v_scale[0]
-
-        def run(queries: QueryTile, low: Array, high: Array) -> None:
-            origin = KeyBlock.origin(batch, low, size)
-            used = jnp.minimum(cdiv(jnp.maximum(high - origin, 0), size), blocks)
-            rows, each = queries.rows(call), span(0, tile_size(blocks), used)
-            # All three load before the first reduction, so the program waits for memory once.
-            blank, sums = batch.blank(queries.request), load(space.sums, each, rows)
-            peaks = load(space.peaks, each, rows, other=NO_MAXIMUM)
-            peak = jnp.max(peaks, axis=0)
-            total = blank + jnp.sum(sums * exp2(peaks - peak), axis=0)
-
-            def add(i: Array, output: Array) -> Array:
-                keys = KeyBlock.locate(
-                    batch, queries.request, origin + i * size, size, low, high
-                ).rows
-                shrink = exp2(load(space.peaks, i, rows, other=NO_MAXIMUM) - peak)
-                weights = load(space.weights, rows, Axis(i * size + iota(size)))
-                values = load(inputs.k, keys, 0, block(number, width, call.v_dim))
-                weights *= shrink.astype(dtype)[:, None]
-                return output + dot(weights, widen(values, dtype))
-
-            zeros = jnp.zeros((passes.rows, width), jnp.float32)
-            output = lax.fori_loop(jnp.int32(0), used, add, zeros)
-            output, *_ = normalise((output, peak, total), gain)
-            store(outputs.out, rows, block(number, width, call.v_dim), value=output)
-
-        # The keys that the first pass read last are still in L2.
-        tiles.visit(batch, worker, on_tile(batch, run), backwards=True)
-        write_padding(call, outputs, batch, program, tiles.workers * slices)
-
+    # fp8 values widen to float16 in one instruction, and weights are at most 1.
+    dtype = jnp.float16 if inputs.v_scale is not None and call.itemsize == 2 else call.dtype
     rows = call.tokens * call.heads
-    per_block = jax.ShapeDtypeStruct((blocks, rows), jnp.float32)
-    space = Weights(jax.ShapeDtypeStruct((rows, blocks * size), dtype), per_block, per_block)
-    operands = {"inputs": inputs, "batch": batch}
-    operands |= launch(
-        weigh,
+    workspace = Weights(
+        weights=jax.ShapeDtypeStruct((rows, blocks * size), dtype),
+        maxima=jax.ShapeDtypeStruct((blocks, rows), jnp.float32),
+        totals=jax.ShapeDtypeStruct((blocks, rows), jnp.float32),
+    )
+    results = launch(
+        kernel,
         name="attention_weights",
-        inputs=operands,
-        outputs={"space": space},
+        inputs={"inputs": inputs, "batch": batch},
+        outputs={"workspace": workspace},
         programs=tiles.workers * blocks,
         warps=passes.weights.warps,
         stages=passes.weights.stages,
     )
+    return Weights(*results["workspace"])
+
+
+def _values_pass(
+    call: AttentionCall,
+    passes: TwoPassTiling,
+    tiles: Tiles,
+    inputs: AttentionInputs,
+    batch: Batch,
+    workspace: Weights,
+) -> Outputs:
+    blocks, size, width = passes.blocks(call, batch), passes.keys, passes.values.columns
+    slices = pl.cdiv(call.v_dim, width)
+    dtype = workspace.weights.dtype
+
+    def kernel(
+        program: Array, inputs: AttentionInputs, batch: Batch, workspace: Weights, outputs: Outputs
+    ) -> None:
+        worker, v_slice = divide(program, slices)
+        v_scale = 1.0 if inputs.v_scale is None else inputs.v_scale[0]
+
+        def run(request: Array, first_row: Array) -> None:
+            queries = QueryTile.locate(call, batch, request, jnp.int32(0), first_row, passes.rows)
+            low, high = call.mask.reach(queries.oldest, queries.newest, queries.keys)
+            origin = KeyBlock.origin(batch, low, size)
+            used = jnp.minimum(cdiv(jnp.maximum(high - origin, 0), size), blocks)
+            rows = queries.rows(call)
+            used_blocks = span(0, tile_size(blocks), used)
+
+            # All three load before the first reduction, so the program waits for memory once.
+            blank = batch.blank(request)
+            totals = load(workspace.totals, used_blocks, rows)
+            maxima = load(workspace.maxima, used_blocks, rows, other=NO_MAXIMUM)
+            maximum = jnp.max(maxima, axis=0)
+            total = blank + jnp.sum(totals * exp2(maxima - maximum), axis=0)
+
+            def add_block(i: Array, output: Array) -> Array:
+                keys = KeyBlock.locate(batch, request, origin + i * size, size, low, high)
+                shrink = exp2(load(workspace.maxima, i, rows, other=NO_MAXIMUM) - maximum)
+                weights = load(workspace.weights, rows, Axis(i * size + iota(size)))
+                values = load(inputs.k, keys.rows, 0, block(v_slice, width, call.v_dim))
+                weights *= shrink.astype(dtype)[:, None]
+                return output + dot(weights, widen(values, dtype))
+
+            zeros = jnp.zeros((passes.rows, width), jnp.float32)
+            output = lax.fori_loop(jnp.int32(0), used, add_block, zeros)
+            output = RunningSoftmax(output, maximum, total).normalised(v_scale).output
+            store(outputs.out, rows, block(v_slice, width, call.v_dim), value=output)
+
+        # The keys that the first pass read last are still in L2.
+        tiles.visit(batch, worker, run, backwards=True)
+        write_padding(call, outputs, batch, program, tiles.workers * slices)
+
     results = launch(
-        mix,
+        kernel,
         name="attention_values",
-        inputs=operands,
+        inputs={"inputs": inputs, "batch": batch, "workspace": workspace},
         outputs={"outputs": call.outputs()},
         programs=tiles.workers * slices,
         warps=passes.values.warps,

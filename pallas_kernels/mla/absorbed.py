@@ -1,4 +1,9 @@
-"""MLA in the absorbed form, on any backend's steps."""
+"""MLA's operands, and its absorbed form, built from any backend's steps.
+
+With C the cached latents, R the cached rotary keys, and [W_UK | W_UV] a head's up-projection:
+
+    O = softmax(scale·((Q_nope·W_UKᵀ)·Cᵀ + Q_rope·Rᵀ))·C·W_UV
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -16,10 +21,12 @@ PROGRAM_RANK = 512  # The columns of a latent that one program of the Hopper ker
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class MLAInputs:
+    """The operands of MLA. A row of the cache is a latent and then a rotary key."""
+
     q: Array  # [tokens, heads, nope_dim + rope_dim]
     up: Array  # [rank, heads, nope_dim + v_dim]
     cache: Array  # [rows, 1, at least rank + rope_dim]
-    cache_scale: Array | None
+    cache_scale: Array | None  # [1], for an fp8 cache.
     rope_dim: int = dataclasses.field(metadata={"static": True})
 
     @property
@@ -39,7 +46,16 @@ class MLAInputs:
 
 
 class MLASteps(NamedTuple):
-    """The functions that one backend supplies for the steps of the two forms."""
+    """The functions that one backend supplies for the steps of the two forms.
+
+    Attributes:
+        absorb: Takes queries into the latents' space, as `absorb.absorb` does.
+        attend: Attends to the cache, as `attention.forward.attention` does.
+        project: Takes attended latents to values, as `absorb.project` does.
+        blank: Allocates the expanded form's output, as `attention.forward.blank_output` does.
+        expand: Projects latents into keys and values, as `expand.expand` does.
+        attend_into: Attends to those in place, as `attention.forward.attention_into` does.
+    """
 
     absorb: Callable[[Array, Array, int], Array]
     attend: Callable[..., tuple[Array, Any]]
@@ -50,10 +66,12 @@ class MLASteps(NamedTuple):
 
 
 def latent_inputs(q: Array, cache: Array, scale: Array | None, rank: int) -> AttentionInputs:
+    """Makes attention's inputs for a cache whose first `rank` columns are also the values."""
     return AttentionInputs(q, cache, k_scale=scale, v_scale=scale, values=(0, rank))
 
 
 def absorbed(steps: MLASteps, operands: MLAInputs, batch: Batch, **options: Any) -> Array:
+    """Runs the absorbed form, and returns `[tokens, heads, v_dim]`."""
     q = steps.absorb(operands.q, operands.up, operands.nope_dim)
     latents, _ = steps.attend(operands.latent(q), batch, with_lse=False, **options)
     return steps.project(latents, operands.up, operands.nope_dim)

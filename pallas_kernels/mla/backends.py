@@ -19,9 +19,11 @@ from pallas_kernels.mla.absorbed import PROGRAM_RANK, MLAInputs, MLASteps, absor
 from pallas_kernels.mla.expand import expand
 from pallas_kernels.mla.sparse_rows import select_rows
 
-_HOPPER_RANKS, _HOPPER_ROPE_DIM, _HOPPER_HEADS = (128, 256, 512, 1024), 64, 64
-_LONG_DECODE = 8192  # Keys.
-_LEAST_BUSY_SMS = 0.42  # As a share of all.
+_HOPPER_RANKS = (128, 256, 512, 1024)
+_HOPPER_ROPE_DIM = 64
+_HOPPER_TILE_HEADS = 64
+_LONG_DECODE_KEYS = 8192
+_LEAST_BUSY_SM_FRACTION = 0.42
 
 
 def _hopper_latent_obstacle(inputs: AttentionInputs, *_: Any, **__: Any) -> str | None:
@@ -57,10 +59,15 @@ def _hopper_mixed_obstacle(operands: MLAInputs, batch: Batch, *_: Any, **__: Any
 def _prefers_hopper(inputs: AttentionInputs, batch: Batch, *, mask: Mask, **_: Any) -> bool:
     """The Hopper kernel never splits a token's keys, so it needs many tokens and no long decode."""
     tokens, heads, _width = inputs.q.shape
-    programs = tokens * math.ceil(heads / _HOPPER_HEADS) * math.ceil(inputs.v_dim / PROGRAM_RANK)
+    tiles = tokens * math.ceil(heads / _HOPPER_TILE_HEADS)
+    programs = tiles * math.ceil(inputs.v_dim / PROGRAM_RANK)
     keys = mask.span(1, batch.pages_per_request * batch.page_size)
-    is_even = batch.longest > 1 or keys <= _LONG_DECODE
-    return is_even and programs >= _LEAST_BUSY_SMS * current_device().sm_count
+    is_balanced = batch.longest > 1 or keys <= _LONG_DECODE_KEYS
+    return is_balanced and programs >= _LEAST_BUSY_SM_FRACTION * current_device().sm_count
+
+
+def _prefers_hopper_absorbed(operands: MLAInputs, batch: Batch, **options: Any) -> bool:
+    return _prefers_hopper(_absorbed(operands), batch, **options)
 
 
 def _absorbed(operands: MLAInputs) -> AttentionInputs:
@@ -99,14 +106,14 @@ _STEPS = MLASteps(
 )
 
 LATENT: Backends = {
-    "mosaic": Kernels(_hopper_latent, _hopper_latent_obstacle, _prefers_hopper),
+    "mosaic": Kernels(_hopper_latent, _hopper_latent_obstacle, is_preferred=_prefers_hopper),
     "pallas": Kernels(forward.attention, attention.obstacle),
 }
 ABSORBED: Backends = {
     "mosaic": Kernels(
         partial(absorbed, _STEPS._replace(attend=_hopper_latent)),
         _hopper_absorbed_obstacle,
-        lambda operands, batch, **options: _prefers_hopper(_absorbed(operands), batch, **options),
+        is_preferred=_prefers_hopper_absorbed,
     ),
     "pallas": Kernels(partial(absorbed, _STEPS), _absorbed_obstacle),
 }
@@ -114,7 +121,7 @@ SPARSE_ROWS: Backends = {"pallas": Kernels(select_rows)}
 
 
 def mixed_backends(mixed: Implementation) -> Backends:
-    """The backends of prefill. `mixed` follows a plan of chunks, with the steps given to it."""
+    """Lists prefill's backends. `mixed` follows a plan of chunks, with the steps given to it."""
     hopper = _STEPS._replace(
         attend=_fastest_latent,
         attend_into=partial(forward.attention_into, attention.hopper_prefill),

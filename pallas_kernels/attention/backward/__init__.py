@@ -1,1 +1,1 @@
-"""The derivative of attention over packed keys. `gradients` launches its kernels."""
+"""The vjp of attention over packed keys. `gradients` launches its kernels."""

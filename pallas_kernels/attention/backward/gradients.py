@@ -1,6 +1,9 @@
 """The cotangents of attention's operands, from those of its results.
 
+As in FlashAttention-2 (arXiv:2307.08691), the weights are rebuilt from the LSE:
+
     P = exp(scale·Q·Kᵀ − LSE)        dS = P ⊙ (dO·Vᵀ − Σ O ⊙ dO + dLSE)
+    dQ = scale·dS·K                  dK = scale·dSᵀ·Q        dV = Pᵀ·dO
 
 The queries and the keys each get a kernel that rebuilds P, so no sum depends on timing.
 """
@@ -19,7 +22,7 @@ from pallas_kernels.batch.table import Batch
 
 
 def keep_results(run: Callable[..., Any], *arrays: Any, with_lse: bool, **options: Any) -> Any:
-    """The results of `run`, and the output and LSE for `gradients`."""
+    """Runs the forward pass. Returns its results, and the output and LSE that `gradients` needs."""
     out, lse = run(*arrays, with_lse=True, **options)
     return (out, lse if with_lse else None), (out, lse)
 
@@ -33,17 +36,21 @@ def gradients(
     scale: float,
     with_lse: bool,
 ) -> tuple[AttentionInputs, None]:
-    (inputs, batch), (out, lse), (d_out, d_lse) = arrays, results, cotangents
+    """Returns the cotangents of q, k and v, and None for the batch."""
+    inputs, batch = arrays
+    out, lse = results
+    d_out, d_lse = cotangents
     call = AttentionCall.of(inputs, mask, scale)
     q, out, d_out = (x.reshape(-1, x.shape[-1]) for x in (inputs.q, out, d_out))
     assert inputs.v is not None
-    operands = BackwardInputs(q, inputs.k, inputs.v, d_out, score_gain(inputs.v, d_out, d_lse))
+    gain = score_gain(inputs.v, d_out, d_lse)
+    operands = BackwardInputs(q=q, k=inputs.k, v=inputs.v, d_out=d_out, gain=gain)
     outputs = Outputs(out, lse.ravel())
     tilings = choose_tilings(call)
     assert tilings is not None, "`backends` refuses such a call"
     d_lse = d_lse.ravel() if d_lse is not None else None
     d_q, sums = queries.vjp(call, tilings.queries, operands, outputs, d_lse, batch)
-    d: dict[str, Array] = {}
+    d_kv: dict[str, Array] = {}
     for wanted, tiling in tilings.keys.items():
-        d |= keys.vjp(call, tiling, operands, sums, batch, wanted)
-    return AttentionInputs(d_q.reshape(inputs.q.shape), d["k"], d["v"]), None
+        d_kv |= keys.vjp(call, tiling, operands, sums, batch, wanted)
+    return AttentionInputs(d_q.reshape(inputs.q.shape), d_kv["k"], d_kv["v"]), None

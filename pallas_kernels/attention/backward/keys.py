@@ -1,5 +1,6 @@
 """dK = scale·dSᵀ·Q and dV = Pᵀ·dO. A program takes a tile of keys through the queries that see it.
 
+There is a program for each worker and KV head, and it sums over that head's query heads itself.
 Scores are built as [key, query], so that they are left operands, which Hopper reads from registers.
 """
 
@@ -40,10 +41,10 @@ def vjp(
     batch: Batch,
     wanted: str,
 ) -> dict[str, Array]:
-    """The cotangents of "k", of "v", or of both: "kv"."""
+    """Returns by name the cotangents that are `wanted`: "k", "v", or both for "kv"."""
     key_tokens = len(operands.k)
-    by_keys = _of_keys(batch, key_tokens)
-    tiles = Tiles.of(by_keys, key_tokens, tiling.held, 1)
+    by_keys = _batch_of_keys(batch, key_tokens)
+    tiles = Tiles.of(by_keys, key_tokens, tiling.held, rows_per_token=1)
     mirrored = Mask(behind=call.mask.ahead, ahead=call.mask.behind)  # The queries that a key sees.
 
     def kernel(
@@ -62,7 +63,8 @@ def vjp(
         def run(request: Array, first: Array) -> None:
             parts = [span(*part) for part in call.qk_parts]
             columns = block(0, call.v_width, call.v_dim)
-            (start, end), count = batch.rows(request), key_count(batch, request)
+            start, end = batch.rows(request)
+            count = key_count(batch, request)
             origin = count - (end - start)  # The position of the first query.
             keys = KeyBlock.locate(batch, request, first, tiling.held, first, count)
             oldest_seen, _ = call.mask.reach(origin, origin, count)  # Older keys may hold NaN.
@@ -75,16 +77,20 @@ def vjp(
 
             def add_block(i: Array, totals: _Totals) -> _Totals:
                 d_k, d_v = totals
-                number, member = divide(i, call.group)
-                step, head = low + number * tiling.block, kv_head * call.group + member
-                tokens = span(start + step, tiling.block, start + high)  # The others add zeros.
+                query_block, member = divide(i, call.group)
+                step = low + query_block * tiling.block
+                head = kv_head * call.group + member
+                # Queries from `high` on load as zeros, and so add nothing.
+                tokens = span(start + step, tiling.block, start + high)
                 rows = Axis(tokens.index * call.heads + head, tokens.valid)
                 by_head = Axis(head * call.tokens + tokens.index, tokens.valid)
                 q = [load(operands.q, rows, part) for part in parts]
                 d_out = load(operands.d_out, rows, columns)
-                log2_sum, mean = (load(ref, by_head)[None, :] for ref in sums)
+                log2_sum = load(sums.log2_sum, by_head)[None, :]
+                mean = load(sums.mean, by_head)[None, :]
 
-                scores, d_p = products(k, q), dot(v, d_out.T)
+                scores = products(k, q)
+                d_p = dot(v, d_out.T)
                 position = origin + step + iota(tiling.block)
                 visible = call.mask.sees(position[None, :], keys.position[:, None])
                 p = weights(call, scores, log2_sum, visible)
@@ -100,24 +106,16 @@ def vjp(
             d_k, d_v = lax.fori_loop(jnp.int32(0), blocks, add_block, zeros)
             if "k" in d:
                 for part, total in zip(parts, d_k, strict=True):
-                    store(
-                        d["k"], keys.rows, kv_head, part, value=total * final_scale(call, operands)
-                    )
+                    scaled = total * final_scale(call, operands)
+                    store(d["k"], keys.rows, kv_head, part, value=scaled)
             if "v" in d:
                 store(d["v"], keys.rows, kv_head, columns, value=d_v)
 
         tiles.visit(by_keys, worker, run)
-        for ref in d.values():
+        for ref in d.values():  # Rows past the last key get zeros.
             whole = block(0, tile_size(ref.shape[-1]), ref.shape[-1])
-            fill_rows(
-                ref,
-                by_keys.tokens,
-                key_tokens,
-                kv_head,
-                whole,
-                worker=worker,
-                workers=tiles.workers,
-            )
+            used = by_keys.tokens
+            fill_rows(ref, used, key_tokens, kv_head, whole, worker=worker, workers=tiles.workers)
 
     shapes = {
         name: jax.ShapeDtypeStruct(getattr(operands, name).shape, call.dtype) for name in wanted
@@ -134,8 +132,8 @@ def vjp(
     return dict(results["d"])
 
 
-def _of_keys(batch: Batch, key_tokens: int) -> Batch:
-    """The batch whose rows are the keys. A request may have some, and no query."""
+def _batch_of_keys(batch: Batch, key_tokens: int) -> Batch:
+    """The batch whose rows are the keys. Every request counts, even one with no query."""
     every = iota(batch.requests + 1)
     rows = {START: batch.field(KEY_START, every), END: batch.field(KEY_END, every)}
     table = batch.with_fields(rows | {COUNT: jnp.full(1, batch.requests)})

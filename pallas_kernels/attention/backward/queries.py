@@ -1,4 +1,7 @@
-"""dQ = scale·dS·K. A program takes a tile of queries through its keys, as in the forward pass."""
+"""dQ = scale·dS·K. A program takes a tile of queries through its keys, as in the forward pass.
+
+The grid is (KV head, worker).
+"""
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +34,7 @@ def vjp(
     d_lse: Array | None,
     batch: Batch,
 ) -> tuple[Array, Sums]:
-    """Also returns what the keys' kernel needs of each query."""
+    """Returns dQ as `[tokens · heads, qk_dim]`, and the sums that the keys' kernel needs."""
     tiles = Tiles.of(batch, call.tokens, tiling.held, call.group)
     programs = tiles.workers * call.kv_heads
 
@@ -45,30 +48,35 @@ def vjp(
         sums: Sums,
     ) -> None:
         kv_head, worker = divide(program, tiles.workers)
-        parts, columns = [span(*part) for part in call.qk_parts], block(0, call.v_width, call.v_dim)
+        parts = [span(*part) for part in call.qk_parts]
+        columns = block(0, call.v_width, call.v_dim)
 
         def run(request: Array, first: Array) -> None:
             queries = QueryTile.locate(call, batch, request, kv_head, first, tiling.held)
             rows = queries.rows(call)
             by_head = Axis(queries.head * call.tokens + queries.token, queries.valid)
             q = [load(operands.q, rows, part) for part in parts]
-            d_out, lse = load(operands.d_out, rows, columns), load(outputs.lse, by_head)
+            d_out = load(operands.d_out, rows, columns)
+            lse = load(outputs.lse, by_head)
             mean = jnp.sum(load_f32(outputs.out, rows, columns) * d_out, axis=1)
             if d_lse is not None:
                 mean -= load(d_lse, by_head)
-            log2_sum, mean = (jnp.where(lse == -jnp.inf, 0, x) for x in (lse * LOG2_E, mean))
+            log2_sum = lse * LOG2_E
+            # A query that sees no key has an LSE of −∞, which would make its weights NaN.
+            log2_sum = jnp.where(lse == -jnp.inf, 0, log2_sum)
+            mean = jnp.where(lse == -jnp.inf, 0, mean)
             store(sums.log2_sum, by_head, value=log2_sum)
             store(sums.mean, by_head, value=mean)
 
             low, high = call.mask.reach(queries.oldest, queries.newest, queries.keys)
 
             def add_block(i: Array, totals: list[Array]) -> list[Array]:
-                keys = KeyBlock.locate(
-                    batch, request, low + i * tiling.block, tiling.block, low, high
-                )
+                first_key = low + i * tiling.block
+                keys = KeyBlock.locate(batch, request, first_key, tiling.block, low, high)
                 k = [load(operands.k, keys.rows, kv_head, part) for part in parts]
                 v = load(operands.v, keys.rows, kv_head, columns)
-                scores, d_p = products(q, k), dot(d_out, v.T)
+                scores = products(q, k)
+                d_p = dot(d_out, v.T)
                 visible = call.mask.sees(queries.position[:, None], keys.position[None, :])
                 if call.mask.ahead != 0:  # A causal mask already hides what is past the last key.
                     visible &= keys.wanted
@@ -84,18 +92,17 @@ def vjp(
 
         tiles.visit(batch, worker, run, backwards=True)
         for part in parts:
-            fill_rows(
-                d_q, batch.tokens * call.heads, len(d_q), part, worker=program, workers=programs
-            )
+            used_rows = batch.tokens * call.heads
+            fill_rows(d_q, used_rows, len(d_q), part, worker=program, workers=programs)
 
-    each = jax.ShapeDtypeStruct(outputs.lse.shape, jnp.float32)
+    per_query = jax.ShapeDtypeStruct(outputs.lse.shape, jnp.float32)
     results = launch(
         kernel,
         name="attention_query_gradients",
         inputs={"operands": operands, "outputs": outputs, "d_lse": d_lse, "batch": batch},
         outputs={
             "d_q": jax.ShapeDtypeStruct(operands.q.shape, call.dtype),
-            "sums": Sums(each, each),
+            "sums": Sums(log2_sum=per_query, mean=per_query),
         },
         programs=programs,
         warps=tiling.warps,

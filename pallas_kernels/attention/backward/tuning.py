@@ -6,51 +6,80 @@ from pallas_kernels.attention.call import AttentionCall
 from pallas_kernels.common.device import current_device
 from pallas_kernels.common.maths import float32_bytes
 
-_ACCUMULATOR = 128  # Registers of a thread that the gradients may take.
-_NARROW = 256  # Up to so many columns, dK and dV fit in the registers together.
+_ACCUMULATOR_REGISTERS = 128  # The gradients may take so many registers of each thread.
+_JOINT_COLUMNS = 256  # Up to so many columns, dK and dV fit in the registers together.
 
 
 class BackwardTiling(NamedTuple):
     """A program holds a tile of queries or keys, and takes it through blocks of the others."""
 
-    held: int
-    block: int
+    held: int  # The rows of the tile.
+    block: int  # The rows of a block.
     warps: int
     stages: int
 
 
 class BackwardTilings(NamedTuple):
+    """The tiling of each launch. `keys` goes by what each gives: "kv", or else "k" and "v"."""
+
     queries: BackwardTiling
-    keys: dict[str, BackwardTiling]  # By what each gives: "kv", or else "k" and "v".
+    keys: dict[str, BackwardTiling]
 
 
-_LARGE = BackwardTiling(128, 64, 8, 3), BackwardTiling(128, 64, 8, 2)
+_LARGE = (
+    BackwardTiling(held=128, block=64, warps=8, stages=3),
+    BackwardTiling(held=128, block=64, warps=8, stages=2),
+)
 # Two of these share an SM, so one's exponentials overlap the other's products.
-_PAIRED = BackwardTiling(64, 32, 4, 3), BackwardTiling(64, 32, 4, 2)
-_SMALL = BackwardTiling(32, 32, 4, 2), BackwardTiling(16, 16, 4, 2), BackwardTiling(16, 16, 4, 1)
-_FLOAT32 = BackwardTiling(64, 32, 4, 1), BackwardTiling(64, 16, 4, 1), BackwardTiling(16, 16, 4, 1)
+_PAIRED = (
+    BackwardTiling(held=64, block=32, warps=4, stages=3),
+    BackwardTiling(held=64, block=32, warps=4, stages=2),
+)
+_SMALL = (
+    BackwardTiling(held=32, block=32, warps=4, stages=2),
+    BackwardTiling(held=16, block=16, warps=4, stages=2),
+    BackwardTiling(held=16, block=16, warps=4, stages=1),
+)
+_FLOAT32 = (
+    BackwardTiling(held=64, block=32, warps=4, stages=1),
+    BackwardTiling(held=64, block=16, warps=4, stages=1),
+    BackwardTiling(held=16, block=16, warps=4, stages=1),
+)
 
 
 def choose_tilings(call: AttentionCall) -> BackwardTilings | None:
-    """None if no tiles fit."""
-    qk_width, width = call.qk_width, call.qk_width + call.v_width
-
-    def choose(gradient_width: int, *best: BackwardTiling) -> BackwardTiling | None:
-        def fits(s: BackwardTiling) -> bool:
-            # Weights pass through shared memory unless each warp has its own rows.
-            weights = 2 * s.held * s.block if s.held < 16 * s.warps else 0
-            elements = (s.held + s.stages * s.block) * width + weights
-            itemsize = float32_bytes(s.held) if call.itemsize == 4 else call.itemsize
-            shared = elements * itemsize + s.stages * s.block * 8  # Two sums for each query.
-            in_registers = s.held * gradient_width <= _ACCUMULATOR * 32 * s.warps
-            return in_registers and shared <= current_device().shared_bytes
-
-        return next(filter(fits, _FLOAT32 if call.itemsize == 4 else (*best, *_SMALL)), None)
-
-    queries = choose(qk_width, *_LARGE, *_PAIRED)
-    if width <= _NARROW:
-        keys = {"kv": choose(width, *_PAIRED)}
+    """Chooses the tiles of every launch, or returns None if one has none that fit."""
+    joint_width = call.qk_width + call.v_width
+    queries = _first_fitting(call, call.qk_width, _LARGE + _PAIRED)
+    if joint_width <= _JOINT_COLUMNS:
+        keys = {"kv": _first_fitting(call, joint_width, _PAIRED)}
     else:
-        keys = {"k": choose(qk_width, *_LARGE, *_PAIRED), "v": choose(call.v_width, *_PAIRED)}
-    found = {wanted: tiling for wanted, tiling in keys.items() if tiling}
-    return BackwardTilings(queries, found) if queries and found == keys else None
+        keys = {
+            "k": _first_fitting(call, call.qk_width, _LARGE + _PAIRED),
+            "v": _first_fitting(call, call.v_width, _PAIRED),
+        }
+    found = {wanted: tiling for wanted, tiling in keys.items() if tiling is not None}
+    if queries is None or len(found) < len(keys):
+        return None
+    return BackwardTilings(queries=queries, keys=found)
+
+
+def _first_fitting(
+    call: AttentionCall, gradient_width: int, fastest: tuple[BackwardTiling, ...]
+) -> BackwardTiling | None:
+    """Tries the `fastest` 16-bit tilings and then smaller ones. float32 has a list of its own."""
+
+    def fits(tiling: BackwardTiling) -> bool:
+        in_registers = tiling.held * gradient_width <= _ACCUMULATOR_REGISTERS * 32 * tiling.warps
+        return in_registers and _shared_bytes(call, tiling) <= current_device().shared_bytes
+
+    return next(filter(fits, _FLOAT32 if call.itemsize == 4 else fastest + _SMALL), None)
+
+
+def _shared_bytes(call: AttentionCall, tiling: BackwardTiling) -> int:
+    staged_rows = tiling.stages * tiling.block
+    elements = (tiling.held + staged_rows) * (call.qk_width + call.v_width)
+    if tiling.held < 16 * tiling.warps:  # Warps share rows, so P and dS pass through smem.
+        elements += 2 * tiling.held * tiling.block
+    itemsize = float32_bytes(tiling.held) if call.itemsize == 4 else call.itemsize
+    return elements * itemsize + staged_rows * 8  # Each query also has two float32 sums.

@@ -14,6 +14,8 @@ from pallas_kernels.common.tracing import Ref
 
 
 class BackwardInputs(NamedTuple):
+    """The operands that both backward kernels read."""
+
     q: Ref  # [tokens · heads, qk_dim]
     k: Ref  # [key_tokens, kv_heads, qk_dim]
     v: Ref  # [key_tokens, kv_heads, v_dim]
@@ -22,9 +24,12 @@ class BackwardInputs(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """Each is `[heads · tokens]`, and 0 for a query that sees no key."""
+    """What the queries' kernel works out for the keys' kernel.
 
-    log2_sum: Ref
+    Each is `[heads · tokens]`, and 0 for a query that sees no key.
+    """
+
+    log2_sum: Ref  # The LSE, in units of log₂.
     mean: Ref  # Σⱼ Pⱼ·dPⱼ − dLSE
 
 
@@ -37,7 +42,7 @@ def score_gain(v: Array, d_out: Array, d_lse: Array | None) -> Array | None:
         return None
 
     def largest(x: Array) -> Array:
-        """Rows that are not in use may hold anything."""
+        """The largest finite magnitude, since rows that are not in use may hold anything."""
         return jnp.max(jnp.abs(x), where=jnp.isfinite(x), initial=0).astype(jnp.float32)
 
     bound = 2 * v.shape[-1] * largest(v) * largest(d_out)
@@ -48,21 +53,23 @@ def score_gain(v: Array, d_out: Array, d_lse: Array | None) -> Array | None:
 def score_gradients(
     call: AttentionCall, operands: BackwardInputs, p: Array, excess: Array
 ) -> Array:
-    """dS = P ⊙ (dP − mean) as an operand, times any gain."""
-    return (p * (excess if operands.gain is None else excess * operands.gain[0])).astype(call.dtype)
+    """Returns dS = P ⊙ `excess`, times any gain, as an operand. The excess is dP − mean."""
+    if operands.gain is not None:
+        excess *= operands.gain[0]
+    return (p * excess).astype(call.dtype)
 
 
 def final_scale(call: AttentionCall, operands: BackwardInputs) -> Array | float:
-    """The factor on a sum of products with `score_gradients`."""
+    """The factor that turns dS·K into dQ, and dSᵀ·Q into dK. It also undoes any gain."""
     return call.scale if operands.gain is None else call.scale / operands.gain[0]
 
 
 def products(left: Sequence[Array], right: Sequence[Array]) -> Array:
-    """left·rightᵀ, of tiles whose columns come in parts."""
+    """Returns left·rightᵀ, for tiles whose columns come in parts."""
     return functools.reduce(operator.add, (dot(x, y.T) for x, y in zip(left, right, strict=True)))
 
 
 def weights(call: AttentionCall, scores: Array, log2_sum: Array, visible: Array) -> Array:
-    """P. Every block is masked: a second loop for the blocks that need none is no faster."""
+    """Rebuilds P. Every block is masked: a second loop for those that need none is no faster."""
     scores = jnp.where(visible, scores, -jnp.inf)
     return exp2(fma(scores, jnp.float32(call.scale * LOG2_E), -log2_sum))

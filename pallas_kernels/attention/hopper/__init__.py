@@ -1,1 +1,1 @@
-"""Attention for many queries on Hopper, in a persistent kernel whose two consumers take turns."""
+"""Attention for requests of many queries on Hopper. Start reading at `kernel`."""

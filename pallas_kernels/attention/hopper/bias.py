@@ -1,4 +1,8 @@
-"""The bias of a block, as the tile that its scores are added to: stored, or made from features."""
+"""A block's relative bias, as a tile in registers to which the wgmma then adds the scores.
+
+It is either read from stored logits, or projected from features. In the PTX here, a thread holds
+two rows of the tile, `top` and `bottom`, 8 apart, and two neighbouring columns out of every 8.
+"""
 
 import dataclasses
 from typing import Any
@@ -6,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 
 from pallas_kernels.common.indexing import iota
 from pallas_kernels.common.tracing import Ref, compiling_mosaic
@@ -23,55 +28,58 @@ from pallas_kernels.mosaic_lib.ptx import (
     registers,
 )
 
-FEATURES = 16
-_TABLE_COPY = 32  # Rows.
+FEATURES = 16  # The depth of one mma, and the only number of features that the kernel takes.
+_COPY_ROWS = 32  # So many rows of the table make up the last axis of its TMA copy.
+_ROW_NAMES = ("top", "bottom")
 
 
 def stored_width(keys: int, tokens: int) -> int:
-    """The distances that a consumer fetches: those in a block, from a multiple of 8.
+    """How many distances a consumer fetches for a block, starting from a multiple of 8.
 
     An odd number of 16-byte units keeps a warp's rows in different banks.
     """
-    return -(-(keys + tokens + 6 - 8) // 16) * 16 + 8
+    needed = (keys + tokens - 1) + 7  # Rounding the first distance down adds at most 7.
+    return pl.cdiv(needed - 8, 16) * 16 + 8
 
 
-def stored(ref: Ref, first: Array, keys: int) -> Array:
-    """`ref` is `[tokens, heads, distances]`, and key j of a row takes its entry `first` − j."""
-    width = ref.shape[-1]
+def stored_bias(logits_smem: Ref, first: Array, keys: int) -> Array:
+    """Reads the bias from `[tokens, heads, distances]`: key j of a row takes entry `first` − j."""
+    width = logits_smem.shape[-1]
     if not compiling_mosaic():
-        return jnp.take_along_axis(
-            ref[...].reshape(ROWS, -1), first[:, None] - iota(keys), axis=1
-        ).astype(jnp.float32)
-    widen = (
-        "shl.b32 {0}, h, 16;"
-        if ref.dtype == jnp.bfloat16
-        else "cvt.u16.u32 s, h; cvt.f32.f16 {0}, s;"
-    )
+        logits = logits_smem[...].reshape(ROWS, -1)
+        return jnp.take_along_axis(logits, first[:, None] - iota(keys), axis=1).astype(jnp.float32)
+    if logits_smem.dtype == jnp.bfloat16:
+        widen = "shl.b32 {0}, h, 16;"
+    else:
+        widen = "cvt.u16.u32 s, h; cvt.f32.f16 {0}, s;"
+    count = keys // 2  # A thread's results. The operands are numbered after them.
+    base, top_entry, bottom_entry = (f"${count + i}" for i in range(3))
 
     def emit(memory: Any, first: Any) -> Any:
         code = f"""
             .reg .b32 x, row, top, bottom, h; .reg .b16 s;
             mov.b32 x, %tid.x; bfe.u32 row, x, 5, 2; bfe.u32 h, x, 2, 3; mad.lo.s32 row, row, 16, h;
-            cvt.u32.u64 top, ${keys // 2}; mad.lo.s32 top, row, {2 * width}, top;
+            cvt.u32.u64 top, {base}; mad.lo.s32 top, row, {2 * width}, top;
             and.b32 x, x, 3; mad.lo.s32 top, x, -4, top; add.s32 bottom, top, {16 * width};
-            mad.lo.s32 top, ${keys // 2 + 1}, 2, top;
-            mad.lo.s32 bottom, ${keys // 2 + 2}, 2, bottom;
+            mad.lo.s32 top, {top_entry}, 2, top;
+            mad.lo.s32 bottom, {bottom_entry}, 2, bottom;
         """
-        for i in range(keys // 2):
-            row, key = ("top", "bottom")[i // 2 % 2], i // 4 * 8 + i % 2
+        for i in range(count):
+            row = _ROW_NAMES[i // 2 % 2]
+            key = i // 4 * 8 + i % 2
             code += f"ld.shared.u16 h, [{row} + {-2 * key}]; {widen.format(f'${i}')}\n"
-        words = ptx(code, address(memory), *registers(first), results=keys // 2)
+        words = ptx(code, address(memory), *registers(first), results=count)
         return as_tile(words, jnp.float32, keys)
 
-    return jnp.asarray(inline(emit, [PLAIN, COLUMN], _scores(keys), TILE)(ref, first))
+    return jnp.asarray(inline(emit, [PLAIN, COLUMN], _bias_type(keys), TILE)(logits_smem, first))
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
-    """`rel_proj` from its last distance to its first, between margins of zeros.
+class ProjectionTable:
+    """The layout of `rel_proj` in smem: from its last distance to its first, between zero margins.
 
-    Consecutive keys take consecutive rows. Its two planes of 8 features have rows of 16 bytes, so a
-    matrix load can start at any of them.
+    Consecutive keys take consecutive rows. Its two planes of 8 features have rows of 16 bytes, so
+    an ldmatrix can start at any of them.
     """
 
     extent: int
@@ -79,10 +87,11 @@ class Table:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return 2, -(-(self.extent + 2 * self.margin) // _TABLE_COPY), 8 * _TABLE_COPY
+        return 2, pl.cdiv(self.extent + 2 * self.margin, _COPY_ROWS), 8 * _COPY_ROWS
 
-    def of(self, rel_proj: Array) -> Array:
-        after = self.shape[1] * _TABLE_COPY - self.extent - self.margin
+    def pack(self, rel_proj: Array) -> Array:
+        """Rearranges `[features, extent]` into this layout, outside the kernel."""
+        after = self.shape[1] * _COPY_ROWS - self.extent - self.margin
         padded = jnp.pad(rel_proj[:, ::-1], [(0, 0), (self.margin, after)])
         return padded.reshape(2, 8, -1).swapaxes(1, 2).reshape(self.shape)
 
@@ -91,7 +100,7 @@ class Table:
 
 
 def load_features(ref: Ref) -> Array:
-    """`[tokens, heads, 16]` as a tile."""
+    """Loads a consumer's features `[tokens, heads, 16]` from smem, as a tile."""
     if not compiling_mosaic():
         return jnp.reshape(ref[...], (ROWS, FEATURES))
 
@@ -109,8 +118,8 @@ def load_features(ref: Ref) -> Array:
     return jnp.asarray(inline(emit, [PLAIN], like, TILE)(ref))
 
 
-def projected(table: Ref, features: Array, first: Array, heads: int, keys: int) -> Array:
-    """Key j of the tile's token t takes the table's row `first` − t + j.
+def projected_bias(table: Ref, features: Array, first: Array, heads: int, keys: int) -> Array:
+    """Multiplies features by a `ProjectionTable`: key j of token t takes its row `first` − t + j.
 
     Each warp multiplies its own 16 rows, once for each token in them, with the others' rows zero.
     """
@@ -118,24 +127,27 @@ def projected(table: Ref, features: Array, first: Array, heads: int, keys: int) 
         rows = jnp.concatenate(list(table[...].reshape(2, -1, 8)), axis=1)
         chosen = rows[first - iota(ROWS)[:, None] // heads + iota(keys)].astype(jnp.float32)
         return jnp.sum(features.astype(jnp.float32)[:, None] * chosen, axis=2)
-    kind, count = ptx_type(table.dtype), keys // 2
-    plane, shift = 2 * table.shape[1] * table.shape[2], heads.bit_length() - 1
+    kind = ptx_type(table.dtype)
+    plane_bytes = 2 * table.shape[1] * table.shape[2]
+    shift = heads.bit_length() - 1  # A row's token is its number shifted right by this.
+    count = keys // 2  # A thread's results. The operands are numbered after them.
+    base, *feature_words, first_row = (f"${count + i}" for i in range(6))
 
     def emit(memory: Any, features: Any, first: Any) -> Any:
         code = f"""
             .reg .b32 x, y, at, a<4>, b<4>, zero; .reg .pred top, bottom; mov.b32 zero, 0;
-            mov.b32 x, %tid.x; cvt.u32.u64 at, ${count}; mad.lo.s32 at, ${count + 5}, 16, at;
+            mov.b32 x, %tid.x; cvt.u32.u64 at, {base}; mad.lo.s32 at, {first_row}, 16, at;
             bfe.u32 y, x, 5, 2; shl.b32 y, y, 4; shr.u32 y, y, {shift}; mad.lo.s32 at, y, -16, at;
             and.b32 y, x, 7; mad.lo.s32 at, y, 16, at; bfe.u32 y, x, 3, 1;
-            mad.lo.s32 at, y, {plane}, at; bfe.u32 y, x, 4, 1; mad.lo.s32 at, y, 128, at;
+            mad.lo.s32 at, y, {plane_bytes}, at; bfe.u32 y, x, 4, 1; mad.lo.s32 at, y, 128, at;
             bfe.u32 x, x, 2, 3; add.s32 y, x, 8; shr.u32 x, x, {shift}; shr.u32 y, y, {shift};
         """
         for token in range(max(16 // heads, 1)):
             code += f"setp.eq.s32 top, x, {token}; setp.eq.s32 bottom, y, {token};"
-            for i in range(4):
-                code += f"selp.b32 a{i}, ${count + 1 + i}, 0, {('top', 'bottom')[i % 2]};"
+            for i, word in enumerate(feature_words):
+                code += f"selp.b32 a{i}, {word}, 0, {_ROW_NAMES[i % 2]};"
             for group in range(keys // 8):
-                if group % 2 == 0:
+                if group % 2 == 0:  # One ldmatrix serves two groups of 8 keys.
                     code += "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {b0, b1, b2, b3}, "
                     code += f"[at + {16 * (8 * group - token)}];"
                 sums = ", ".join(f"${4 * group + i}" for i in range(4))
@@ -148,9 +160,9 @@ def projected(table: Ref, features: Array, first: Array, heads: int, keys: int) 
         return as_tile(words, jnp.float32, keys)
 
     return jnp.asarray(
-        inline(emit, [PLAIN, TILE, SCALAR], _scores(keys), TILE)(table, features, first)
+        inline(emit, [PLAIN, TILE, SCALAR], _bias_type(keys), TILE)(table, features, first)
     )
 
 
-def _scores(keys: int) -> jax.ShapeDtypeStruct:
+def _bias_type(keys: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((ROWS, keys), jnp.float32)

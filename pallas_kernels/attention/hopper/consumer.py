@@ -1,12 +1,14 @@
-"""A warpgroup's half of every tile: the online softmax, with the products running beside it.
+"""A consumer: the warpgroup that takes 64 rows of every tile through the online softmax.
 
-A step starts two products: the scores of a block, and the values of the block before. It takes the
-softmax while the second runs, and while the other consumer's do. The block before may be the last
-of the tile before, so the tensor cores also stay busy from tile to tile.
+Step j issues two wgmmas, and takes the softmax of the first while the second runs:
+
+    Sⱼ = bias + Q·Kⱼᵀ        O += Pⱼ₋₁·Vⱼ₋₁        Pⱼ = exp(scale·(Sⱼ − maximum))
+
+The other consumer's wgmmas also run meanwhile. Block j − 1 may be the last of the previous tile, so
+the tensor cores stay busy from tile to tile, and a tile is stored in the next one's first step.
 """
 
-import functools
-from collections.abc import Callable
+import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -14,15 +16,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.call import Outputs
-from pallas_kernels.attention.hopper import bias
+from pallas_kernels.attention.hopper.bias import load_features, projected_bias, stored_bias
+from pallas_kernels.attention.hopper.smem import AttentionSmem, KeyNotes, TileNotes, ValueNotes
 from pallas_kernels.attention.hopper.softmax import Softmax
-from pallas_kernels.attention.hopper.tiling import (
-    AttentionSmem,
-    HopperTiling,
-    KeyNotes,
-    TileNotes,
-    ValueNotes,
-)
+from pallas_kernels.attention.hopper.tiling import HopperTiling
 from pallas_kernels.batch.schedule import for_each
 from pallas_kernels.batch.table import Batch, nan_if
 from pallas_kernels.common.indexing import cdiv, divide
@@ -34,182 +31,269 @@ from pallas_kernels.mosaic_lib.sync import await_turn, pass_turn, proxy_fence
 from pallas_kernels.mosaic_lib.wgmma import wgmma, wgmma_wait
 
 
+class _Queries(NamedTuple):
+    """A consumer's rows of a tile, in registers."""
+
+    parts: list[Array]  # One for each of `HopperTiling.key_parts`.
+    features: Array | None
+
+
 class _State(NamedTuple):
-    block: Array  # Blocks so far, over all tiles.
-    weights: Array  # Of the last block, whose values are still to be added.
-    output: Array
+    """What one step hands to the next."""
+
+    block: Array  # The number of blocks so far, over all tiles.
+    weights: Array  # P of the last block, whose values are still to be added.
+    output: Array  # O, not yet divided by the sum of the weights.
     softmax: Softmax
 
 
+class _Step(NamedTuple):
+    """A step that has its scores, while its wgmma into the output still runs."""
+
+    scores: Array
+    output: Array
+    slot: Array  # This block's slot in the rings of keys and values.
+    previous_slot: Array  # The slot of the values that the wgmma reads.
+
+
+class _Progress(NamedTuple):
+    """What one tile hands to the next."""
+
+    tile: Array  # The next tile's number, among this program's.
+    blocks: Array  # Its `TileNotes.blocks`.
+    state: _State
+
+
 def consume(tiling: HopperTiling, smem: AttentionSmem, outputs: Outputs, consumer: Array) -> None:
-    call, size = tiling.call, tiling.keys
-    scale = call.scale * LOG2_E
+    """Attends and stores this consumer's rows of every tile that the producer announces."""
+    call, own = tiling.call, _Consumer(tiling, smem, outputs, consumer)
 
-    def own_rows() -> tuple[Array, Array]:
-        """Each row's token and head within the tile."""
-        return divide(consumer * ROWS + row_numbers(), tiling.heads)
-
-    def await_tile(number: Array) -> Array:
-        slot = smem.tiles.slot(number)
-        smem.tiles.wait(slot)
-        return smem.read(slot, TileNotes).blocks
-
-    def bias_of(position: Array, q: list[Array]) -> Array:
-        """Divided by the scale, as the product is added to it."""
-        assert smem.bias is not None
-        ring = smem.bias
-        if call.features:
-            row = tiling.table.row(position + consumer * tiling.tokens)
-            return bias.projected(ring.buffers, q[-1], row, tiling.heads, size) * (1 / call.scale)
-        ring.wait(consumer)
-        entry = position + own_rows()[0] - tiling.nearest(position, consumer)
-        logits = bias.stored(ring.buffers.at[consumer], entry, size)
-        proxy_fence()
-        ring.release(consumer)
-        return logits * (1 / call.scale)
-
-    def add_values(state: _State) -> tuple[Array, Array]:
-        """The kernel's first step has no block before. It multiplies anything, for no row."""
-        slot = smem.v.slot(state.block + (smem.v.size - 1))
-        return wgmma(state.output, [(state.weights, smem.v.buffers.at[slot])]), slot
-
-    def fold(state: _State, q: list[Array], ended: Callable[[_State], None] | None) -> _State:
-        """`ended` takes the finished state of the tile before, in a tile's first step."""
-        slot = smem.k.slot(state.block)
-        smem.k.wait(slot)
-        notes, zeros = smem.read(slot, KeyNotes), functools.partial(filled, 0, size)
-        if call.extent:
-            scores = lax.cond(
-                tiling.is_near(notes.position), lambda: bias_of(notes.position, q), zeros
-            )
-        else:
-            scores = None
-
-        await_turn(consumer)
-        pairs = [(x, k.at[slot]) for x, k in zip(q, smem.k.buffers, strict=False)]
-        scores = wgmma(scores, pairs, transposed=True)
-        output, before = add_values(state)
-        pass_turn(consumer)
-        (scores,) = wgmma_wait(1, scores)
-        smem.k.release(slot)
-
-        scores = lax.cond(
-            notes.is_edge > 0, lambda x: _hide(tiling, notes, own_rows()[0], x), lambda x: x, scores
-        )
-        if tiling.paged:
-            hide = functools.partial(_hide_holes, tiling, notes.holes)
-            scores = lax.cond(notes.holes != 0, hide, lambda x: x, scores)
-        if ended:
-            softmax, scores, _ = Softmax.empty().raised(scores, scale)
-        else:
-            raises = state.softmax.is_exceeded_by(scores)
-            softmax, scores, shrink = lax.cond(
-                raises,
-                lambda scores: state.softmax.raised(scores, scale),
-                lambda scores: (state.softmax, scores, filled(1)),
-                scores,
-            )
-        softmax, weights = lax.optimization_barrier(softmax.weigh(scores, scale))
-
-        # This wait is a loop, which also keeps ptxas from moving the next one above the softmax.
-        smem.v.wait(slot)
-        (output,) = wgmma_wait(0, output)
-        if ended:
-            pl.when(state.block > 0)(lambda: smem.v.release(before))
-            ended(state._replace(output=output))
-            output = filled(0, call.v_dim)
-        else:
-            smem.v.release(before)
-            output = lax.cond(raises, lambda x: x * across(shrink, call.v_dim), lambda x: x, output)
-        state = _State(state.block + 1, weights.astype(call.dtype), output, softmax)
-        # A zero weight would not hide a NaN in a row that is not the request's.
-        low, high = smem.read(slot, ValueNotes)
-        pl.when((low > 0) | (high < size))(
-            lambda: zero_outside((smem.v.buffers.at[slot], low, high))
-        )
-        return state
-
-    def write(number: Array, state: _State) -> None:
-        @pl.when(number >= 0)
-        def _() -> None:
-            slot, (step, member) = smem.tiles.slot(number), own_rows()
-            tile = smem.read(slot, TileNotes)
-            token, head = tile.token + step, tile.head + member
-            total = state.softmax.total
-            if tiling.paged:
-                total += nan_if(tile.failed != 0)
-            gain, real = 1 / jnp.where(total == 0, 1, total), token < tile.end
-            out = (state.output * across(gain, call.v_dim)).astype(call.dtype)
-            store_global_rows(outputs.out, jnp.where(real, token * call.heads + head, -1), out)
-            if outputs.lse is not None:
-                lse = state.softmax.maximum * call.scale + jnp.log(total)
-                store_global_column(
-                    outputs.lse, jnp.where(real, head * call.tokens + token, -1), lse
-                )
-            smem.tiles.release(slot)
-
-    def run(carry: tuple[Array, Array, _State]) -> tuple[Array, Array, _State]:
-        number, blocks, state = carry
-        parts, features = smem.q.buffers
-        smem.q.wait(consumer)
-        q = [load_tile(part.at[consumer]) for part in parts]
-        q += [] if features is None else [bias.load_features(features.at[consumer])]
-        q = lax.optimization_barrier(q)
-        proxy_fence()
-        smem.q.release(consumer)
+    def attend_tile(progress: _Progress) -> _Progress:
+        tile, blocks, state = progress
+        q = own.load_queries()
         end = state.block + blocks
-        state = fold(state, q, functools.partial(write, number - 1))
-        state = lax.while_loop(
-            lambda state: state.block < end, lambda state: fold(state, q, None), state
-        )
-        return number + 1, await_tile(number + 1), state
+        state = own.first_step(state, q, previous_tile=tile - 1)
+        state = lax.while_loop(lambda s: s.block < end, lambda s: own.later_step(s, q), state)
+        return _Progress(tile + 1, own.await_tile(tile + 1), state)
 
     zero = jnp.int32(0)
-    state = _State(zero, filled(0, size, call.dtype), filled(0, call.v_dim), Softmax.empty())
-    pl.when(consumer == 1)(lambda: pass_turn(consumer))
-    if smem.bias and call.features:
-        smem.bias.wait(0)
-    tiles, _, state = lax.while_loop(
-        lambda carry: carry[1] > 0, run, (zero, await_tile(zero), state)
+    state = _State(
+        block=zero,
+        weights=filled(0, tiling.keys, call.dtype),
+        output=filled(0, call.v_dim),
+        softmax=Softmax.empty(),
     )
+    pl.when(consumer == 1)(lambda: pass_turn(consumer))  # Consumer 0 has the first turn.
+    if smem.bias_ring and call.features:
+        smem.bias_ring.wait(0)
+    start = _Progress(zero, own.await_tile(zero), state)
+    tiles, _, state = lax.while_loop(lambda progress: progress.blocks > 0, attend_tile, start)
 
     @pl.when(tiles > 0)
-    def _drain() -> None:
-        output, slot = add_values(state)
+    def finish_last_tile() -> None:
+        output, slot = own.add_values(state)
         (output,) = wgmma_wait(0, output)
-        smem.v.release(slot)
-        write(tiles - 1, state._replace(output=output))
+        smem.v_ring.release(slot)
+        own.store(tiles - 1, state._replace(output=output))
 
-    smem.tiles.release(smem.tiles.slot(tiles))
-
-
-def _hide(tiling: HopperTiling, notes: KeyNotes, step: Array, scores: Array) -> Array:
-    mask, size = tiling.call.mask, tiling.keys
-    (column, offset), position = column_numbers(size), notes.position + step
-    low, high = mask.reach(position, position, notes.keys)
-    visible = column < across(high - offset, size)
-    if mask.behind is not None:
-        visible &= column >= across(low - offset, size)
-    return jnp.where(visible, scores, -jnp.inf)
+    smem.tile_ring.release(smem.tile_ring.slot(tiles))  # This slot held the signal to stop.
 
 
-def _hide_holes(tiling: HopperTiling, holes: Array, scores: Array) -> Array:
-    page = column_numbers(tiling.keys)[0] >> (tiling.run.bit_length() - 1)
-    return jnp.where((holes >> page) & 1 == 0, scores, -jnp.inf)
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Consumer:
+    """The steps of consumer `number`, which is 0 or 1."""
+
+    tiling: HopperTiling
+    smem: AttentionSmem
+    outputs: Outputs
+    number: Array
+
+    @property
+    def log2_scale(self) -> float:
+        return self.tiling.call.scale * LOG2_E
+
+    def await_tile(self, tile: Array) -> Array:
+        """Waits for a tile's notes, and returns its number of blocks."""
+        slot = self.smem.tile_ring.slot(tile)
+        self.smem.tile_ring.wait(slot)
+        return self.smem.read_notes(slot, TileNotes).blocks
+
+    def load_queries(self) -> _Queries:
+        """Moves the next tile's queries into registers, and frees their slot."""
+        ring, slot = self.smem.q_ring, self.number
+        ring.wait(slot)
+        parts = [load_tile(q_smem.at[slot]) for q_smem in ring.buffers.parts]
+        features_smem = ring.buffers.features
+        features = None if features_smem is None else load_features(features_smem.at[slot])
+        q: _Queries = lax.optimization_barrier(_Queries(parts, features))
+        proxy_fence()
+        ring.release(slot)
+        return q
+
+    def first_step(self, state: _State, q: _Queries, previous_tile: Array) -> _State:
+        """Starts a new softmax with a tile's first block, and stores the previous tile."""
+        step = self._start_step(state, q)
+        softmax, scores, _ = Softmax.empty().raise_maximum(step.scores, self.log2_scale)
+        softmax, weights = lax.optimization_barrier(softmax.weigh(scores, self.log2_scale))
+
+        output = self._await_output(step)
+        pl.when(state.block > 0)(lambda: self.smem.v_ring.release(step.previous_slot))
+        self.store(previous_tile, state._replace(output=output))
+        output = filled(0, self.tiling.call.v_dim)
+        return self._end_step(state, step, weights, output, softmax)
+
+    def later_step(self, state: _State, q: _Queries) -> _State:
+        """Adds a block to the softmax, and rescales the output if that raised its maximum."""
+        step = self._start_step(state, q)
+        raises = state.softmax.is_exceeded_by(step.scores)
+        softmax, scores, shrink = lax.cond(
+            raises,
+            lambda scores: state.softmax.raise_maximum(scores, self.log2_scale),
+            lambda scores: (state.softmax, scores, filled(1)),
+            step.scores,
+        )
+        softmax, weights = lax.optimization_barrier(softmax.weigh(scores, self.log2_scale))
+
+        output = self._await_output(step)
+        self.smem.v_ring.release(step.previous_slot)
+        width = self.tiling.call.v_dim
+        output = lax.cond(raises, lambda x: x * across(shrink, width), lambda x: x, output)
+        return self._end_step(state, step, weights, output, softmax)
+
+    def add_values(self, state: _State) -> tuple[Array, Array]:
+        """Issues O += P·V for the previous block. Returns the pending O, and the slot of V.
+
+        The kernel's first step has no previous block. It multiplies whatever the slot holds, and
+        that result is never stored.
+        """
+        ring = self.smem.v_ring
+        slot = ring.slot(state.block + (ring.size - 1))
+        return wgmma(state.output, [(state.weights, ring.buffers.at[slot])]), slot
+
+    def store(self, tile: Array, state: _State) -> None:
+        """Normalises and stores a finished tile, and frees its notes. Tile −1 is skipped."""
+        call, smem, outputs = self.tiling.call, self.smem, self.outputs
+
+        @pl.when(tile >= 0)
+        def _() -> None:
+            slot = smem.tile_ring.slot(tile)
+            row_token, row_head = self._rows()
+            notes = smem.read_notes(slot, TileNotes)
+            token, head = notes.token + row_token, notes.head + row_head
+            total = state.softmax.total
+            if self.tiling.paged:
+                total += nan_if(notes.failed != 0)
+            gain = 1 / jnp.where(total == 0, 1, total)  # A row that sees no key gives 0.
+            valid = token < notes.end
+            out = (state.output * across(gain, call.v_dim)).astype(call.dtype)
+            store_global_rows(outputs.out, jnp.where(valid, token * call.heads + head, -1), out)
+            if outputs.lse is not None:
+                lse = state.softmax.maximum * call.scale + jnp.log(total)
+                index = jnp.where(valid, head * call.tokens + token, -1)
+                store_global_column(outputs.lse, index, lse)
+            smem.tile_ring.release(slot)
+
+    def _start_step(self, state: _State, q: _Queries) -> _Step:
+        """Issues both wgmmas in this consumer's turn, waits for the scores, and masks them."""
+        tiling, ring = self.tiling, self.smem.k_ring
+        slot = ring.slot(state.block)
+        ring.wait(slot)
+        notes = self.smem.read_notes(slot, KeyNotes)
+        bias = None
+        if tiling.call.extent:
+            bias = lax.cond(
+                tiling.has_bias(notes.position),
+                lambda: self._bias(notes.position, q),
+                lambda: filled(0, tiling.keys),
+            )
+
+        await_turn(self.number)
+        pairs = [(x, k_smem.at[slot]) for x, k_smem in zip(q.parts, ring.buffers, strict=True)]
+        scores = wgmma(bias, pairs, transposed=True)
+        output, previous_slot = self.add_values(state)
+        pass_turn(self.number)
+        (scores,) = wgmma_wait(1, scores)
+        ring.release(slot)
+
+        scores = lax.cond(notes.is_edge > 0, lambda x: self._mask(notes, x), lambda x: x, scores)
+        if tiling.paged:
+            has_holes = notes.holes != 0
+            scores = lax.cond(has_holes, lambda x: self._mask_holes(notes, x), lambda x: x, scores)
+        return _Step(scores, output, slot, previous_slot)
+
+    def _await_output(self, step: _Step) -> Array:
+        """Waits for this block's values to arrive, and for the previous block's to be added."""
+        # The mbarrier's wait is a loop, which also keeps ptxas from moving the wgmma's wait above
+        # the softmax.
+        self.smem.v_ring.wait(step.slot)
+        (output,) = wgmma_wait(0, step.output)
+        return output
+
+    def _end_step(
+        self, state: _State, step: _Step, weights: Array, output: Array, softmax: Softmax
+    ) -> _State:
+        """Readies P and V as the operands of the next step's wgmma."""
+        state = _State(state.block + 1, weights.astype(self.tiling.call.dtype), output, softmax)
+        low, high = self.smem.read_notes(step.slot, ValueNotes)
+
+        # A zero weight would not hide a NaN in a row that is not the request's.
+        @pl.when((low > 0) | (high < self.tiling.keys))
+        def _() -> None:
+            zero_outside((self.smem.v_ring.buffers.at[step.slot], low, high))
+
+        return state
+
+    def _rows(self) -> tuple[Array, Array]:
+        """The token and the head of each of this consumer's rows, counted within the tile."""
+        return divide(self.number * ROWS + row_numbers(), self.tiling.heads)
+
+    def _bias(self, position: Array, q: _Queries) -> Array:
+        """A block's bias, divided by the scale, since it is the accumulator of the unscaled S."""
+        tiling, call, ring = self.tiling, self.tiling.call, self.smem.bias_ring
+        assert ring is not None
+        if q.features is not None:
+            row = tiling.projection.row(position + self.number * tiling.consumer_tokens)
+            bias = projected_bias(ring.buffers, q.features, row, tiling.heads, tiling.keys)
+        else:
+            ring.wait(self.number)
+            row_token, _ = self._rows()
+            entry = position + row_token - tiling.first_distance(position, self.number)
+            bias = stored_bias(ring.buffers.at[self.number], entry, tiling.keys)
+            proxy_fence()
+            ring.release(self.number)
+        return bias * (1 / call.scale)
+
+    def _mask(self, notes: KeyNotes, scores: Array) -> Array:
+        """Sets the scores of the keys that a row does not see to −∞."""
+        mask, size = self.tiling.call.mask, self.tiling.keys
+        row_token, _ = self._rows()
+        column, lane_offset = column_numbers(size)
+        position = notes.position + row_token
+        low, high = mask.reach(position, position, notes.end)
+        visible = column < across(high - lane_offset, size)
+        if mask.behind is not None:
+            visible &= column >= across(low - lane_offset, size)
+        return jnp.where(visible, scores, -jnp.inf)
+
+    def _mask_holes(self, notes: KeyNotes, scores: Array) -> Array:
+        """Sets the scores of the keys on missing pages to −∞."""
+        # A lane's offset is less than 8, so it never moves a column into another copy.
+        column, _ = column_numbers(self.tiling.keys)
+        copy = column >> (self.tiling.copy_keys.bit_length() - 1)
+        return jnp.where((notes.holes >> copy) & 1 == 0, scores, -jnp.inf)
 
 
 def write_padding(
     tiling: HopperTiling, outputs: Outputs, batch: Batch, worker: Array, workers: int
 ) -> None:
-    """Rows past the batch's end see no key: their output is 0, and their LSE −∞."""
-    call, first = tiling.call, batch.tokens * tiling.call.heads
-    end = call.tokens * call.heads
+    """Writes this worker's share of the rows past the batch's end: an output of 0, an LSE of −∞."""
+    call = tiling.call
+    first, end = batch.tokens * call.heads, call.tokens * call.heads
 
     def fill(tile: Array) -> None:
         row = first + tile * ROWS + row_numbers()
-        store_global_rows(
-            outputs.out, jnp.where(row < end, row, -1), filled(0, call.v_dim, call.dtype)
-        )
+        target = jnp.where(row < end, row, -1)
+        store_global_rows(outputs.out, target, filled(0, call.v_dim, call.dtype))
         if outputs.lse is not None:
             token, head = divide(row, call.heads)
             index = jnp.where(row < end, head * call.tokens + token, -1)

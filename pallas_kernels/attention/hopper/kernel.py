@@ -1,4 +1,12 @@
-"""Launches the Hopper attention kernel."""
+"""O = softmax(scale·Q·Kᵀ + bias)·V on Hopper, after FlashAttention-3 (arXiv:2407.08608).
+
+The kernel is persistent, with one program on each SM, and warp-specialised:
+
+- The `producer`, one warp, claims tiles of queries from a counter in gmem. It fetches each tile's
+  queries, keys and values by TMA, into the rings of `smem`.
+- Each of two `consumer` warpgroups takes 64 of a tile's rows through the online `softmax`. They
+  take turns to issue their wgmmas, so that one's softmax overlaps the other's products.
+"""
 
 import dataclasses
 
@@ -9,7 +17,8 @@ from jax import Array
 from pallas_kernels.attention.call import AttentionCall, Outputs
 from pallas_kernels.attention.hopper.consumer import consume, write_padding
 from pallas_kernels.attention.hopper.producer import produce
-from pallas_kernels.attention.hopper.tiling import AttentionSmem, HopperTiling
+from pallas_kernels.attention.hopper.smem import AttentionSmem
+from pallas_kernels.attention.hopper.tiling import HopperTiling
 from pallas_kernels.attention.inputs import AttentionInputs
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.device import current_device
@@ -21,11 +30,12 @@ from pallas_kernels.mosaic_lib.ring import CONSUMERS
 def prefill(
     call: AttentionCall, inputs: AttentionInputs, batch: Batch, outputs: Outputs, shortest: int
 ) -> Outputs:
-    """Writes the rows of requests with at least `shortest` queries; and in new outputs, padding."""
-    tiling, programs = HopperTiling.of(call, batch.page_size), current_device().sm_count
-    fresh = isinstance(outputs.out, jax.ShapeDtypeStruct)
+    """Writes the rows of requests with at least `shortest` queries; see `forward.Prefill`."""
+    tiling = HopperTiling.of(call, batch.page_size)
+    programs = current_device().sm_count
+    allocates = isinstance(outputs.out, jax.ShapeDtypeStruct)
     if inputs.rel_proj is not None:
-        inputs = dataclasses.replace(inputs, rel_proj=tiling.table.of(inputs.rel_proj))
+        inputs = dataclasses.replace(inputs, rel_proj=tiling.projection.pack(inputs.rel_proj))
 
     def producer(
         program: Array,
@@ -33,26 +43,30 @@ def prefill(
         smem: AttentionSmem,
         inputs: AttentionInputs,
         batch: Batch,
-        **refs: Ref,
+        counter: Ref,
+        outputs: Outputs,
     ) -> None:
-        arguments = tiling, smem, inputs, batch, refs["counter"], program, programs, shortest
-        in_one_warp(lambda: produce(*arguments))
+        in_one_warp(
+            lambda: produce(tiling, smem, inputs, batch, counter, program, programs, shortest)
+        )
 
     def consumer(
         program: Array, number: Array, smem: AttentionSmem, batch: Batch, outputs: Outputs, **_: Ref
     ) -> None:
         consume(tiling, smem, outputs, number)
-        if fresh:
-            write_padding(
-                tiling, outputs, batch, program * CONSUMERS + number, programs * CONSUMERS
-            )
+        if allocates:
+            worker = program * CONSUMERS + number
+            write_padding(tiling, outputs, batch, worker, workers=programs * CONSUMERS)
 
     results = launch(
-        [Role(consumer, CONSUMERS, registers=240), Role(producer, 1, registers=24)],
+        [
+            Role(consumer, warpgroups=CONSUMERS, registers=240),
+            Role(producer, warpgroups=1, registers=24),
+        ],
         name="hopper_attention",
         inputs={"inputs": inputs, "batch": batch},
         outputs={"outputs": outputs, "counter": jnp.zeros(4, jnp.int32)},
-        smem=tiling.smem(),
+        smem=AttentionSmem.of(tiling),
         programs=programs,
     )
     return Outputs(*results["outputs"])

@@ -1,8 +1,8 @@
 """The online softmax of the Hopper attention kernels, which seldom has to rescale.
 
 A row's weights are 2^(scale·(score − maximum)), where `maximum` lags behind the row's true maximum:
-it is raised only once a weight would pass 2⁸, an idea from FlashAttention-4. So most
-blocks need no reduction across threads, and leave the output as it is.
+it is raised only once a weight would pass 2⁸, an idea from FlashAttention-4. So most blocks need no
+reduction across threads, and leave the output as it is.
 
 An exponent is one fused multiply-add, score·scale − offset, and the offset is a rounded product.
 Once that is large, its rounding error would distort the weights or overflow them. Such a row takes
@@ -21,44 +21,51 @@ from jax import Array
 from pallas_kernels.attention.inputs import NO_MAXIMUM
 from pallas_kernels.mosaic_lib.fragments import across, any_above, filled
 
-_HEADROOM = 8  # log₂ of the largest weight.
-_LARGEST_OFFSET = 1024  # Its rounding error is then at most 2⁻¹⁴.
-_FOLDED = 8  # A tile folds to so many columns with no exchange between threads.
+_LOG2_HEADROOM = 8  # The log₂ of the largest weight.
+_LARGEST_OFFSET = 1024  # Below this, an offset's rounding error is at most 2⁻¹⁴.
+_FOLDED_COLUMNS = 8  # A tile folds to so many columns with no exchange between threads.
 
 
 class Softmax(NamedTuple):
     """The running state of 64 rows. `scale` takes a score to its weight's log₂."""
 
-    maximum: Array
+    maximum: Array  # It is an unscaled score.
     limit: Array  # A score above this sends its row down the slow path.
-    offset: Array
-    sums: Array  # A folded tile of the sums of the weights.
+    offset: Array  # maximum·scale, or 0 in a row that always takes the slow path.
+    sums: Array  # The sums of the weights, still spread over a folded tile's columns.
 
     @classmethod
     def empty(cls) -> "Softmax":
-        return cls(filled(NO_MAXIMUM), filled(-jnp.inf), filled(0), filled(0, _FOLDED))
+        return cls(
+            maximum=filled(NO_MAXIMUM),
+            limit=filled(-jnp.inf),
+            offset=filled(0),
+            sums=filled(0, _FOLDED_COLUMNS),
+        )
 
     @property
     def total(self) -> Array:
+        """The sum of each row's weights."""
         return jnp.sum(self.sums, axis=1)
 
     def is_exceeded_by(self, scores: Array) -> Array:
-        """Whether this warp must pass a block through `raised`."""
+        """Whether this warp must pass a block through `raise_maximum`."""
         return any_above(_fold(jnp.maximum, scores), self.limit)
 
-    def raised(self, scores: Array, scale: Array | float) -> tuple["Softmax", Array, Array]:
-        """The slow path. Returns the state, the scores for `weigh`, and the output's factor."""
+    def raise_maximum(self, scores: Array, scale: Array | float) -> tuple["Softmax", Array, Array]:
+        """Takes the slow path. Returns the state, scores to `weigh`, and the output's factor."""
         largest = jnp.max(scores, axis=1)
         maximum = jnp.where(largest > self.limit, jnp.maximum(self.maximum, largest), self.maximum)
         shrink = jnp.exp2((self.maximum - maximum) * scale)
         is_small = jnp.abs(maximum * scale) < _LARGEST_OFFSET
         state = Softmax(
             maximum=maximum,
-            limit=jnp.where(is_small, maximum + _HEADROOM / scale, -jnp.inf),
+            limit=jnp.where(is_small, maximum + _LOG2_HEADROOM / scale, -jnp.inf),
             offset=jnp.where(is_small, maximum * scale, 0),
-            sums=self.sums * across(shrink, _FOLDED),
+            sums=self.sums * across(shrink, _FOLDED_COLUMNS),
         )
-        return state, scores - across(jnp.where(is_small, 0, maximum), scores.shape[1]), shrink
+        subtracted = jnp.where(is_small, 0, maximum)
+        return state, scores - across(subtracted, scores.shape[1]), shrink
 
     def weigh(self, scores: Array, scale: Array | float) -> tuple["Softmax", Array]:
         """Returns the state with a block's weights added to its sums, and those weights."""
@@ -67,5 +74,9 @@ class Softmax(NamedTuple):
 
 
 def _fold(combine: Callable[[Array, Array], Array], tile: Array) -> Array:
-    parts = (tile[:, first : first + _FOLDED] for first in range(0, tile.shape[1], _FOLDED))
+    """Reduces a tile to `_FOLDED_COLUMNS` columns, within each thread's own registers."""
+    parts = (
+        tile[:, first : first + _FOLDED_COLUMNS]
+        for first in range(0, tile.shape[1], _FOLDED_COLUMNS)
+    )
     return functools.reduce(combine, parts)

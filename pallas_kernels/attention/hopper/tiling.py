@@ -1,150 +1,113 @@
-"""The tiles of the Hopper attention kernel, and what its producer tells its consumers."""
+"""The tile sizes of the Hopper attention kernel."""
 
 import dataclasses
 import math
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.call import AttentionCall
-from pallas_kernels.attention.hopper import bias
+from pallas_kernels.attention.hopper.bias import ProjectionTable, stored_width
 from pallas_kernels.common.device import current_device
 from pallas_kernels.common.indexing import Index
-from pallas_kernels.common.tracing import Ref
 from pallas_kernels.mosaic_lib.fragments import ROWS
-from pallas_kernels.mosaic_lib.operands import STRIP, operand
-from pallas_kernels.mosaic_lib.ring import CONSUMERS, Ring
+from pallas_kernels.mosaic_lib.ring import CONSUMERS
 
-_MOST_STAGES, _SECTION = 4, 4
-_SMALL_ELEMENTS = 1024  # For barriers, notes and alignment.
-
-
-class TileNotes(NamedTuple):
-    """Some consecutive tokens of one request, for some heads of one KV head."""
-
-    blocks: Array  # Of keys; at least 1. A tile of none ends the kernel.
-    token: Array  # Its first token, and the end of the request's.
-    end: Array
-    head: Array  # Its first head.
-    failed: Array  # It gets NaN; see `Batch.failed`.
+MOST_STAGES = 4
+_MOST_TILE_HEADS = 16
+_MOST_SECTION_TILES = 4
+_RESERVED_ELEMENTS = 1024  # The 16-bit elements of smem that mbarriers, notes and alignment take.
 
 
-class KeyNotes(NamedTuple):
-    """Of a block of keys. Positions count from its first."""
+class KeyPart(NamedTuple):
+    """The columns of a query that multiply one array of keys."""
 
-    is_edge: Array
-    holes: Array  # A bit for each run.
-    position: Array  # Of the tile's first token.
-    keys: Array  # The end of the request's.
-
-
-class ValueNotes(NamedTuple):
-    """The rows of a block that the request may read."""
-
-    low: Array
-    high: Array
-
-
-_NOTES = (TileNotes, KeyNotes, ValueNotes)
-_Notes = TypeVar("_Notes", TileNotes, KeyNotes, ValueNotes)
-
-
-class AttentionSmem(NamedTuple):
-    tiles: Ring  # Only notes.
-    q: Ring  # Each consumer's slot: each part of its queries, and any features.
-    k: Ring  # Each part of the keys.
-    v: Ring
-    bias: Ring | None  # Each consumer's slot of stored logits; or one that holds the table.
-    notes: Ref  # Those of all rings, since every buffer is aligned to 1 KiB.
-
-    def write(self, slot: Array, notes: _Notes) -> None:
-        for i, value in enumerate(notes):
-            self.notes[_NOTES.index(type(notes)), slot, i] = value.astype(jnp.int32)
-
-    def read(self, slot: Array, kind: type[_Notes]) -> _Notes:
-        return kind._make(self.notes[_NOTES.index(kind), slot, i] for i in range(len(kind._fields)))
+    first: int
+    width: int
 
 
 @dataclasses.dataclass(frozen=True)
 class HopperTiling:
-    """A tile's rows are (token, head) pairs, heads fastest, and each consumer takes half."""
+    """How a call is cut into tiles of queries and blocks of keys.
+
+    A tile's 128 rows are (token, head) pairs, heads fastest, and each consumer takes half of them.
+
+    Attributes:
+        paged: Whether the keys lie in a paged cache.
+        heads: The query heads in a tile. They all belong to one KV head.
+        keys: The keys in a block.
+        copy_keys: The keys in one TMA copy: a whole block, or as many as are sure to share a page.
+        section_tiles: How many tiles of the same tokens, and of neighbouring heads, go through the
+            batch together. Such a section shares its keys in L2.
+    """
 
     call: AttentionCall
     paged: bool
     heads: int
-    keys: int  # In a block.
-    run: int  # Keys in one copy: a block, or a page.
-    section: int  # Runs of heads that go through a batch together, and share its keys in L2.
+    keys: int
+    copy_keys: int
+    section_tiles: int
 
     @classmethod
     def of(cls, call: AttentionCall, page_size: int) -> "HopperTiling":
-        heads = math.gcd(call.group, 16)
+        """Chooses the tiles of a call. `page_size` is 0 for packed keys."""
+        heads = math.gcd(call.group, _MOST_TILE_HEADS)
         keys = 128 if max(call.qk_dim, call.v_dim) <= 128 else 64
-        section = math.gcd(call.heads // heads, _SECTION)
-        return cls(call, page_size > 0, heads, keys, math.gcd(keys, page_size), section)
+        return cls(
+            call=call,
+            paged=page_size > 0,
+            heads=heads,
+            keys=keys,
+            copy_keys=math.gcd(keys, page_size),
+            section_tiles=math.gcd(call.heads // heads, _MOST_SECTION_TILES),
+        )
 
     @property
-    def tokens(self) -> int:
-        """Of one consumer."""
+    def consumer_tokens(self) -> int:
         return ROWS // self.heads
 
     @property
-    def parts(self) -> list[tuple[int, int]]:
-        """The first column and the width of a head's own key, and of the shared one."""
-        own, common = self.call.own_dim, self.call.qk_dim - self.call.own_dim
-        return [(0, own), (own, common)] if common else [(0, own)]
+    def tile_tokens(self) -> int:
+        return CONSUMERS * self.consumer_tokens
 
     @property
-    def table(self) -> bias.Table:
-        return bias.Table(self.call.extent, self.keys + CONSUMERS * self.tokens)
+    def key_parts(self) -> list[KeyPart]:
+        """The columns of a head's own key, and then any that all heads share."""
+        own = KeyPart(first=0, width=self.call.own_dim)
+        shared = KeyPart(first=own.width, width=self.call.qk_dim - own.width)
+        return [own, shared] if shared.width else [own]
+
+    @property
+    def projection(self) -> ProjectionTable:
+        """The layout of `rel_proj` in smem."""
+        return ProjectionTable(extent=self.call.extent, margin=self.keys + self.tile_tokens)
 
     @property
     def bias_shape(self) -> tuple[int, ...]:
+        """The shape in smem of the projection table, or else of both consumers' stored logits."""
         if self.call.features:
-            return self.table.shape
-        return CONSUMERS, self.tokens, self.heads, bias.stored_width(self.keys, self.tokens)
+            return self.projection.shape
+        distances = stored_width(self.keys, self.consumer_tokens)
+        return CONSUMERS, self.consumer_tokens, self.heads, distances
 
-    def is_near(self, position: Array) -> Array:
-        """Whether a block has a bias, from `KeyNotes.position`."""
+    def has_bias(self, position: Array) -> Array:
+        """Whether any of a block's keys is within the extent, given `KeyNotes.position`."""
         return position - (self.keys - 1) < self.call.extent
 
-    def nearest(self, position: Array, consumer: Index) -> Array:
-        """Likewise, the first distance that a consumer's stored logits hold.
+    def first_distance(self, position: Array, consumer: Index) -> Array:
+        """The least distance that a consumer's stored logits hold, given `KeyNotes.position`.
 
-        A key that lies ahead reads whatever is before them, and is then masked.
+        It is rounded down to a multiple of 8. A key that lies ahead of its query reads whatever
+        precedes the logits, and is then masked.
         """
-        return jnp.maximum(position + consumer * self.tokens - (self.keys - 1), 0) & -8
+        return jnp.maximum(position + consumer * self.consumer_tokens - (self.keys - 1), 0) & -8
 
     @property
     def stages(self) -> int:
+        """The depth of the rings of keys and values: as many blocks as the rest of smem holds."""
         call = self.call
-        fixed = CONSUMERS * ROWS * (call.qk_dim + call.features) + _SMALL_ELEMENTS
-        fixed += math.prod(self.bias_shape) if call.extent else 0
-        room = current_device().shared_bytes // 2 - fixed
-        return min(_MOST_STAGES, room // (self.keys * (call.qk_dim + call.v_dim)))
-
-    def smem(self) -> AttentionSmem:
-        call, stages, copies = self.call, self.stages, self.keys // self.run
-        qk_strips, rows = call.qk_dim // STRIP, (self.tokens, self.heads)
-
-        def blocks(width: int) -> Any:
-            return operand(stages, (self.keys,), width, call.dtype)
-
-        q = [operand(CONSUMERS, rows, width, call.dtype) for _, width in self.parts]
-        features, logits = None, None
-        if call.features:
-            features = plgpu.SMEM((CONSUMERS, *rows, call.features), call.dtype)
-            logits = Ring.of(plgpu.SMEM(self.bias_shape, call.dtype), 1, 1)
-        elif call.extent:
-            logits = Ring.of(plgpu.SMEM(self.bias_shape, call.dtype), CONSUMERS, 1, readers=1)
-        k = [blocks(width) for _, width in self.parts]
-        return AttentionSmem(
-            tiles=Ring.of(None, _MOST_STAGES, 0),
-            q=Ring.of((q, features), CONSUMERS, qk_strips + bool(call.features), readers=1),
-            k=Ring.of(k, stages, copies * qk_strips),
-            v=Ring.of(blocks(call.v_dim), stages, copies * call.v_dim // STRIP),
-            bias=logits,
-            notes=plgpu.SMEM((len(_NOTES), _MOST_STAGES, len(TileNotes._fields)), jnp.int32),
-        )
+        queries = CONSUMERS * ROWS * (call.qk_dim + call.features)
+        bias = math.prod(self.bias_shape) if call.extent else 0
+        free = current_device().shared_bytes // 2 - queries - bias - _RESERVED_ELEMENTS
+        return min(MOST_STAGES, free // (self.keys * (call.qk_dim + call.v_dim)))

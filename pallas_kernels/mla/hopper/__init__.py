@@ -1,1 +1,1 @@
-"""Latent attention on Hopper, for decode and for sparse MLA."""
+"""Latent attention on Hopper, for decode and for sparse MLA. Start reading at `kernel`."""

@@ -1,4 +1,4 @@
-"""Sums a tile over the consumers of a program, or of a cluster of two."""
+"""Sums a tile over the consumers of a program, or of a cluster of two, through smem."""
 
 import dataclasses
 
@@ -12,31 +12,49 @@ from pallas_kernels.mosaic_lib.fragments import ROWS
 from pallas_kernels.mosaic_lib.ptx import assemble, shared_address, thread, vector
 from pallas_kernels.mosaic_lib.ring import CONSUMERS
 
-_THREADS, _WARPS = 128, 4
-_ROUND = 16 * _THREADS  # Bytes of a part that one store of each thread fills.
+_THREADS, _WARPS = 128, 4  # A warpgroup has so many.
+_STORE_BYTES = 16 * _THREADS  # One store by each thread fills so much of a part.
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Exchange:
-    """Rounds take two sets of buffers in turn. Whoever has all of a round's parts knows that the
-    others are done with the round before, so nothing needs releasing.
+    """An all-reduce, in which each consumer sends its part of a round and then receives the sum.
 
-    A warp trades only with the warps that hold the same rows.
+    Rounds take two sets of buffers in turn. A consumer that has all of a round's parts knows that
+    the others are done with the round before, so nothing needs releasing. A warp trades only with
+    the warps that hold the same rows, so each has an mbarrier of its own in each set.
+
+    Attributes:
+        parts: `[2, consumers of the cluster, 64, width]`, this program's consumers first. On a GPU,
+            the threads order a part's elements as suits them.
+        mbarriers: Plain memory for the GPU's mbarriers. The other program's stores must complete
+            them, which Pallas's barriers do not allow.
+        interpreter_barriers: These stand in for `mbarriers` in the interpreter.
     """
 
-    parts: Ref  # [2, every consumer, 64, width]. On a GPU, threads order a part as suits them.
-    words: Ref  # Barriers that the other program's stores can complete, which Pallas's cannot.
-    barriers: Ref  # Their twins.
+    parts: Ref
+    mbarriers: Ref
+    interpreter_barriers: Ref
 
     @classmethod
     def of(cls, programs: int, width: int) -> "Exchange":
-        parts = plgpu.SMEM((2, programs * CONSUMERS, ROWS, width), jnp.float32)
-        barriers = plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=2)
-        return cls(parts, plgpu.SMEM((2 * _WARPS * 2,), jnp.int32), barriers)
+        """Describes the memory for a cluster of so many programs, for the launch to allocate."""
+        return cls(
+            parts=plgpu.SMEM((2, programs * CONSUMERS, ROWS, width), jnp.float32),
+            mbarriers=plgpu.SMEM((2 * _WARPS * 2,), jnp.int32),  # An mbarrier takes two words.
+            interpreter_barriers=plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=2),
+        )
 
-    def open(self, is_first: Array | bool) -> None:
-        """Every thread of the cluster calls it, and one warpgroup of each program `is_first`."""
+    @property
+    def is_clustered(self) -> bool:
+        return bool(self.parts.shape[1] > CONSUMERS)
+
+    def initialise(self, *, is_leader: bool) -> None:
+        """Sets up the mbarriers, and waits until the whole cluster has.
+
+        Every thread of the cluster must call it, and one warpgroup of each program `is_leader`.
+        """
 
         def write(_: list[str], at: str, number: str) -> str:
             return f"""
@@ -48,47 +66,51 @@ class Exchange:
             """
 
         if compiling_mosaic():
-            assemble(write, shared_address(self.words), jnp.where(is_first, thread(), _THREADS))
+            mbarriers = shared_address(self.mbarriers)
+            assemble(write, mbarriers, jnp.where(is_leader, thread(), _THREADS))
 
     def send(self, number: Array, consumer: Array, tile: Array) -> None:
-        """A consumer's part of round `number`, once it has received the round before."""
+        """Sends a consumer's part of round `number`. It must have received the round before."""
         if not compiling_mosaic():
             self.parts[number & 1, consumer] = tile
-            plgpu.barrier_arrive(self.barriers.at[number & 1])
+            plgpu.barrier_arrive(self.interpreter_barriers.at[number & 1])
             return
-        remote, part_bytes = self.parts.shape[1] > CONSUMERS, 4 * tile.size
+        part_bytes = 4 * tile.size
 
         def write(_: list[str], tile: list[str], base: str, barrier: str, consumer: str) -> str:
-            quads = [(i // 4 * _ROUND, vector(tile[i : i + 4])) for i in range(0, len(tile), 4)]
+            quads = [
+                (i // 4 * _STORE_BYTES, vector(tile[i : i + 4])) for i in range(0, len(tile), 4)
+            ]
             code = f"""
                 .reg .b32 at, peer, far, signal;
                 mad.lo.s32 at, {consumer}, {part_bytes}, {base};
             """
-            if remote:
+            remote_bytes = 0  # What this thread's twin in the other program sends here.
+            if self.is_clustered:
+                remote_bytes = part_bytes // _THREADS
                 code += f"""
                     mov.b32 peer, %cluster_ctarank; xor.b32 peer, peer, 1;
                     mapa.shared::cluster.u32 far, at, peer;
                     mapa.shared::cluster.u32 signal, {barrier}, peer;
                 """
-            for offset, quad in quads * remote:
-                code += "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 "
-                code += f"[far + {CONSUMERS * part_bytes + offset}], {quad}, [signal];"
+                for offset, quad in quads:
+                    code += "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 "
+                    code += f"[far + {CONSUMERS * part_bytes + offset}], {quad}, [signal];"
             for offset, quad in quads:
                 code += f"st.shared.v4.b32 [at + {offset}], {quad};"
-            expected = remote * part_bytes // _THREADS
             return f"""{code}
-                mbarrier.arrive.expect_tx.shared.b64 _, [{barrier}], {expected};
+                mbarrier.arrive.expect_tx.shared.b64 _, [{barrier}], {remote_bytes};
             """
 
         assemble(write, tile, *self._addresses(number), consumer)
 
     def receive(self, number: Array, consumer: Array, tile: Array) -> Array:
-        """The round's sum, given the part that this consumer sent."""
+        """Waits for round `number`, and returns its sum. `tile` is this consumer's own part."""
         if not compiling_mosaic():
-            plgpu.barrier_wait(self.barriers.at[number & 1])
+            plgpu.barrier_wait(self.interpreter_barriers.at[number & 1])
             return tile + jnp.asarray(self.parts[number & 1, 1 - consumer])
         part_bytes = 4 * tile.size
-        scope = "cluster" if self.parts.shape[1] > CONSUMERS else "cta"  # That of the senders.
+        scope = "cluster" if self.is_clustered else "cta"  # It must include the senders.
 
         def write(out: list[str], tile: list[str], *scalars: str) -> str:
             base, barrier, consumer, phase = scalars
@@ -99,20 +121,24 @@ class Exchange:
                 @!done bra WAIT;
                 mad.lo.s32 at, {consumer}, {-part_bytes}, {base};
             """
-            others = [("at", 1), *[(base, i) for i in range(CONSUMERS, self.parts.shape[1])]]
+            # `at` is `consumer` parts before `base`, so its part 1 is the other local consumer's.
+            others = [("at", 1)]
+            others += [(base, part) for part in range(CONSUMERS, self.parts.shape[1])]
             for first in range(0, len(tile), 4):
                 for i, (origin, part) in enumerate(others):
                     code += "ld.shared.v4.f32 {x0, x1, x2, x3}, "
-                    code += f"[{origin} + {part * part_bytes + first // 4 * _ROUND}];"
+                    code += f"[{origin} + {part * part_bytes + first // 4 * _STORE_BYTES}];"
                     for j in range(first, first + 4):
                         code += f"add.f32 {out[j]}, {out[j] if i else tile[j]}, x{j - first};"
             return code
 
-        scalars = *self._addresses(number), consumer, (number >> 1) & 1
-        return jnp.asarray(assemble(write, tile, *scalars, like=tile))
+        base, barrier = self._addresses(number)
+        phase = (number >> 1) & 1
+        return jnp.asarray(assemble(write, tile, base, barrier, consumer, phase, like=tile))
 
     def _addresses(self, number: Array) -> tuple[Array, Array]:
-        """This thread's place in the round's first part, and its warp's barrier."""
-        side, own = number & 1, thread()
-        barrier = shared_address(self.words) + 8 * (side * _WARPS + (own >> 5))
+        """Returns this thread's address in the round's first part, and its warp's mbarrier."""
+        side = number & 1
+        own = thread()
+        barrier = shared_address(self.mbarriers) + 8 * (side * _WARPS + (own >> 5))
         return shared_address(self.parts.at[side]) + 16 * own, barrier
