@@ -48,7 +48,7 @@ def copy_to_global(strip: Ref, ref: Ref, row: Array, first: Array, count: Array)
         pieces = [vector([f"x{4 * i + j}" for j in range(4)]) for i in range(4)]
         for i, x in enumerate(pieces):
             code += f"ld.shared.v4.b32 {x}, [{at} + {2048 * i}];"
-        code += "proxy_fence.proxy.async.shared::cta;"
+        code += "fence.proxy.async.shared::cta;"
         for i, x in enumerate(pieces):
             code += f"setp.gt.s32 live, {left}, {16 * i};"
             code += f"@live st.global.v4.b32 [to + {16 * i * pitch}], {x};"

@@ -14,7 +14,7 @@ _FIRST_FREE_BARRIER = 8  # Mosaic takes the lower ones.
 def proxy_fence() -> None:
     """Orders a thread's loads and stores in shared memory before later copies and products."""
     if compiling_mosaic():
-        _run("proxy_fence.proxy.async.shared::cta;")
+        _run("fence.proxy.async.shared::cta;")
 
 
 def await_turn(consumer: Array) -> None:
