@@ -1,4 +1,16 @@
-"""Tiles and columns in a warpgroup's registers."""
+"""Tiles and columns, which are spread over the registers of a warpgroup's 128 threads.
+
+A *tile* is `[64, width]`, in the layout of wgmma's accumulator. Warp w holds the 16 rows from 16·w.
+Of those, lane l holds rows l // 4 and l // 4 + 8, and in every 8 columns the pair that starts at
+2·(l % 4). That is the thread's *fragment*. Its elements are numbered like this:
+
+                      columns 0 to 7    columns 8 to 15    …
+    row l // 4             0, 1              4, 5
+    row l // 4 + 8         2, 3              6, 7
+
+A *column* is `[64]`, with one value for each row. A thread holds the values of its own two rows, so
+a column is broadcast across a tile with no traffic between threads.
+"""
 
 from typing import Any
 
@@ -12,24 +24,26 @@ from jax.typing import DTypeLike
 from pallas_kernels.common.tracing import compiling_mosaic
 from pallas_kernels.mosaic_lib.ptx import COLUMN, TILE, WORD, as_tile, assemble, inline, ptx
 
-ROWS = 64
+ROWS = 64  # The rows of a tile, which wgmma fixes.
 
 
 def filled(value: float, width: int | None = None, dtype: DTypeLike = jnp.float32) -> Array:
-    """A tile, or without a width a column."""
+    """Returns a tile that is full of one value, or a column if there is no `width`."""
     shape, layout = ((ROWS,), COLUMN) if width is None else ((ROWS, width), TILE)
     return jnp.asarray(plgpu.layout_cast(jnp.full(shape, value, dtype), layout))
 
 
 def row_numbers() -> Array:
+    """Returns the column 0, 1, …, 63."""
     return jnp.asarray(plgpu.broadcasted_iota(jnp.int32, (ROWS,), 0, layout=COLUMN))
 
 
 def column_numbers(width: int) -> tuple[Array, Array]:
-    """A tile and a column that add up to each element's column number.
+    """Returns a tile and a column that add up to each element's column number.
 
-    The tile is the same in all threads, so it takes no registers. The column, which is less than 8,
-    is each thread's own: move it to the other side of a comparison.
+    The tile is the same in all threads, so it takes no registers. The column is the thread's own
+    offset, 2·(lane % 4). To keep the tile constant, move the column to the other side of a
+    comparison.
     """
     if not compiling_mosaic():
         return lax.broadcasted_iota(jnp.int32, (ROWS, width), 1), filled(0, dtype=jnp.int32)
@@ -39,21 +53,25 @@ def column_numbers(width: int) -> tuple[Array, Array]:
         numbers = [mgpu.c(i // 4 * 8 + i % 2, word) for i in range(width // 2)]
         return as_tile(numbers, jnp.int32, width)
 
-    def own() -> Any:
+    def lane_offset() -> Any:
         code = "mov.b32 $0, %laneid; and.b32 $0, $0, 3; shl.b32 $0, $0, 1;"
         (offset,) = ptx(code, results=1)
         return mgpu.FragmentedArray.splat(offset, (ROWS,), COLUMN.to_mgpu(), is_signed=True)
 
     tile, column = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((ROWS, width), (ROWS,)))
-    return inline(constants, [], tile, TILE)(), inline(own, [], column, COLUMN)()
+    return inline(constants, [], tile, TILE)(), inline(lane_offset, [], column, COLUMN)()
 
 
 def across(column: Array, width: int) -> Array:
+    """Returns the tile that repeats a column `width` times."""
     return lax.broadcast_in_dim(column, (ROWS, width), (0,))
 
 
 def widen(tile: Array) -> Array:
-    """bfloat16 to float32, in one instruction for each element."""
+    """Converts a bfloat16 tile to float32, in one instruction for each element.
+
+    A bfloat16 is the top half of a float32, so a shift and a mask unpack a register's pair.
+    """
     if not compiling_mosaic():
         return tile.astype(jnp.float32)
 
@@ -67,14 +85,22 @@ def widen(tile: Array) -> Array:
 
 
 def no_hoist(number: Array) -> Array:
-    """The same number. What is computed from it is not hoisted out of its loop, into registers."""
+    """Returns the same int32, through a `mov` that the compiler cannot see into.
+
+    What is computed from the result is not hoisted out of its loop, where it would occupy
+    registers.
+    """
     if not compiling_mosaic():
         return number
     return jnp.asarray(assemble(lambda out, x: f"mov.b32 {out[0]}, {x};", number, like=WORD))
 
 
 def any_above(tile: Array, limit: Array) -> Array:
-    """Whether any element exceeds its row's limit, among at least this warp's rows."""
+    """Returns whether any element exceeds its row's limit, among at least this warp's rows.
+
+    Each lane compares its own fragment, and a ballot joins the warp's answers. The interpreter
+    looks at all 64 rows.
+    """
     if not compiling_mosaic():
         return jnp.any(tile > limit[:, None])
 
@@ -89,5 +115,8 @@ def any_above(tile: Array, limit: Array) -> Array:
 
 
 def optimization_barrier(*values: Array) -> tuple[Array, ...]:
-    """Computes the values here. ptxas serialises products if an accumulator is made among them."""
+    """Makes the compiler compute the values here, rather than where they are used.
+
+    ptxas serialises a series of wgmmas if an accumulator is computed between them.
+    """
     return tuple(lax.optimization_barrier(values))

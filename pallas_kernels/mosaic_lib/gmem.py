@@ -1,4 +1,4 @@
-"""A warpgroup's loads and stores in global memory."""
+"""A warpgroup's loads and stores in gmem, for rows that are ragged or scattered."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,16 +29,21 @@ from pallas_kernels.mosaic_lib.ptx import (
 
 
 def copy_to_global(strip: Ref, ref: Ref, row: Array, first: Array, count: Array) -> None:
-    """`ref[row:, first:]` in global memory takes the first rows of a strip.
+    """Copies the first `count` rows of a strip in smem to `ref[row:, first:]` in gmem.
 
-    A proxy fence follows its reads, so the strip can then be released to TMA. Placed after the
-    stores to global memory, that fence would wait for them.
+    Eight threads share a row and move 16 bytes each, so the warpgroup covers 16 rows in a round,
+    and the strip in four rounds.
+
+    A proxy fence follows the reads, so the strip can then be released to TMA. Placed after the
+    stores to gmem, that fence would wait for them.
     """
     if not compiling_mosaic():
         index = jnp.where(row_numbers() < count, row + row_numbers(), -1)
         store_global_rows(ref, index, strip[...], first)
         return
-    pitch, own, piece = 2 * ref.shape[1], thread() >> 3, thread() & 7
+    pitch = 2 * ref.shape[1]  # The bytes in a row of `ref`.
+    own_row = thread() >> 3
+    piece = thread() & 7
 
     def write(_: list[str], memory: str, at: str, row: str, column: str, left: str) -> str:
         code = f"""
@@ -54,12 +59,16 @@ def copy_to_global(strip: Ref, ref: Ref, row: Array, first: Array, count: Array)
             code += f"@live st.global.v4.b32 [to + {16 * i * pitch}], {x};"
         return code
 
-    at = shared_address(strip, SWIZZLED) + 128 * own + 16 * (piece ^ (own & 7))
-    assemble(write, ref, at, row + own, first + 8 * piece, count - own, stores=True)
+    at = shared_address(strip, SWIZZLED) + 128 * own_row + 16 * (piece ^ (own_row & 7))
+    assemble(write, ref, at, row + own_row, first + 8 * piece, count - own_row, stores=True)
 
 
 def load_global_rows(ref: Ref, row: Array, first: Array, width: int) -> Array:
-    """`ref[row, first:][:width]` in global memory, as a 16-bit tile; negative rows give zeros."""
+    """Gathers `ref[row, first:][:width]` from gmem, as a 16-bit tile.
+
+    `row` is a column of row numbers, and a negative one gives zeros. Each thread loads its own
+    fragment through the read-only cache, so the kernel must not write `ref`.
+    """
     if not compiling_mosaic():
         return jnp.where(row[:, None] >= 0, ref[:, pl.ds(first, width)][row], 0)
 
@@ -79,14 +88,22 @@ def load_global_rows(ref: Ref, row: Array, first: Array, width: int) -> Array:
 
 
 def store_global_rows(ref: Ref, row: Array, tile: Array, first: Array | int = 0) -> None:
-    """`ref[row, first:][:width] = tile` in global memory, for a 16-bit tile; negative rows skip."""
+    """Scatters a 16-bit tile to `ref[row, first:][:width]` in gmem.
+
+    `row` is a column of row numbers, and a negative one is skipped.
+    """
     width = tile.shape[1]
     if not compiling_mosaic():
-        _each_row(row, lambda i, at: ref.__setitem__((at, pl.ds(first, width)), tile[i]))
+
+        def store_row(i: Array, at: Array) -> None:
+            ref[at, pl.ds(first, width)] = tile[i]
+
+        _each_row(row, store_row)
         return
 
     def emit(memory: Any, first: Any, row: Any, tile: Any) -> None:
         for index, pairs in zip(row.registers.flat, tile.registers.reshape(-1, 2).T, strict=True):
+            # $0 is the array, $1 the row, $2 the first column, and the rest are the row's pairs.
             # Neighbouring threads swap halves, so that four of them fill a 32-byte sector.
             code = f"""
                 .reg .pred live, odd; .reg .b32 lane, a, b, c; .reg .b64 at;
@@ -108,9 +125,13 @@ def store_global_rows(ref: Ref, row: Array, tile: Array, first: Array | int = 0)
 
 
 def store_global_column(ref: Ref, index: Array, column: Array) -> None:
-    """`ref[index] = column` in global memory, for float32; negative indices skip."""
+    """Scatters a float32 column to `ref[index]` in gmem, and skips negative indices."""
     if not compiling_mosaic():
-        _each_row(index, lambda i, at: ref.__setitem__(at, column[i]))
+
+        def store_element(i: Array, at: Array) -> None:
+            ref[at] = column[i]
+
+        _each_row(index, store_element)
         return
 
     def emit(memory: Any, index: Any, column: Any) -> None:
@@ -125,7 +146,12 @@ def store_global_column(ref: Ref, index: Array, column: Array) -> None:
 
 
 def claim(counter: Ref, last: Array, programs: int) -> Array:
-    """The producer's next item. Program p starts with item p, and the counter with 0."""
+    """Takes the next item of work from a counter that all programs share. One warp calls it.
+
+    Program p starts with item p, and the counter at 0. Lane 0 increments the counter atomically,
+    and a shuffle hands the old value to the other lanes. The interpreter has no atomics, and steps
+    on from the `last` item instead.
+    """
     if not compiling_mosaic():
         return last + programs
 
@@ -142,4 +168,5 @@ def claim(counter: Ref, last: Array, programs: int) -> Array:
 
 
 def _each_row(index: Array, body: Callable[[Array, Array], None]) -> None:
+    """Calls `body(i, index[i])` wherever the index is not negative, in the interpreter."""
     lax.fori_loop(0, ROWS, lambda i, _: pl.when(index[i] >= 0)(lambda: body(i, index[i])), None)

@@ -1,4 +1,4 @@
-"""Launch a warp-specialised kernel: one warpgroup fetches tiles, and others multiply them."""
+"""Launches a warp-specialised kernel: one warpgroup fetches data, and others multiply it."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -14,11 +14,19 @@ from pallas_kernels.common.tracing import Ref, tracing_mosaic
 from pallas_kernels.mosaic_lib.ptx import elementwise
 from pallas_kernels.mosaic_lib.rehearsal import rehearse
 
-REGISTERS = 512  # An SM's, for each thread of a warpgroup.
+# An SM has 65,536 registers and a warpgroup 128 threads, so the registers for each thread of all a
+# program's warpgroups may add up to this.
+REGISTERS = 512
 
 
 class Role(NamedTuple):
-    """Some warpgroups, which each call `run(program, its number among them, smem, **refs)`."""
+    """A job in a kernel, and the warpgroups that do it.
+
+    Attributes:
+        run: Each warpgroup calls `run(program, its number within the role, smem, **refs)`.
+        warpgroups: How many warpgroups have the role.
+        registers: The registers that each of their threads may use, as set by `setmaxnreg`.
+    """
 
     run: Callable[..., None]
     warpgroups: int
@@ -26,6 +34,7 @@ class Role(NamedTuple):
 
 
 def in_one_warp(body: Callable[[], None]) -> None:
+    """Runs `body` in the warpgroup's first warp alone."""
     plgpu.warp_map(lambda warp: pl.when(warp == 0)(body))
 
 
@@ -39,10 +48,18 @@ def launch(
     programs: int,
     cluster: int = 1,
 ) -> dict[str, Any]:
-    """Runs the roles side by side. Programs that share a cluster have consecutive numbers.
+    """Runs the roles side by side in every program, and returns the outputs by name.
 
-    Inputs and outputs are as for the other `launch`, and stay in global memory. Nothing orders the
-    accesses to shared memory but the kernel's own barriers.
+    Nothing orders the accesses to smem but the kernel's own barriers.
+
+    Args:
+        roles: They take a program's warpgroups in this order.
+        name: The kernel's name in profiles.
+        inputs: Pytrees of arrays, by the roles' parameter names. They stay in gmem.
+        outputs: More pytrees. A `jax.ShapeDtypeStruct` is allocated; an array is updated in place.
+        smem: A pytree of buffers and mbarriers, which each role receives as refs.
+        programs: The size of the grid.
+        cluster: The programs in a thread block cluster. They have consecutive numbers.
     """
     warpgroups = sum(role.warpgroups for role in roles)
     clustered: dict[str, Any] = {"cluster": (cluster,), "cluster_names": ("member",)}
@@ -53,8 +70,9 @@ def launch(
     fresh = [x for x in results if isinstance(x, jax.ShapeDtypeStruct)]
 
     def merged(new: Sequence[Any], updated: Sequence[Any]) -> dict[str, Any]:
-        sources = iter(updated), iter(new)
-        leaves = (next(sources[isinstance(x, jax.ShapeDtypeStruct)]) for x in results)
+        """Puts the allocated outputs and the updated ones back into the tree of `outputs`."""
+        news, updates = iter(new), iter(updated)
+        leaves = (next(news if isinstance(x, jax.ShapeDtypeStruct) else updates) for x in results)
         return dict(jax.tree.unflatten(output_tree, leaves))
 
     def body(updated: list[Ref], *refs: Ref) -> None:
@@ -65,17 +83,22 @@ def launch(
         if cluster > 1:
             program = program * cluster + lax.axis_index("member")
 
-        def play(first: int, role: Role, *others: Role) -> None:
-            def own() -> None:
+        def dispatch(first: int, role: Role, *others: Role) -> None:
+            """Branches to this warpgroup's role. `role` starts at warpgroup number `first`."""
+
+            def run_role() -> None:
                 more = role.registers > REGISTERS // warpgroups
                 plgpu.set_max_registers(role.registers, action="increase" if more else "decrease")
                 role.run(program, group - first, memory, **named)
 
             end = first + role.warpgroups
-            lax.cond(group < end, own, lambda: play(end, *others)) if others else own()
+            if others:
+                lax.cond(group < end, run_role, lambda: dispatch(end, *others))
+            else:
+                run_role()
 
         with tracing_mosaic(None if interpret else elementwise):
-            play(0, *roles)
+            dispatch(0, *roles)
 
     def run(operands: list[Array], updated: list[Ref]) -> Any:
         return plgpu.kernel(
@@ -99,10 +122,12 @@ def launch(
 
     def call(operands: list[Array], updated: list[Array]) -> Any:
         def apply(state: tuple[list[Ref], list[Ref]]) -> None:
-            for ref, value in zip(state[0], run(operands, state[1]), strict=True):
+            fresh_refs, updated_refs = state
+            for ref, value in zip(fresh_refs, run(operands, updated_refs), strict=True):
                 ref[...] = value
 
-        # In a scan XLA would hand the kernel slices of the stacks, and forget which alias.
+        # Without the barriers, XLA would hand a kernel in a `lax.scan` slices of the stacked
+        # arrays, and forget which of them alias.
         state = [lax.empty(x.shape, x.dtype) for x in fresh], lax.optimization_barrier(updated)
         return lax.optimization_barrier(pl.run_state(apply)(state))
 

@@ -1,4 +1,8 @@
-"""A tile as four blocks of 16 rows, each of which one warp holds and multiplies on its own."""
+"""Warp-level matrix instructions: `ldmatrix`, `stmatrix` and `mma.sync`.
+
+They treat a tile as four *blocks* of 16 rows, each of which one warp holds and multiplies on its
+own. So they compute four independent small products, where wgmma would compute one of 64 rows.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,14 +25,19 @@ from pallas_kernels.mosaic_lib.ptx import (
 )
 from pallas_kernels.mosaic_lib.smem import load_row
 
-BLOCK = 16
+BLOCK = 16  # The rows of a tile that one warp holds.
 BLOCKS = ROWS // BLOCK
 
 
 class Place(NamedTuple):
-    """Where blocks lie in a strip of an operand: from a row, and each so far from the last.
+    """Where a tile's four blocks lie in a strip. The default is the strip's first 64 rows.
 
-    A first `column` must be a multiple of the tile's width.
+    Attributes:
+        row: The strip's row at which the first block starts.
+        down: The rows from one block's start to the next one's.
+        right: The columns from one block's start to the next one's.
+        transposed: Whether the strip holds each block's transpose.
+        column: The column at which the first block starts, a multiple of the tile's width.
     """
 
     row: Index = 0
@@ -39,19 +48,25 @@ class Place(NamedTuple):
 
     @classmethod
     def transpose(cls, row: Index = 0) -> "Place":
-        """The tile is the transpose of the strip's rows from this one."""
-        return cls(row, 0, BLOCK, True)
+        """Returns the place of a tile that is the transpose of the strip's rows from `row` on."""
+        return cls(row=row, down=0, right=BLOCK, transposed=True)
 
     def window(self, block: int, width: int) -> tuple[pl.Slice, pl.Slice]:
+        """Returns the strip's rows and columns that one block covers, for the interpreter."""
         rows, columns = (width, BLOCK) if self.transposed else (BLOCK, width)
         row, column = self.row + block * self.down, self.column + block * self.right
         return pl.ds(row, rows), pl.ds(column, columns)
 
     def addresses(self, strip: Ref, width: int) -> list[Array]:
-        """This thread's row of 16 bytes, in each square of its warp's block."""
+        """Returns the smem address that this lane supplies, for each 16 × 16 square of its block.
+
+        `ldmatrix` and `stmatrix` move a square as four 8 × 8 matrices. Each group of 8 lanes points
+        at the rows of one, which are pieces of 16 bytes. The XORs follow the strip's swizzle.
+        """
         warp, lane = thread() >> 5, thread() & 31
-        second, third = (lane >> 3) & 1, lane >> 4
-        lower, further = (third, second) if self.transposed else (second, third)
+        # The lane's matrix is in the square's lower half or not, and in its right half or not.
+        low_bit, high_bit = (lane >> 3) & 1, lane >> 4
+        lower, further = (high_bit, low_bit) if self.transposed else (low_bit, high_bit)
         row = self.row + warp * self.down + 8 * lower + (lane & 7)
         piece = (self.column // 8 + warp * (self.right // 8) + further) ^ (lane & 7)
         base = shared_address(strip, SWIZZLED) + 128 * row
@@ -62,10 +77,13 @@ class Place(NamedTuple):
 
     @property
     def instruction(self) -> str:
-        return f"matrix.sync.aligned.m8n8.x4{'.trans' * self.transposed}.shared.b16"
+        """The PTX instruction that moves a square, without its leading `ld` or `st`."""
+        transpose = ".trans" if self.transposed else ""
+        return f"matrix.sync.aligned.m8n8.x4{transpose}.shared.b16"
 
 
 def load(strip: Ref, place: Place, width: int) -> Array:
+    """Loads a 16-bit tile of `width` columns from its place in a strip, with `ldmatrix`."""
     if not compiling_mosaic():
         parts = (strip[place.window(block, width)] for block in range(BLOCKS))
         return jnp.concatenate([x.T if place.transposed else x for x in parts])
@@ -81,6 +99,7 @@ def load(strip: Ref, place: Place, width: int) -> Array:
 
 
 def store(strip: Ref, place: Place, tile: Array) -> None:
+    """Rounds a tile to a strip's dtype and stores it in its place there, with `stmatrix`."""
     tile, width = tile.astype(strip.dtype), tile.shape[1]
     if not compiling_mosaic():
         for block, x in enumerate(_blocks(tile)):
@@ -97,7 +116,10 @@ def store(strip: Ref, place: Place, tile: Array) -> None:
 
 
 def store_row(ref: Ref, first: Index, tile: Array, row: int) -> None:
-    """`ref[block, first:][:width]`, in shared memory, takes one row of each block of float32."""
+    """Stores one row of each block of a float32 tile to `ref[block, first:][:width]` in smem.
+
+    Only the four lanes of each warp that hold the row store anything.
+    """
     if not compiling_mosaic():
         ref[:BLOCKS, pl.ds(first, tile.shape[1])] = _blocks(tile)[:, row]
         return
@@ -113,7 +135,10 @@ def store_row(ref: Ref, first: Index, tile: Array, row: int) -> None:
 
 
 def load_rows(ref: Ref, locate: Callable[[Index], tuple[Index, Index]], width: int) -> Array:
-    """Every row of a block is `ref[row, first:][:width]`, where `row, first = locate(block)`."""
+    """Loads a float32 tile from smem, in which each block repeats a row of its own.
+
+    That row is `ref[row, first:][:width]`, where `row, first = locate(block)`.
+    """
     if not compiling_mosaic():
         rows = [ref[row, pl.ds(first, width)] for row, first in map(locate, range(BLOCKS))]
         return jnp.repeat(jnp.stack(rows), BLOCK, axis=0)
@@ -122,7 +147,7 @@ def load_rows(ref: Ref, locate: Callable[[Index], tuple[Index, Index]], width: i
 
 
 def pairs() -> tuple[Array, Array]:
-    """Each element's row and column within its block, in a tile of square blocks."""
+    """Returns each element's row and column within its block, for a tile of 16 × 16 blocks."""
     if not compiling_mosaic():
         row = across(iota(ROWS) % BLOCK, BLOCK)
         return row, lax.broadcasted_iota(jnp.int32, row.shape, 1)
@@ -131,7 +156,11 @@ def pairs() -> tuple[Array, Array]:
 
 
 def along(column: Array) -> Array:
-    """The square blocks whose every row is that block's part of a float32 column."""
+    """Returns 16 × 16 blocks, whose every row is that block's part of a float32 column.
+
+    This is `across`, transposed in each block. A lane needs four of the values, and shuffles each
+    from a lane that holds it.
+    """
     if not compiling_mosaic():
         return jnp.repeat(column.reshape(BLOCKS, BLOCK), BLOCK, axis=0)
 
@@ -147,7 +176,11 @@ def along(column: Array) -> Array:
 
 
 def product(a: Array, b: Array, start: float = 0) -> Array:
-    """start + a·b, block by block, where a's are square."""
+    """Returns start + a·b in float32, block by block. The blocks of `a` are 16 × 16.
+
+    `mma.sync` takes its right operand by columns, so `movmatrix` first transposes b, 8 × 8 at a
+    time.
+    """
     if not compiling_mosaic():
         return start + _einsum("nts,nsc->ntc", a, b)
 
@@ -164,7 +197,10 @@ def product(a: Array, b: Array, start: float = 0) -> Array:
 
 
 def inner(a: Array, b: Array, total: Array) -> Array:
-    """total + a·bᵀ, block by block."""
+    """Returns total + a·bᵀ in float32, block by block. The result's blocks are 16 × 16.
+
+    The fragments of b are already those that `mma.sync` takes for bᵀ.
+    """
     if not compiling_mosaic():
         return total + _einsum("ntc,nsc->nts", a, b)
 
@@ -172,14 +208,16 @@ def inner(a: Array, b: Array, total: Array) -> Array:
         code = ""
         for i in range(0, len(left), 4):
             for half in (0, 1):
-                ours, start = (x[4 * half :][:4] for x in (out, out if i else sums))
-                code += _mma(a, ours, left[i : i + 4], right[i + half : i + 4 : 2], start)
+                result = out[4 * half :][:4]
+                start = result if i else sums[4 * half :][:4]
+                code += _mma(a, result, left[i : i + 4], right[i + half : i + 4 : 2], start)
         return code
 
     return jnp.asarray(assemble(write, a, b, total, like=total))
 
 
 def _mma(like: Array, *operands: list[str]) -> str:
+    """Writes d = a·b + c for 16 × 8 results, given the registers of d, a, b and c."""
     kind, vectors = ptx_type(like.dtype), ", ".join(map(vector, operands))
     return f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {vectors};"
 

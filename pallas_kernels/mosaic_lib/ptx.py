@@ -1,4 +1,9 @@
-"""Inline PTX and Mosaic calls inside a Pallas kernel."""
+"""Inline PTX and Mosaic calls inside a Pallas kernel.
+
+There are three levels. `assemble` takes Pallas arrays, and a function that writes PTX for their
+registers; most callers need no more. `inline` hands Mosaic's own values to a function, and `ptx`
+emits one block of assembly on such values.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,15 +21,19 @@ from pallas_kernels.common.tracing import Ref
 from pallas_kernels.common.versions import read_only
 from pallas_kernels.mosaic_lib.operands import SWIZZLE
 
-# What an operand can be. A tile is 64 rows in a warpgroup's registers, laid out as the tensor cores
-# do, and a column is one value for each of those rows.
+# The layouts of values in registers. `fragments` describes tiles and columns.
 TILE, COLUMN, SCALAR = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WG_SPLAT(())
+# The types of refs: ordinary memory, and the operands that `operands` describes.
 PLAIN, SWIZZLED = plgpu.RefType(), plgpu.RefType(SWIZZLE)
 WORD = jax.ShapeDtypeStruct((), jnp.int32)
 
 
 def inline(emit: Callable[..., Any], types: list[Any], like: Any = None, layout: Any = None) -> Any:
-    """`emit` takes and gives Mosaic's own values. Its result has the shape and dtype of `like`."""
+    """Makes `emit`, which takes and returns Mosaic's own values, callable from Pallas.
+
+    `types` has each argument's layout or ref type. The result, if there is one, has the shape and
+    dtype of `like`, in `layout`.
+    """
     result = None if like is None else plgpu.ShapeDtypeStruct(like.shape, like.dtype, layout=layout)
     return plgpu.inline_mgpu(arg_types=tuple(types), return_type=result)(lambda _, *x: emit(*x))
 
@@ -32,13 +41,20 @@ def inline(emit: Callable[..., Any], types: list[Any], like: Any = None, layout:
 def assemble(
     write: Callable[..., str], *operands: Any, like: Any = None, stores: bool = False
 ) -> Any:
-    """Runs the PTX of `write(the result's names, each operand's names)`.
+    """Runs the PTX that `write(the result's registers, each operand's registers)` returns.
 
-    A scalar or a ref in global memory has one name, and a column or a tile a list, in the order of
-    `words`. The result is a scalar or a tile, with the shape and dtype of `like`. The refs are
-    only read, unless it `stores`.
+    `write` receives the registers as names such as "$3". A scalar has one name, as does a ref in
+    gmem, which stands for its address. A column or a tile has a list of them, in the order of
+    `words`.
+
+    Args:
+        write: Returns the PTX. Its first argument is always a list, which is empty without a
+            result.
+        operands: Scalars, columns, tiles and refs.
+        like: The shape and dtype of the result, a scalar or a tile; None if there is no result.
+        stores: Whether the PTX writes to the refs. Otherwise they are declared as only read.
     """
-    count = 0 if like is None else like.shape[1] * like.dtype.itemsize // 8 if like.shape else 1
+    count = 0 if like is None else _count_words(like)
 
     def emit(*values: Any) -> Any:
         flat: list[Any] = []
@@ -56,13 +72,19 @@ def assemble(
             return as_tile(results, like.dtype, like.shape[1])
         return _scalar(results[0], like.dtype)
 
-    layouts, ref_type = (SCALAR, COLUMN, TILE), PLAIN if stores else read_only(PLAIN)
+    layouts = SCALAR, COLUMN, TILE  # By the number of axes.
+    ref_type = PLAIN if stores else read_only(PLAIN)
     types = [layouts[x.ndim] if isinstance(x, Array) else ref_type for x in operands]
     return inline(emit, types, like, None if like is None else layouts[len(like.shape)])(*operands)
 
 
+def _count_words(like: Any) -> int:
+    """Counts the 32-bit registers that a scalar or a tile takes in each thread."""
+    return int(like.shape[1] * like.dtype.itemsize // 8) if like.shape else 1
+
+
 def elementwise(instruction: str, *operands: Array) -> Array:
-    """On float32 scalars or tiles."""
+    """Applies one PTX instruction to each element of float32 scalars or tiles."""
 
     def write(out: list[str], *names: Any) -> str:
         each = zip(out, *([x] if isinstance(x, str) else x for x in names), strict=True)
@@ -72,12 +94,17 @@ def elementwise(instruction: str, *operands: Array) -> Array:
 
 
 def thread() -> Array:
-    """A thread's number in its warpgroup. Mosaic takes scalars to be uniform, but never checks."""
+    """Returns the thread's number in its warpgroup, from 0 to 127.
+
+    Mosaic takes a scalar to be the same in all threads, but never checks, so this one can differ.
+    """
     number = inline(lambda: _scalar(nvvm.read_ptx_sreg_tid_x(), jnp.int32), [], WORD, SCALAR)()
     return jnp.asarray(number) & 127
 
 
 def shared_address(ref: Ref, kind: Any = PLAIN) -> Array:
+    """Returns the 32-bit address of a ref in smem. `kind` is `PLAIN` or `SWIZZLED`."""
+
     def emit(memory: Any) -> Any:
         word = ir.IntegerType.get_signless(32)
         return _scalar(llvm.ptrtoint(word, mgpu.utils.memref_ptr(memory)), jnp.int32)
@@ -91,15 +118,19 @@ def _scalar(word: Any, dtype: Any) -> Any:
 
 
 def ptx(code: str, *operands: Any, results: int = 0, start: Sequence[Any] = ()) -> list[Any]:
-    """`$0` and on are the 32-bit results, and then the operands, which have 32 or 64 bits.
+    """Emits a block of PTX on MLIR values, and returns its results.
 
-    `start` gives the results their first values.
+    `$0` and on are the 32-bit results, and then the operands, which have 32 or 64 bits. `start`
+    gives the results their first values, as an accumulator needs. The block is volatile and
+    clobbers memory, so LLVM neither drops it nor moves a load or a store past it.
     """
     word = ir.IntegerType.get_signless(32)
     values = [
         x if mgpu.bitwidth(x.type) == 64 else mgpu.utils.bitcast(x, word)
         for x in (*operands, *start)
     ]
+    # "=&r" keeps a result out of the operands' registers, and a number ties a first value to a
+    # result.
     constraints = ["=&r"] * results + ["r" if x.type == word else "l" for x in values]
     constraints[results + len(operands) :] = map(str, range(len(start)))
     kind = llvm.StructType.get_literal([word] * results) if results > 1 else word
@@ -114,16 +145,20 @@ def ptx(code: str, *operands: Any, results: int = 0, start: Sequence[Any] = ()) 
 
 
 def address(memory: Any) -> Any:
+    """Returns the 64-bit address of an MLIR memref."""
     return llvm.ptrtoint(ir.IntegerType.get_signless(64), mgpu.utils.memref_ptr(memory))
 
 
 def registers(value: Any) -> list[Any]:
-    """A thread's part: a column's two rows; or for every 8 columns of a tile, each row's pair."""
+    """Returns a thread's fragment: a column's two rows, or each pair of a tile's elements.
+
+    For every 8 columns of a tile, the upper row's pair comes before the lower row's.
+    """
     return list(value.registers.flat)
 
 
 def words(value: Any) -> list[Any]:
-    """Likewise, but a pair of 32-bit elements is two."""
+    """Returns `registers` as 32-bit words, so that a pair of 32-bit elements makes two."""
     held = registers(value)
     if mgpu.bitwidth(held[0].type) == 32:
         return held
@@ -131,11 +166,12 @@ def words(value: Any) -> list[Any]:
 
 
 def vector(names: Sequence[str]) -> str:
+    """Writes registers as a PTX vector, such as `{$0, $1}`."""
     return "{" + ", ".join(names) + "}"
 
 
 def numbered(first: int, count: int) -> str:
-    """Consecutive operands, as a PTX vector."""
+    """Writes `count` consecutive operands as a PTX vector."""
     return vector([f"${first + i}" for i in range(count)])
 
 
@@ -144,7 +180,7 @@ def ptx_type(dtype: Any) -> str:
 
 
 def as_tile(words: list[Any], dtype: Any, width: int) -> Any:
-    """The tile that has these `words`."""
+    """Builds Mosaic's tile from a thread's 32-bit words. It is the inverse of `words`."""
     element = mgpu.utils.dtype_to_ir_type(dtype)
     pair, layout = ir.VectorType.get((2,), element), TILE.to_mgpu()
     if mgpu.bitwidth(element) == 32:

@@ -15,10 +15,10 @@ from pallas_kernels.common.device import current_device
 
 
 def rehearse(name: str, call: Callable[..., Any], *arrays: Any) -> None:
-    """Lowers `call` alone, and compiles it too if the GPU is here.
+    """Lowers `call` alone, and compiles it too if the GPU is here. A tested JAX skips this.
 
     Raises:
-        NotImplementedError: If that fails.
+        NotImplementedError: If the kernel does not build.
     """
     if not versions.is_untested_jax():
         return
@@ -37,7 +37,8 @@ def rehearse(name: str, call: Callable[..., Any], *arrays: Any) -> None:
             jax.jit(call).trace(*shapes).lower(lowering_platforms=("cuda",))
 
     try:
-        with ThreadPoolExecutor(1) as thread:  # It has none of the caller's traces or meshes.
+        # A new thread has none of the caller's traces or meshes.
+        with ThreadPoolExecutor(1) as thread:
             thread.submit(build).result()
     except Exception as error:
         raise NotImplementedError(f"{name} does not build: {error!r}") from error

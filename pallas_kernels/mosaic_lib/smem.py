@@ -1,4 +1,4 @@
-"""A warpgroup's loads and stores in shared memory."""
+"""A warpgroup's loads and stores in smem."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ from pallas_kernels.mosaic_lib.ptx import (
 
 
 def load_tile(ref: Ref) -> Array:
-    """An operand of 64 rows, which may be held as two axes."""
+    """Loads an operand of 64 rows as a tile. The operand may hold its rows as two axes."""
     if not compiling_mosaic():
         return as_matrix(ref)
 
@@ -41,16 +41,20 @@ def load_tile(ref: Ref) -> Array:
 
 
 def load_matrix(ref: Ref) -> Array:
-    """Plain memory of 64 rows, as a tile."""
+    """Loads a plain, unswizzled `[64, width]` array as a tile, from smem or from gmem."""
     return jnp.asarray(plgpu.load(ref, layout=TILE, optimized=False))
 
 
 def load_column(ref: Ref) -> Array:
+    """Loads a plain array of 64 values as a column."""
     return jnp.asarray(plgpu.load(ref, layout=COLUMN, optimized=False))
 
 
 def load_row(ref: Ref, first: Index = 0, width: int | None = None) -> Array:
-    """The tile whose every row is `ref[first:][:width]`, for float32 in shared memory."""
+    """Returns the tile whose every row is `ref[first:][:width]`, for float32 in smem.
+
+    A thread loads each of its pairs of columns once, and copies it to its second row.
+    """
     width = width or ref.shape[0]
     if not compiling_mosaic():
         return jnp.broadcast_to(ref[pl.ds(first, width)], (ROWS, width))
@@ -68,7 +72,11 @@ def load_row(ref: Ref, first: Index = 0, width: int | None = None) -> Array:
 
 
 def zero_outside(*parts: tuple[Ref, Index, Index]) -> None:
-    """Zeroes each (operand, low, high) outside rows [low, high). Two consumers may, at once."""
+    """Zeroes the operand of each (operand, low, high) outside its rows [low, high).
+
+    It ends with a fence, so that wgmma sees the zeros. Two consumers may zero the same operand at
+    once.
+    """
     for part in parts:
         _keep_rows(*part)
     if compiling_mosaic():
@@ -83,7 +91,8 @@ def _keep_rows(ref: Ref, low: Index, high: Index) -> None:
         return
 
     def emit(memory: Any, low: Any, high: Any) -> None:
-        # Swizzling stays within a row. Each round takes 16 rows.
+        # Eight threads zero a row, with 16 bytes each, so a round takes 16 rows of every strip. The
+        # swizzle can be ignored, since it stays within a row. $1 and $2 are `low` and `high`.
         code = """
             .reg .pred drop; .reg .b32 row, at, x, zero; mov.b32 zero, 0; cvt.u32.u64 at, $0;
             mov.b32 x, %tid.x; bfe.u32 row, x, 3, 4; and.b32 x, x, 127; mad.lo.s32 at, x, 16, at;
@@ -101,11 +110,12 @@ def _keep_rows(ref: Ref, low: Index, high: Index) -> None:
 
 
 def as_matrix(ref: Ref) -> Array:
+    """Reads an operand with its strips side by side, in the interpreter."""
     return jnp.concatenate(list(ref[...].reshape(ref.shape[0], -1, STRIP)), axis=1)
 
 
 def _tiled(memory: Any) -> Any:
-    """An operand as Mosaic's `[rows / 8, strips, 8, 64]`."""
+    """Views an operand in Mosaic's own tiling, `[rows / 8, strips, 8, 64]`."""
     if memory.type.rank == 4:
         memory = mgpu.memref_fold(memory, 1, 2)
     return mgpu.memref_transpose(mgpu.memref_unfold(memory, 1, (None, 8)), (1, 0, 2, 3))

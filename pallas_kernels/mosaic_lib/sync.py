@@ -1,4 +1,4 @@
-"""Barriers and fences between warps, warpgroups and the asynchronous proxy."""
+"""Barriers and fences between warps, warpgroups and the asynchronous proxy (TMA and wgmma)."""
 
 from typing import Any
 
@@ -8,21 +8,26 @@ from jax.experimental.mosaic import gpu as mgpu
 from pallas_kernels.common.tracing import compiling_mosaic
 from pallas_kernels.mosaic_lib.ptx import SCALAR, inline, ptx
 
-_FIRST_FREE_BARRIER = 8  # Mosaic takes the lower ones.
+_FIRST_FREE_BARRIER = 8  # Mosaic uses the named barriers below this one.
 
 
 def proxy_fence() -> None:
-    """Orders a thread's loads and stores in shared memory before later copies and products."""
+    """Orders a thread's loads and stores in smem before later TMA copies and wgmmas."""
     if compiling_mosaic():
         _run("fence.proxy.async.shared::cta;")
 
 
 def await_turn(consumer: Array) -> None:
-    """Consumers take turns to start products, so that one multiplies while the other is busy."""
+    """Waits until the other of two consumers has called `pass_turn`.
+
+    They take turns to start their wgmmas, so that one uses the tensor cores while the other does
+    its other arithmetic. This is the ping-pong schedule of FlashAttention-3 (arXiv:2407.08608).
+    """
     _barrier("bar.sync", consumer)
 
 
 def pass_turn(consumer: Array) -> None:
+    """Lets the other consumer past its `await_turn`, and does not wait."""
     _barrier("bar.arrive", 1 - consumer)
 
 
@@ -33,6 +38,7 @@ def sync_warpgroup() -> None:
 
 
 def _barrier(instruction: str, consumer: Array) -> None:
+    """Waits or arrives on a consumer's named barrier, which counts both consumers' 256 threads."""
     if compiling_mosaic():
         _run(f"{instruction} $0, 256;", _FIRST_FREE_BARRIER + consumer)
 

@@ -1,4 +1,8 @@
-"""Values that differ between a warp's lanes: scalars on a GPU, and vectors in the interpreter."""
+"""Code for a single warp, usually a producer's, in which each lane has a value of its own.
+
+On a GPU such a value is traced as a scalar, which Mosaic does not know to differ between the lanes.
+In the interpreter it is a vector of 32.
+"""
 
 from typing import Any, TypeVar
 
@@ -18,22 +22,23 @@ _Tree = TypeVar("_Tree")
 
 
 def numbers() -> Array:
+    """Returns each lane's number, from 0 to 31."""
     return thread() & (LANES - 1) if compiling_mosaic() else iota(LANES)
 
 
 def readable(refs: _Tree) -> _Tree:
-    """Refs in global memory, in a form that each lane can index on its own."""
+    """Returns a pytree of refs in gmem in a form that each lane can index on its own."""
     arrays: _Tree = refs if compiling_mosaic() else jax.tree.map(lambda ref: ref[...], refs)
     return arrays
 
 
 def read(ref: Ref, *index: Array) -> Any:
-    """Reads each lane's element in global memory, as float32; None if there is no such array."""
+    """Reads each lane's element of an array in gmem, as float32. A ref of None gives None."""
     return None if ref is None else readable(ref)[index].astype(jnp.float32)
 
 
 def store(ref: Ref, first: int, value: Array) -> None:
-    """`ref[first + lane] = value` in shared memory, for float32."""
+    """Stores each lane's float32 value to `ref[first + lane]` in smem."""
     if not compiling_mosaic():
         ref[pl.ds(first, LANES)] = jnp.broadcast_to(value, LANES)
         return
@@ -42,7 +47,7 @@ def store(ref: Ref, first: int, value: Array) -> None:
 
 
 def take(value: Array, lane: Index) -> Array:
-    """Another lane's value."""
+    """Returns the value that another lane holds, with a shuffle."""
     if not compiling_mosaic():
         return value[lane]
 
@@ -53,7 +58,7 @@ def take(value: Array, lane: Index) -> Array:
 
 
 def running_sum(value: Array, width: int = LANES) -> Array:
-    """Within each group of `width` lanes."""
+    """Returns the inclusive prefix sum within each group of `width` lanes, a power of two."""
     lane = numbers()
     for bit in range(width.bit_length() - 1):
         earlier = take(value, lane - (1 << bit))
@@ -62,7 +67,7 @@ def running_sum(value: Array, width: int = LANES) -> Array:
 
 
 def ballot(flag: Array) -> Array:
-    """An integer with each lane's flag as a bit."""
+    """Returns the int32 whose bit l is lane l's flag."""
     if not compiling_mosaic():
         return jnp.sum(flag.astype(jnp.int32) << numbers(), dtype=jnp.int32)
 
@@ -73,7 +78,7 @@ def ballot(flag: Array) -> Array:
 
 
 def prefetch(ref: Ref) -> None:
-    """Asks L2 for a contiguous part of global memory, of a multiple of 16 bytes."""
+    """Prefetches a contiguous part of gmem into L2. Its size must be a multiple of 16 bytes."""
 
     def write(_: list[str], memory: str, lane: str) -> str:
         return f"""
@@ -86,9 +91,9 @@ def prefetch(ref: Ref) -> None:
 
 
 def read_tokens(ref: Ref, rows: Array, column: Array, ahead: int) -> Array:
-    """`ref[rows, column]` in global memory, as float32. Rows past the end stand for the last.
+    """Reads `ref[rows, column]` in gmem, as float32. Rows past the end read the last row.
 
-    It also asks L2 for the elements so many rows `ahead`.
+    It also prefetches into L2 the elements that lie `ahead` rows further on.
     """
     size, last = ref.dtype.itemsize, len(ref) - 1
 
@@ -106,9 +111,9 @@ def read_tokens(ref: Ref, rows: Array, column: Array, ahead: int) -> Array:
 def blank_rows(
     ref: Ref, rows: tuple[Array, Array], first: Index, width: int, nan: Array | bool = False
 ) -> None:
-    """Sets `ref[rows[0] : rows[1], first:][:width]` in global memory to 0 or NaN.
+    """Sets `ref[rows[0] : rows[1], first:][:width]` in gmem to 0, or to NaN if `nan`.
 
-    Each lane stores 8 columns of 16 bits at a time.
+    The elements must have 16 bits, and each lane stores 8 of them at a time.
     """
     bits = jnp.where(nan, jnp.int32(-1), jnp.int32(0))  # All ones are NaN in any float type.
 
@@ -121,12 +126,12 @@ def blank_rows(
         """
 
     def fill(row: Array, _: None) -> None:
-        def some(i: Array, _: None) -> None:
+        def fill_columns(i: Array, _: None) -> None:
             column = first + 8 * (i * LANES + numbers())
             assemble(write, ref, row, column, jnp.int32(first + width), bits, stores=True)
 
         if compiling_mosaic():
-            lax.fori_loop(jnp.int32(0), cdiv(width, 8 * LANES), some, None)
+            lax.fori_loop(jnp.int32(0), cdiv(width, 8 * LANES), fill_columns, None)
         else:
             ref[row, pl.ds(first, width)] = jnp.full(width, jnp.where(nan, jnp.nan, 0), ref.dtype)
 
