@@ -14,14 +14,15 @@ from pallas_kernels.recurrence.export import ExportInputs, ExportSizes, export
 from pallas_kernels.recurrence.step import LoadToken
 from pallas_kernels.recurrence.verify import verify
 
-HOPPER_STAGE = (
-    64  # The tokens that the Hopper pipeline takes at a time, and a consumer's state rows.
-)
-_HOPPER_COLUMNS = 64, 128
-_MAX_WINDOW = 16  # Verify and commit are unrolled, and their compile time grows steeply.
+# The Hopper pipeline takes this many tokens at a time, and a consumer holds as many rows of a
+# state.
+HOPPER_STAGE = 64
+_HOPPER_COLUMNS = 64, 128  # The widths of state that it takes.
+_MAX_WINDOW = 16  # In tokens. Verify and commit are unrolled, and their compile time grows steeply.
 
 
 def window_obstacle(batch: Batch) -> str | None:
+    """Says why the kernels cannot take the batch's speculative window, if they cannot."""
     if (window := batch.speculative_tokens) > _MAX_WINDOW:
         return f"speculative_tokens is {window}, and the kernel takes {_MAX_WINDOW}"
     return None
@@ -37,12 +38,12 @@ def pipeline_obstacle(values: Array, columns: int) -> str | None:
 
 
 def decode_backends(load_token: LoadToken, obstacle: Obstacle) -> Backends:
-    """A family's decode, from how it loads a token and from its own limits."""
+    """Lists a family's decode backends, given how it loads a token and its own limits."""
     return {"pallas": Kernels(partial(decode, load_token), obstacle)}
 
 
 def verify_backends(load_token: LoadToken, obstacle: Obstacle) -> Backends:
-    """A family's verify, from the same."""
+    """Lists a family's verify backends, which add a limit on the window to its own."""
 
     def limits(inputs: Any, pool: Array, batch: Batch, **options: Any) -> str | None:
         return obstacle(inputs, pool, batch, **options) or window_obstacle(batch)

@@ -1,4 +1,4 @@
-"""Saving a state in the middle of a prefill kernel's scan."""
+"""Saves a state in the middle of a prefill kernel's scan, as well as at its end."""
 
 from collections.abc import Callable
 
@@ -19,13 +19,16 @@ def scan_and_store(
     pool: Ref,
     tile: tuple[Array, Axis, Axis],
 ) -> None:
-    """Runs `scan(state, (first, end))` over some of a request's rows, and stores its tile.
+    """Runs `scan(state, (first, end))` over some of a request's token rows, and stores the state.
 
     The final state is stored if the rows reach the request's end. If they reach its checkpoint, the
-    scan pauses there to store that. It is a loop of one or two turns, so the scan is compiled once.
+    scan pauses there to store that too. The two legs are turns of a loop, so the scan is compiled
+    once. `tile` is the head, the rows and the columns of the pool's state that `state` holds.
     """
     first, stop = rows
-    target, ends = batch.slots(request).target, stop == batch.rows(request)[1]
+    target = batch.slots(request).target
+    _, end = batch.rows(request)
+    ends = stop == end
 
     def run(state: Array, rows: tuple[Array, Array], slot: Array, wanted: Array) -> Array:
         state = scan(state, rows)
@@ -40,9 +43,11 @@ def scan_and_store(
     pauses = checkpoint.saves & (first < checkpoint.row) & (checkpoint.row <= stop)
     pause = jnp.where(pauses, checkpoint.row, first)
 
-    def turn(last: Array, state: Array) -> Array:
-        early = last == 0
+    def run_leg(leg: Array, state: Array) -> Array:
+        """Leg 0 runs up to the checkpoint, and leg 1 from there on."""
+        early = leg == 0
         rows = jnp.where(early, first, pause), jnp.where(early, pause, stop)
         return run(state, rows, jnp.where(early, checkpoint.slot, target), early | ends)
 
-    lax.fori_loop((~pauses).astype(jnp.int32), jnp.int32(2), turn, state)
+    first_leg = (~pauses).astype(jnp.int32)
+    lax.fori_loop(first_leg, jnp.int32(2), run_leg, state)

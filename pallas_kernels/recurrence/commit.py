@@ -1,4 +1,11 @@
-"""RecoverSSM's commit: rebuilds accepted states from records, for every layer in one launch."""
+"""RecoverSSM's commit: rebuilds accepted states from records, for every layer in one launch.
+
+For each accepted token t, with the `Step` that `verify` recorded:
+
+    S ← S·diag(decay_t) + update_t·key_tᵀ
+
+If the tokens reach a block boundary of the slot table, the state there is stored as well.
+"""
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,7 +22,8 @@ from pallas_kernels.recurrence.step import Step, decay_axis
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import Axis, block, load, load_f32, store
 
-_WINDOW_CHANNELS = 1024
+_WINDOW_CHANNELS = 1024  # The most channels of a conv window that one program copies.
+_WINDOW_PROGRAMS_PER_SM = 32
 
 
 def commit(
@@ -37,14 +45,17 @@ def commit_states(
     batch: Batch,
     accepted: Int[Array, " requests"],
 ) -> Float[Array, "slots heads rows columns"]:
-    """`records` has a leading axis of layers: all of the stack's, or the one that `batch` names."""
+    """Replays the accepted records on each request's state. A program holds one tile of it.
+
+    `records` has a leading axis of layers: all of the stack's, or the one that `batch` names.
+    """
     layers, _, window, heads, _ = records.update.shape
     key_heads, decay_size = records.key.shape[-2], records.decay.shape[-1]
     grid = StateGrid.of(batch, layers * heads, *pool.shape[2:])
 
     def kernel(program: Array, records: Step, batch: Batch, accepted: Ref, pool: Ref) -> None:
-        worker, (number, rows, columns) = grid.locate(program)
-        layer, head = divide(number, heads)
+        worker, (stacked_head, rows, columns) = grid.locate(program)
+        layer, head = divide(stacked_head, heads)
         tile = (head, rows, columns)
         batch = batch.at_layer(layer) if layers > 1 else batch
 
@@ -53,20 +64,14 @@ def commit_states(
             slots = batch.slots(request)
 
             def read(t: int) -> Step:
-                """Past the count, a step that changes nothing."""
-                place, real = (layer, request, t), t < count
-                return Step(
-                    load(records.update, *place, head, rows, where=real),
-                    load(records.key, *place, div(head, heads // key_heads), columns, where=real),
-                    load(
-                        records.decay,
-                        *place,
-                        head,
-                        decay_axis(tile, decay_size),
-                        where=real,
-                        other=1,
-                    ),
-                )
+                """Loads token t's record or, past the count, a step that changes nothing."""
+                record, real = (layer, request, t), t < count
+                update = load(records.update, *record, head, rows, where=real)
+                key_head = div(head, heads // key_heads)
+                key = load(records.key, *record, key_head, columns, where=real)
+                channels = decay_axis(tile, decay_size)
+                decay = load(records.decay, *record, head, channels, where=real, other=1)
+                return Step(update=update, key=key, decay=decay)
 
             @pl.when(commits)
             def _() -> None:
@@ -98,18 +103,22 @@ def commit_windows(
     batch: Batch,
     accepted: Int[Array, " requests"],
 ) -> Float[Array, "slots history channels"]:
-    """A window is history ‖ new inputs, so the history after n tokens starts at its row n."""
+    """Copies each request's conv history, after its accepted tokens, from its window to the pool.
+
+    A window is history ‖ new inputs, so the history after n tokens starts at its row n.
+    """
     layers, _, width, channels = windows.shape
     history = width - batch.speculative_tokens
     size = tile_size(channels, most=_WINDOW_CHANNELS)
     blocks = pl.cdiv(channels, size)
-    workers = count_workers(batch.requests, layers * blocks, 32)
+    workers = count_workers(batch.requests, layers * blocks, _WINDOW_PROGRAMS_PER_SM)
 
     def kernel(program: Array, windows: Ref, batch: Batch, accepted: Ref, pool: Ref) -> None:
         worker, rest = divide(program, layers * blocks)
         layer, number = divide(rest, blocks)
         batch = batch.at_layer(layer) if layers > 1 else batch
-        columns, rows = block(number, size, channels), iota(tile_size(history))
+        columns = block(number, size, channels)
+        rows = iota(tile_size(history))
 
         def run(request: Array) -> None:
             for slot, count, saves in writes(batch, request, accepted[request]):

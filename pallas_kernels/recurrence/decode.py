@@ -1,4 +1,11 @@
-"""The decode kernel of every recurrence: one token for each request."""
+"""The decode kernel of every recurrence: one token for each request.
+
+    S ← S·diag(decay)
+    S ← S + (value − erase·S key)·keyᵀ
+    y = (S query + skip) ⊙ gate
+
+The rows of S are independent, so a program reads some of them once, and writes them once.
+"""
 
 from typing import Any
 
@@ -24,12 +31,17 @@ def decode(
     *,
     rule: Any,
 ) -> tuple[Float[Array, "tokens heads rows"], Float[Array, "slots heads rows columns"]]:
-    """One token for each request, in place in the pool."""
+    """Advances each request's state in the pool by one token. Returns the outputs and the pool.
+
+    `rule` holds the family's static options. It is passed on to `load_token`, and its `family`
+    names the kernel.
+    """
     values = inputs.values
     grid = StateGrid.of(batch, *pool.shape[1:])
 
     def kernel(program: Array, inputs: Operands, batch: Batch, y: Ref, pool: Ref) -> None:
         worker, tile = grid.locate(program)
+        head, rows, _ = tile
 
         def run(request: Array) -> None:
             (row, end), slots = batch.rows(request), batch.slots(request)
@@ -42,12 +54,11 @@ def decode(
             store(pool, slots.target, *tile, value=state, where=slots.live)
             output = token.output(jnp.sum(state * token.query, axis=-1))
             output = jnp.where(slots.live, output, slots.blank)
-            store_vector(
-                y, row, tile[0], first=grid.first_row(program), value=output, where=end > row
-            )
+            first = grid.first_row(program)
+            store_vector(y, row, head, first=first, value=output, where=end > row)
 
         grid.for_each_request(worker, batch, run)
-        fill_rows(y, batch.tokens, len(values), *tile[:2], worker=worker, workers=grid.workers)
+        fill_rows(y, batch.tokens, len(values), head, rows, worker=worker, workers=grid.workers)
 
     results = launch(
         kernel,

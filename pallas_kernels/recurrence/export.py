@@ -14,10 +14,21 @@ from pallas_kernels.common.tracing import Ref
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import block, load, store
 
-TILE = 2048
+TILE = 2048  # The elements that one program copies.
 
 
 class ExportInputs(NamedTuple):
+    """What an export reads.
+
+    Attributes:
+        raw: The packed inputs of the convolution.
+        checkpoint: Each request's saved state, flattened.
+        starts: Each request's first row of `raw`, and then the last one's end.
+        offsets: After how many of its tokens each request's state was saved.
+        slots: The slot that each request exports to.
+        layer: The layer within a stack of pools, or None for a lone pool.
+    """
+
     raw: Float[Array, "tokens channels"]
     checkpoint: Float[Array, "requests size"]
     starts: Int[Array, " requests+1"]
@@ -28,13 +39,19 @@ class ExportInputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ExportSizes:
-    history: int  # Rows of a conv slot to write.
-    null_slot: int
+    """The static sizes of an export."""
+
+    history: int  # The rows of a conv slot that are written.
+    null_slot: int  # A request with this slot exports nothing.
     layers: int
-    per_layer: int
+    per_layer: int  # The slots in each layer.
 
     def locate(self, inputs: ExportInputs, request: Index) -> tuple[Array, Array, Array, Array]:
-        """A request's pool row, its first raw row, and whether its state and history are copied."""
+        """Returns a request's pool row, its first row of `raw`, and which copies it makes.
+
+        The two flags are for its state and for its history, which needs enough tokens before the
+        checkpoint.
+        """
         slot, offset, start = inputs.slots[request], inputs.offsets[request], inputs.starts[request]
         row, valid = in_stack(slot, self.per_layer, inputs.layer, self.layers)
         inside = within_request(offset, start, inputs.starts[request + 1], inputs.raw.shape[0])
@@ -43,7 +60,7 @@ class ExportSizes:
 
 
 def within_request(offset: Array, start: Array, end: Array, tokens: int) -> Array:
-    """Whether a checkpoint lies within its request, whose rows are `start` up to `end`."""
+    """Returns whether a checkpoint lies within its request, whose rows are [start, end)."""
     rows = jnp.minimum(jnp.maximum(end, 0), tokens) - start
     return (start >= 0) & (offset > 0) & (offset <= rows)
 
@@ -55,6 +72,7 @@ def export(
     *,
     sizes: ExportSizes,
 ) -> tuple[Float[Array, "slots width channels"], Float[Array, "slots size"]]:
+    """Updates both pools. A request's programs take its state's tiles, and then its history's."""
     (requests, size), channels = inputs.checkpoint.shape, inputs.raw.shape[1]
     state_blocks, conv_blocks = pl.cdiv(size, TILE), pl.cdiv(channels, TILE)
     blocks = state_blocks + sizes.history * conv_blocks

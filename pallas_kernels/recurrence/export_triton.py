@@ -29,7 +29,7 @@ def checkpoint_export(
     PER_LAYER: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """One tile of a request's state or of its history."""
+    """Copies one tile of a request's state or of its history."""
     state_blocks, conv_blocks = tl.cdiv(SIZE, TILE), tl.cdiv(CHANNELS, TILE)
     blocks = state_blocks + HISTORY * conv_blocks
     request, number = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks
@@ -59,6 +59,7 @@ def checkpoint_export(
 def export(
     inputs: ExportInputs, conv_pool: Array, pool: Array, *, sizes: ExportSizes
 ) -> tuple[Array, Array]:
+    """Does the same as `recurrence.export.export`, on the same grid."""
     (requests, size), (tokens, channels) = inputs.checkpoint.shape, inputs.raw.shape
     blocks = triton.cdiv(size, TILE) + sizes.history * triton.cdiv(channels, TILE)
     # The kernel reads only where a request starts, so offsets past its end are dropped here.
@@ -69,7 +70,7 @@ def export(
     (conv_pool, pool), _ = call(
         checkpoint_export,
         name="checkpoint_export",
-        inputs=(*inputs[:5], layer),
+        inputs=(inputs.raw, inputs.checkpoint, inputs.starts, inputs.offsets, inputs.slots, layer),
         updated=(conv_pool, pool),
         constants={
             "TOKENS": tokens,

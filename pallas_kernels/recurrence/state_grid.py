@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from jax import Array
 from jax.experimental import pallas as pl
@@ -14,25 +14,40 @@ from pallas_kernels.triton_lib.tiles import Axis, block
 
 Tile: TypeAlias = tuple[Array, Axis, Axis]  # A head, and some rows and columns of its state.
 
-# (elements in a tile, whether workers interleave). A small batch is bound by latency, and takes
-# small tiles with a program each. A larger capacity loops, so its unused part launches nothing.
-_DIRECT, _LOOPED = (512, True), (2048, False)
+
+class _Tuning(NamedTuple):
+    elements: int  # The elements of a state in one tile.
+    interleaved: bool
+
+
+# A small batch is bound by latency, and takes small tiles with a program each. A larger capacity
+# loops over the requests, so that its unused part launches nothing.
+_DIRECT = _Tuning(elements=512, interleaved=True)
+_LOOPED = _Tuning(elements=2048, interleaved=False)
 _PROGRAMS_PER_SM = 128
 
 
 @dataclasses.dataclass(frozen=True)
 class StateGrid:
+    """A grid with a program for each worker, head and block of a state's rows.
+
+    A program keeps to its tile, and visits it in each of its worker's requests.
+    """
+
     heads: int
     rows: int
     columns: int
-    height: int
+    height: int  # The rows in one tile.
     workers: int
     warps: int
     interleaved: bool = False  # Neighbouring programs take the same tile of different workers.
 
     @classmethod
     def of(cls, batch: Batch, heads: int, rows: int, columns: int) -> "StateGrid":
-        """A program is one warp, which needs no shared memory to sum along a row."""
+        """Chooses the grid for a batch's capacity.
+
+        A program is one warp, which needs no smem to sum along a row.
+        """
         for elements, interleaved in (_DIRECT, _LOOPED):
             height = tile_size(rows, most=max(1, elements // tile_size(columns)))
             workers = count_workers(batch.requests, heads * pl.cdiv(rows, height), _PROGRAMS_PER_SM)
@@ -43,6 +58,7 @@ class StateGrid:
 
     @property
     def blocks(self) -> int:
+        """The number of tiles in one head's state."""
         return -(-self.rows // self.height)
 
     @property
@@ -50,16 +66,18 @@ class StateGrid:
         return self.workers * self.heads * self.blocks
 
     def locate(self, program: Array, least_columns: int = 1) -> tuple[Array, Tile]:
-        """A program's worker, and its tile of the state."""
+        """Returns a program's worker, and its tile, which is at least `least_columns` wide."""
         worker, head, number = self._split(program)
         columns = block(0, tile_size(self.columns, least_columns), self.columns)
         return worker, (head, block(number, self.height, self.rows), columns)
 
     def first_row(self, program: Array) -> Array:
-        """Of a program's tile."""
-        return self._split(program)[2] * self.height
+        """Returns the state's row at which a program's tile starts."""
+        _worker, _head, number = self._split(program)
+        return number * self.height
 
     def _split(self, program: Array) -> tuple[Array, Array, Array]:
+        """Returns a program's worker, its head, and the number of its block of rows."""
         if self.interleaved:
             rest, worker = divide(program, self.workers)
         else:
@@ -67,7 +85,7 @@ class StateGrid:
         return worker, *divide(rest, self.blocks)
 
     def for_each_request(self, worker: Array, batch: Batch, body: Callable[[Array], None]) -> None:
-        """`body` must do nothing for an empty request."""
+        """Calls `body` on each of a worker's requests. It must do nothing for an empty one."""
         if self.workers == batch.requests:
             body(worker)  # Its loads need not wait for the count.
         else:

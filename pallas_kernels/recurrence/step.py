@@ -1,4 +1,4 @@
-"""Any recurrence a token at a time, inside a kernel."""
+"""What a family supplies so that decode, verify and commit can run it, a token at a time."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -22,6 +22,7 @@ class Step(NamedTuple):
     decay: Any
 
     def replay(self, state: Array) -> Array:
+        """Returns the state after this step."""
         update, key, decay = (jnp.asarray(x) for x in self)
         return state * decay[..., None, :] + update[..., :, None] * key[..., None, :]
 
@@ -35,37 +36,45 @@ class Operands(Protocol):
 
     @property
     def step_sizes(self) -> tuple[int, int]:
-        """A `Step`'s number of key heads, and the size of its decay."""
+        """The number of key heads in a `Step`, and the size of its decay."""
 
     def map_tokens(self, fn: Callable[[Array], Array]) -> Any:
         """Applies `fn` to the operands that have token axes."""
 
 
 class Token(NamedTuple):
-    """One token's activated operands for a tile of a state S. With S decayed:
+    """One token's activated operands, for a tile of a state S.
 
-    update = value − erase·(S key),  S ← S + update·keyᵀ,  output = (S query + skip) ⊙ gate
+    With S already decayed:
+
+        update = value − erase·(S key)
+        S ← S + update·keyᵀ
+        output = (S query + skip) ⊙ gate
     """
 
-    query: Any  # By column, like `key`, and `decay` unless it is a scalar.
+    query: Any  # It has an entry for each column, as do `key` and a `decay` that is no scalar.
     key: Any
     decay: Any
-    value: Array  # By row, like `skip` and `gate`.
+    value: Array  # It has an entry for each row, as do `skip` and `gate`.
     erase: Array | None = None  # A scalar.
     skip: Array | None = None
     gate: Array | None = None
 
     def update(self, read_key: Callable[[], Array]) -> Array:
+        """Returns the update. `read_key` computes S key, and is called only if the rule erases."""
         return self.value if self.erase is None else self.value - self.erase * read_key()
 
     def output(self, read: Array) -> Array:
+        """Returns the output, given S query."""
         read = read if self.skip is None else read + self.skip
         return read if self.gate is None else read * self.gate
 
 
-# Loads a token, given (inputs, row, whether it exists, tile, rule).
+# A family's function that loads a token, given (inputs, its row, whether it exists, tile, rule).
 LoadToken: TypeAlias = Callable[[Any, Array, Array, Tile, Any], Token]
 
 
 def decay_axis(tile: Tile, size: int) -> Axis:
-    return block(0, 1, 1) if size == 1 else tile[2]
+    """Returns the entries of a decay of this size that a tile needs: its columns, or the one."""
+    _head, _rows, columns = tile
+    return block(0, 1, 1) if size == 1 else columns

@@ -1,14 +1,18 @@
-"""RecoverSSM's verify, for any recurrence: a few tokens from one read of the state.
+"""RecoverSSM's verify, for any recurrence: a few tokens' outputs from one read of the state.
 
-The state is never advanced. With G_t the product of the decays up to token t, and x a key or query:
+The state S₀ is never advanced. With G_t the product of the decays up to token t:
 
-    S_t x = S₀ (G_t ⊙ x) + Σ_{s ≤ t} update_s · ⟨key_s ⊙ the decays after s up to t, x⟩
+    read(x, n) = S₀ (G_t ⊙ x) + Σ_{s < n} update_s · ⟨key_s ⊙ the decays after s up to t, x⟩
+    update_t   = value_t − erase_t · read(key_t, t)
+    output_t   = (read(query_t, t + 1) + skip_t) ⊙ gate_t
 
-A first kernel activates the tokens and finds those overlaps, once for each head. The second can
-then give each thread many columns of S₀, which leaves few sums to take across threads.
+A first kernel, in `probes`, finds G_t ⊙ x and those inner products, once for each head. The kernel
+here can then give each thread many columns of S₀, which leaves few sums to take across threads. Its
+program is one warp, which takes some rows of one head through each of its worker's requests.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +27,8 @@ from pallas_kernels.common.device import current_device
 from pallas_kernels.common.indexing import cdiv, div, divide, tile_size
 from pallas_kernels.common.maths import fma
 from pallas_kernels.common.tracing import Ref
-from pallas_kernels.recurrence.step import LoadToken, Operands, Step, Token, decay_axis
+from pallas_kernels.recurrence.probes import StateProbe, StateProbes, by_token, find_probes
+from pallas_kernels.recurrence.step import LoadToken, Operands, Step, Token
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import (
     Axis,
@@ -36,17 +41,79 @@ from pallas_kernels.triton_lib.tiles import (
     store,
 )
 
-_TILE_ELEMENTS = 1024
-_SLICES, _FOLD = 4, 4  # A warp covers a slice of 32 columns in 4 rows at once.
-_PROGRAMS_PER_SM = 16
-_HELD_COLUMNS = 1024  # Of all the probes together: so many fit in registers.
+_TILE_ELEMENTS = 1024  # The elements of S₀ that a program works on at a time.
+# A tile's columns are cut into slices. Of a state with 128 columns, a warp then covers a slice of
+# 32 columns in 4 rows at once.
+_SLICES = 4
+_FOLDED_ROWS = 4
+_BUSY_PROGRAMS_PER_SM = 16  # So many keep an SM busy.
+_MOST_PROGRAMS_PER_SM = 128  # This bounds the size of the grid.
+_HELD_COLUMNS = 1024  # The probes stay in registers if they have at most so many columns in all.
+
+
+class _Tiling(NamedTuple):
+    slice_columns: int
+    tile_rows: int
+    program_rows: int
+
+    @classmethod
+    def of(cls, requests: int, heads: int, height: int, width: int) -> "_Tiling":
+        """Gives a program from 2 to 16 tiles, and few if more would leave SMs idle."""
+        most_rows = max(_FOLDED_ROWS, _TILE_ELEMENTS // tile_size(width))
+        tile_rows = tile_size(height, least=_FOLDED_ROWS, most=most_rows)
+        busy_programs = _BUSY_PROGRAMS_PER_SM * current_device().sm_count
+        tiles = tile_size(
+            requests * heads * height // (tile_rows * busy_programs), least=2, most=16
+        )
+        return cls(
+            slice_columns=tile_size(width, least=_SLICES) // _SLICES,
+            tile_rows=tile_rows,
+            program_rows=tile_size(height, least=tile_rows, most=tile_rows * tiles),
+        )
+
+
+class _Tile(NamedTuple):
+    """Some rows of S₀, and the tokens' operands for those rows."""
+
+    state: list[Array]  # One array for each slice of the columns.
+    tokens: list[Token]
 
 
 class _Probe(NamedTuple):
-    """What reads the states with each token's key, or with its query."""
+    """One token's entries of a `StateProbe`, in registers."""
 
-    vectors: Ref  # [requests, t, heads, columns]: G ⊙ x. With a scalar G, x for each key head.
-    overlaps: Ref  # [requests, t, heads, 1 + s]: what is left of G, and then each overlap.
+    vector: list[Array]  # One array for each slice of the columns.
+    weights: list[Array]
+
+
+_GetProbe = Callable[[int], _Probe]  # It takes a token's number.
+
+
+def _run_tokens(
+    tile: _Tile, key_probe: _GetProbe | None, query_probe: _GetProbe
+) -> tuple[list[Array], list[Array]]:
+    """Returns each token's output and update in one tile's rows, by the formulas above."""
+    outputs: list[Array] = []
+    updates: list[Array] = []
+
+    def read(get_probe: _GetProbe | None, t: int) -> Array:
+        """Multiplies token t's key or query by the state after the updates so far."""
+        assert get_probe is not None
+        probe = get_probe(t)
+        from_state = jnp.sum(_sum_of_products(tile.state, probe.vector), axis=-1)
+        return _sum_of_products([from_state, *updates], probe.weights)
+
+    for t, token in enumerate(tile.tokens):
+        updates.append(token.update(functools.partial(read, key_probe, t)))
+        outputs.append(token.output(read(query_probe, t)))
+    return outputs, updates
+
+
+def _sum_of_products(left: list[Array], right: list[Array]) -> Array:
+    total = left[0] * right[0]
+    for a, b in zip(left[1:], right[1:], strict=True):
+        total = fma(a, b, total)
+    return total
 
 
 def verify(
@@ -57,93 +124,93 @@ def verify(
     *,
     rule: Any,
 ) -> tuple[Float[Array, "tokens heads rows"], Step]:
-    """Each speculative request's outputs, and a record of each token. Unused records are zeros."""
+    """Returns the speculative requests' outputs, and each token's record. Unused records are zeros.
+
+    `rule` holds the family's static options. It is passed on to `load_token`, its `family` names
+    the kernels, and its `erases` says whether an update depends on the state.
+    """
     values, window = inputs.values, batch.speculative_tokens
     _, heads, height, width = pool.shape
-    size = tile_size(width, _SLICES) // _SLICES
-    step = tile_size(height, _FOLD, max(_FOLD, _TILE_ELEMENTS // tile_size(width)))
-    # A program takes several tiles of rows, fetching one ahead, unless that leaves SMs idle.
-    tiles = batch.requests * heads * height // (step * _PROGRAMS_PER_SM * current_device().sm_count)
-    share = tile_size(height, step, step * tile_size(tiles, 2, 16))
-    blocks = pl.cdiv(height, share)
-    workers = count_workers(batch.requests, heads * blocks, 128)
+    slice_columns, tile_rows, program_rows = _Tiling.of(batch.requests, heads, height, width)
+    blocks = pl.cdiv(height, program_rows)
+    workers = count_workers(batch.requests, heads * blocks, _MOST_PROGRAMS_PER_SM)
+    holds_probes = (2 if rule.erases else 1) * window * width <= _HELD_COLUMNS
 
     def kernel(
         program: Array,
         inputs: Operands,
         batch: Batch,
         pool: Ref,
-        probes: dict[str, _Probe],
+        probes: StateProbes,
         y: Ref,
         updates: Ref,
     ) -> None:
         worker, rest = divide(program, heads * blocks)
         head, number = divide(rest, blocks)
-        all_rows = block(number, share, height)
-        first, stop = number * share, jnp.minimum((number + 1) * share, height)
-        # Rows are folded, and vectors repeated, as a warp lays out a slice. Each thread then loads
-        # the very entries that it needs, and none pass through shared memory.
-        parts = [block(i, size, width) for i in range(pl.cdiv(width, size))]
-        repeated = [rearrange(part, lambda x: jnp.broadcast_to(x, (_FOLD, size))) for part in parts]
+        all_rows = block(number, program_rows, height)
+        first = number * program_rows
+        stop = jnp.minimum((number + 1) * program_rows, height)
 
-        def rows_at(i: Array) -> Axis:
-            return rearrange(span(first + i * step, step, stop), lambda x: x.reshape(-1, _FOLD))
+        # Rows are folded, and vectors repeated, as a warp lays out a slice. Each thread then loads
+        # the very entries that it needs, and none pass through smem.
+        slices = [block(i, slice_columns, width) for i in range(pl.cdiv(width, slice_columns))]
+        folded = _FOLDED_ROWS, slice_columns
+        repeated = [rearrange(part, lambda x: jnp.broadcast_to(x, folded)) for part in slices]
+
+        def rows_of(i: Array) -> Axis:
+            rows = span(first + i * tile_rows, tile_rows, stop)
+            return rearrange(rows, lambda x: x.reshape(-1, _FOLDED_ROWS))
 
         def run(request: Array) -> None:
-            (start, end), slots = batch.rows(request), batch.slots(request)
+            start, end = batch.rows(request)
+            slots = batch.slots(request)
 
-            def fetch(i: Array) -> tuple[list[Array], list[Token]]:
-                """Some rows of the state, and the tokens' operands for those rows."""
-                tile = (head, rows_at(i), parts[0])
-                states = [
-                    load_f32(pool, slots.source, *tile[:2], p, where=slots.resumes) for p in parts
+            def load_tile(i: Array) -> _Tile:
+                rows = rows_of(i)
+                state = [
+                    load_f32(pool, slots.source, head, rows, columns, where=slots.resumes)
+                    for columns in slices
                 ]
-                tokens = (
-                    load_token(inputs, start + t, start + t < end, tile, rule)
-                    for t in range(window)
-                )
-                return states, [
-                    token._replace(query=None, key=None, decay=None) for token in tokens
-                ]
+                tile, tokens = (head, rows, slices[0]), []
+                for t in range(window):
+                    token = load_token(inputs, start + t, start + t < end, tile, rule)
+                    # The probes stand in for the operands that go by column.
+                    tokens.append(token._replace(query=None, key=None, decay=None))
+                return _Tile(state, tokens)
 
-            def probe(name: str, t: int) -> tuple[list[Array], list[Array]]:
-                vectors, overlaps = probes[name]
-                own = div(head, heads // vectors.shape[2])
-                return (
-                    [load(vectors, request, t, own, part) for part in repeated],
-                    [load(overlaps, request, t, head, s) for s in range(t + 1 + (name == "query"))],
-                )
+            def probe_getter(probe: StateProbe, *, sees_own_update: bool) -> _GetProbe:
+                """Loads the probes now if they fit in registers, and otherwise at each use."""
 
-            fits = len(probes) * window * width <= _HELD_COLUMNS
-            held = {(name, t): probe(name, t) for name in probes for t in range(window) if fits}
+                def load_probe(t: int) -> _Probe:
+                    shared_head = div(head, heads // probe.vectors.shape[2])
+                    vector = [load(probe.vectors, request, t, shared_head, x) for x in repeated]
+                    seen = t + 1 if sees_own_update else t
+                    weights = [load(probe.weights, request, t, head, s) for s in range(1 + seen)]
+                    return _Probe(vector, weights)
 
-            def serve(i: Array, fetched: Any) -> Any:
-                following, (states, tokens) = fetch(i + 1), fetched
-                outputs: list[Array] = []
-                found: list[Array] = []
+                if not holds_probes:
+                    return load_probe
+                held = [load_probe(t) for t in range(window)]
+                return lambda t: held[t]
 
-                def read(name: str, t: int) -> Array:
-                    vectors, overlaps = held[name, t] if fits else probe(name, t)
-                    return _products([jnp.sum(_products(states, vectors), -1), *found], overlaps)
+            key_probe = None
+            if probes.key is not None:
+                key_probe = probe_getter(probes.key, sees_own_update=False)
+            query_probe = probe_getter(probes.query, sees_own_update=True)
 
-                for t, token in enumerate(tokens):
-                    found.append(token.update(functools.partial(read, "key", t)))
-                    outputs.append(token.output(read("query", t)))
-                for t, (output, update) in enumerate(zip(outputs, found, strict=True)):
-                    store(y, start + t, head, rows_at(i), value=output, where=start + t < end)
-                    store(
-                        updates,
-                        request,
-                        t,
-                        head,
-                        rows_at(i),
-                        value=jnp.where(start + t < end, update, 0),
-                    )
+            def run_tile(i: Array, tile: _Tile) -> _Tile:
+                following = load_tile(i + 1)  # Its loads overlap this tile's arithmetic.
+                outputs, tile_updates = _run_tokens(tile, key_probe, query_probe)
+                for t in range(window):
+                    store(y, start + t, head, rows_of(i), value=outputs[t], where=start + t < end)
+                    record = request, t, head, rows_of(i)
+                    store(updates, *record, value=jnp.where(start + t < end, tile_updates[t], 0))
                 return following
 
             @pl.when(slots.live)
             def _() -> None:
-                lax.fori_loop(jnp.int32(0), cdiv(stop - first, step), serve, fetch(jnp.int32(0)))
+                zero = jnp.int32(0)
+                lax.fori_loop(zero, cdiv(stop - first, tile_rows), run_tile, load_tile(zero))
 
             @pl.when(~slots.live)
             def _() -> None:
@@ -151,86 +218,19 @@ def verify(
                 for t in range(window):
                     store(updates, request, t, head, all_rows, value=0)
 
-        for_each(worker, workers, batch.requests, run, batch.requests)
+        for_each(worker, workers, batch.requests, run, most=batch.requests)
         fill_rows(y, batch.tokens, len(values), head, all_rows, worker=worker, workers=workers)
 
-    vectors = _activate(load_token, inputs, batch, rule, heads, width)
+    probes, keys, decays = find_probes(load_token, inputs, batch, rule, heads, width)
     results = launch(
         kernel,
         name=f"{rule.family}_verify",
-        inputs={"inputs": inputs, "batch": batch, "pool": pool, "probes": vectors["probes"]},
+        inputs={"inputs": inputs, "batch": batch, "pool": pool, "probes": probes},
         outputs={
             "y": jax.ShapeDtypeStruct(values.shape, values.dtype),
-            "updates": _by_token(batch, heads, height),
+            "updates": by_token(batch, heads, height),
         },
         programs=workers * heads * blocks,
         warps=1,
     )
-    return results["y"], Step(results["updates"], vectors["key"], vectors["decay"])
-
-
-def _products(left: list[Array], right: list[Array]) -> Array:
-    total = left[0] * right[0]
-    for pair in zip(left[1:], right[1:], strict=True):
-        total = fma(*pair, total)
-    return total
-
-
-def _activate(
-    load_token: LoadToken, inputs: Operands, batch: Batch, rule: Any, heads: int, width: int
-) -> dict[str, Any]:
-    key_heads, decay_size = inputs.step_sizes
-    workers, window = count_workers(batch.requests, heads, 32), batch.speculative_tokens
-    probe_heads = key_heads if decay_size == 1 else heads
-
-    def kernel(
-        program: Array, inputs: Operands, batch: Batch, key: Ref, decay: Ref, probes: Any
-    ) -> None:
-        worker, head = divide(program, heads)
-        columns = block(0, tile_size(width), width)
-        tile = (head, block(0, 1, 1), columns)
-
-        def run(request: Array) -> None:
-            def store_once(ref: Ref, t: int, value: Array) -> None:
-                own, member = divide(head, heads // ref.shape[2])
-                store(ref, request, t, own, columns, value=value, where=member == 0)
-
-            (start, end), live = batch.rows(request), batch.slots(request).live
-            real = [live & (start + t < end) for t in range(window)]
-            tokens = [
-                load_token(inputs, start + t, exists, tile, rule) for t, exists in enumerate(real)
-            ]
-            total, keys = jnp.float32(1), list[Array]()
-            for t, token in enumerate(tokens):
-                q, k, g = (jnp.where(real[t], x, 0) for x in (token.query, token.key, token.decay))
-                store_once(key, t, k)
-                store(decay, request, t, head, decay_axis(tile, decay_size), value=g)
-                total, keys = total * g, [*(x * g for x in keys), k]
-                inside, outside = (1.0, total) if decay_size == 1 else (total, 1.0)
-                if jnp.ndim(outside):  # A gate for each channel, of which there is one.
-                    outside = jnp.sum(outside)
-                for name, (vectors, overlaps) in probes.items():
-                    x, earlier = (q, keys) if name == "query" else (k, keys[:-1])
-                    store_once(vectors, t, x * inside)
-                    for s, overlap in enumerate([outside, *(jnp.sum(x * y) for y in earlier)]):
-                        store(overlaps, request, t, head, s, value=overlap)
-
-        for_each(worker, workers, batch.requests, run, batch.requests)
-
-    probe = _Probe(_by_token(batch, probe_heads, width), _by_token(batch, heads, 1 + window))
-    return launch(
-        kernel,
-        name=f"{rule.family}_activate",
-        inputs={"inputs": inputs, "batch": batch},
-        outputs={
-            "key": _by_token(batch, key_heads, width),
-            "decay": _by_token(batch, heads, decay_size),
-            "probes": dict.fromkeys(["query", "key"][: 1 + rule.erases], probe),
-        },
-        programs=workers * heads,
-        warps=1,
-    )
-
-
-def _by_token(batch: Batch, *shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((batch.requests, batch.speculative_tokens, *shape), jnp.float32)
+    return results["y"], Step(update=results["updates"], key=keys, decay=decays)
