@@ -10,7 +10,7 @@ from pallas_kernels.conv.inputs import ConvInputs
 from pallas_kernels.conv.kernels import decode, prefill, verify
 from pallas_kernels.recurrence.backends import window_obstacle
 
-_MAX_TAPS = 7  # As in vLLM. Compile time grows steeply past it.
+_MAX_TAPS = 7  # vLLM has the same limit. Compile time grows steeply past it.
 
 
 def _obstacle(inputs: ConvInputs, *_: Any, **__: Any) -> str | None:

@@ -13,13 +13,15 @@ from pallas_kernels.triton_lib.tiles import Axis, load_f32, span
 
 
 class ConvInputs(NamedTuple):
+    """The arrays of a convolution. The last tap multiplies the newest token."""
+
     x: Float[Array, "*tokens channels"]
     weight: Float[Array, "channels taps"]
     bias: Float[Array, " channels"] | None
 
 
 class Filter(NamedTuple):
-    """The weights of one block of channels."""
+    """The filter of one block of channels: a vector for each tap, the bias and the activation."""
 
     taps: Sequence[Array]
     bias: Array | None
@@ -27,15 +29,17 @@ class Filter(NamedTuple):
 
     @classmethod
     def load(cls, inputs: ConvInputs, channels: Axis, activation: str | None) -> "Filter":
+        """Loads the filter of some channels in float32, inside a kernel."""
         width = inputs.weight.shape[1]
         taps = span(0, tile_size(width), width)
-        weight = load_f32(inputs.weight, channels, taps)  # Whole rows: a column alone is strided.
+        # One tap's weights are strided in memory, so whole rows are loaded and then split.
+        weight = load_f32(inputs.weight, channels, taps)
         columns = [jnp.sum(jnp.where(taps.index == j, weight, 0), axis=1) for j in range(width)]
         bias = None if inputs.bias is None else load_f32(inputs.bias, channels)
         return cls(columns, bias, activation)
 
     def __call__(self, window: Sequence[Array]) -> Array:
-        """Filters W tiles, oldest first, in float32."""
+        """Returns one token's output in float32, given an input for each tap, oldest first."""
         total = self.taps[0] * window[0].astype(jnp.float32)
         if self.bias is not None:
             total += self.bias

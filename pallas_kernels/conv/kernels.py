@@ -1,6 +1,11 @@
 """Causal depthwise convolution over a pool of histories.
 
-With e = history ‖ x:  y[t] = φ(bias + Σⱼ w[j]·e[t + j]),  and the history becomes e's last W − 1.
+With W taps w, an activation φ, and e = history ‖ x:
+
+    y[t] = φ(bias + Σⱼ w[j]·e[t + j])
+
+The history then becomes the last W − 1 rows of e. Each kernel has a program for each worker and
+block of channels, which loads its filter once and then takes its worker's items.
 """
 
 import dataclasses
@@ -23,11 +28,13 @@ from pallas_kernels.triton_lib.tiles import Axis, block, fill_rows, load, store
 
 @dataclasses.dataclass(frozen=True)
 class ConvTiling:
-    rows: int  # Loaded at once: tokens in prefill, requests in decode.
-    channels: int
+    """How a kernel cuts up its work."""
+
+    rows: int  # The rows that are loaded at once: tokens in prefill, and requests in decode.
+    channels: int  # The most channels in one program.
     warps: int
     steps: int = 1  # A prefill tile is `rows · steps` tokens, which must cover a history.
-    programs_per_sm: int = 64
+    programs_per_sm: int = 64  # This bounds the size of the grid.
 
 
 PREFILL = ConvTiling(rows=8, channels=512, warps=4, steps=8, programs_per_sm=128)
@@ -43,9 +50,11 @@ def prefill(
     *,
     activation: str | None,
 ) -> tuple[Float[Array, "tokens channels"], Float[Array, "slots history channels"]]:
-    """Requests of any length. A window slides down each tile, so x is loaded once.
+    """Convolves requests of any length. Returns the outputs and the updated pool.
 
-    A request's first tile alone touches its slots.
+    An item is a tile of a request's tokens. A window slides down it, so x is loaded once. Only a
+    request's first tile touches its slots, so no program overwrites a history that another has yet
+    to read.
     """
     tokens, width = inputs.x.shape
     history = inputs.weight.shape[1] - 1
@@ -58,49 +67,50 @@ def prefill(
     def kernel(program: Array, inputs: ConvInputs, batch: Batch, y: Ref, pool: Ref) -> None:
         worker, number = divide(program, blocks)
         channels = block(number, size, width)
-        apply = Filter.load(inputs, channels, activation)
+        convolve = Filter.load(inputs, channels, activation)
 
         def run(item: Array) -> None:
             request, tile = find_tile(batch, item, stride)
             start, end = batch.rows(request)
             slots = batch.slots(request)
             first = start + tile * stride
-
             stop = jnp.clip(end, first, first + stride)
 
-            def new(row: Array, where: Array) -> Array:
+            def load_x(row: Array, where: Array) -> Array:
                 return load(inputs.x, row, channels, where=where).astype(pool.dtype)
 
-            def last_before(after: Array) -> list[Array]:
-                """The inputs before a row. Those before the request's start are its history."""
+            def inputs_before(after: Array) -> list[Array]:
+                """Loads the W − 1 inputs before a row, from x or from the request's slot."""
                 window = []
                 for row in (after - back for back in range(history, 0, -1)):
                     is_old = row < start
                     column = row - start + history
                     old = load(pool, slots.source, column, channels, where=is_old & slots.resumes)
-                    window.append(jnp.where(is_old, old, new(row, ~is_old)))
+                    window.append(jnp.where(is_old, old, load_x(row, ~is_old)))
                 return window
 
             def slide(i: Array, window: list[Array]) -> list[Array]:
+                """Convolves the next `tiling.rows` tokens, and returns the last W − 1 inputs."""
                 rows = [first + i * tiling.rows + j for j in range(tiling.rows)]
-                window = window + [new(row, row < stop).astype(jnp.float32) for row in rows]
+                window = window + [load_x(row, row < stop).astype(jnp.float32) for row in rows]
                 for j, row in enumerate(rows):
-                    output = apply(window[j : j + history + 1]).astype(pool.dtype)
+                    output = convolve(window[j : j + history + 1]).astype(pool.dtype)
                     store(y, row, channels, value=output, where=row < stop)
                 return window[-history:]
 
             @pl.when(slots.live & (first < end))
             def _() -> None:
-                window = [x.astype(jnp.float32) for x in last_before(first)]
+                window = [x.astype(jnp.float32) for x in inputs_before(first)]
 
                 @pl.when(tile == 0)
                 def _() -> None:
+                    # The history is saved at the request's end, and at its checkpoint.
                     saved = [(slots.target, end, slots.live)]
                     if batch.checkpoints:
                         saved.append(batch.checkpoint(request))
-                    kept = [last_before(row) for _, row, _ in saved]
+                    histories = [inputs_before(row) for _, row, _ in saved]
                     pool.finish_reads()
-                    for (slot, _, wanted), rows in zip(saved, kept, strict=True):
+                    for (slot, _, wanted), rows in zip(saved, histories, strict=True):
                         for j, x in enumerate(rows):
                             store(pool, slot, j, channels, value=x, where=wanted)
 
@@ -120,11 +130,11 @@ def decode(
     batch: Batch,
     *,
     activation: str | None,
-    tiling: ConvTiling = DECODE,
 ) -> tuple[Float[Array, "tokens channels"], Float[Array, "slots history channels"]]:
-    """Requests of at most one token, several to a tile."""
+    """Convolves requests of at most one token, several to a tile, in place in the pool."""
     tokens, width = inputs.x.shape
     history = inputs.weight.shape[1] - 1
+    tiling = DECODE
     size = tile_size(width, most=tiling.channels)
     blocks = pl.cdiv(width, size)
     workers = count_workers(pl.cdiv(batch.requests, tiling.rows), blocks, tiling.programs_per_sm)
@@ -132,7 +142,7 @@ def decode(
     def kernel(program: Array, inputs: ConvInputs, batch: Batch, y: Ref, pool: Ref) -> None:
         worker, number = divide(program, blocks)
         channels = block(number, size, width)
-        apply = Filter.load(inputs, channels, activation)
+        convolve = Filter.load(inputs, channels, activation)
 
         def run(item: Array) -> None:
             requests = jnp.minimum(item * tiling.rows + iota(tiling.rows), batch.requests)
@@ -141,7 +151,7 @@ def decode(
             source, target = Axis(slots.source, slots.resumes), Axis(slots.target, slots.live)
             window = [load(pool, source, j, channels) for j in range(history)]
             window.append(load(inputs.x, Axis(start, slots.live), channels).astype(pool.dtype))
-            output = jnp.where(slots.live[:, None], apply(window), slots.blank[:, None])
+            output = jnp.where(slots.live[:, None], convolve(window), slots.blank[:, None])
             pool.finish_reads()
             store(y, Axis(start, end > start), channels, value=output.astype(pool.dtype))
             for j in range(history):
@@ -159,11 +169,15 @@ def verify(
     batch: Batch,
     *,
     activation: str | None,
-    tiling: ConvTiling = DECODE,
 ) -> tuple[Float[Array, "tokens channels"], Float[Array, "requests width channels"]]:
-    """Speculative requests' outputs, and windows of history ‖ x ‖ zeros. No slot is written."""
+    """Convolves speculative requests, and writes no slot.
+
+    Returns the outputs, and each request's window of history ‖ x ‖ zeros, from which
+    `recurrence.commit` later takes the accepted history.
+    """
     tokens, width = inputs.x.shape
     history, steps = inputs.weight.shape[1] - 1, batch.speculative_tokens
+    tiling = DECODE  # An item is one request, so a tile of the same size has more channels.
     size = tile_size(width, most=tiling.rows * tiling.channels)
     blocks = pl.cdiv(width, size)
     workers = count_workers(batch.requests, blocks, tiling.programs_per_sm)
@@ -173,7 +187,7 @@ def verify(
     ) -> None:
         worker, number = divide(program, blocks)
         channels = block(number, size, width)
-        apply = Filter.load(inputs, channels, activation)
+        convolve = Filter.load(inputs, channels, activation)
 
         def run(request: Array) -> None:
             (start, end), slots = batch.rows(request), batch.slots(request)
@@ -186,7 +200,7 @@ def verify(
             for j, x in enumerate(window):
                 store(out, request, j, channels, value=x)
             for t in range(steps):
-                output = apply(window[t : t + history + 1]).astype(pool.dtype)
+                output = convolve(window[t : t + history + 1]).astype(pool.dtype)
                 store(y, start + t, channels, value=output, where=real[t])
             fill_rows(y, start, jnp.where(slots.live, start, end), channels, value=slots.blank)
 
@@ -216,6 +230,7 @@ def _launch(
     programs: int,
     tiling: ConvTiling,
 ) -> tuple[Array, Array]:
+    """Launches a kernel that writes y and updates the pool in place."""
     results = launch(
         kernel,
         name=name,

@@ -1,4 +1,11 @@
-"""Gated RMSNorm: w ⊙ rms(x ⊙ φ(gate)), or w ⊙ rms(x) ⊙ φ(gate), over groups of channels."""
+"""Gated RMSNorm over groups of channels.
+
+With rms(x) = x / √(mean(x²) + eps) over a group, and an activation φ:
+
+    y = w ⊙ rms(x ⊙ φ(gate))    or, with `norm_before_gate`,    y = w ⊙ rms(x) ⊙ φ(gate)
+
+A program holds some rows of one group in its registers, so each input is read once.
+"""
 
 import dataclasses
 
@@ -14,18 +21,21 @@ from pallas_kernels.common.tracing import Ref
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import block, load_f32, store
 
-_TILE_ELEMENTS = 2048
+_TILE_ELEMENTS = 2048  # A program takes as many rows as fit in this, and at least one.
+_CHANNELS_PER_WARP = 512
 
 
 @dataclasses.dataclass(frozen=True)
 class Form:
+    """The static options of the norm."""
+
     activation: str
     norm_before_gate: bool
     eps: float
 
 
 def formula(x: Array, gate: Array, weight: Array, size: int, form: Form) -> Array:
-    """The op in float32, over a last axis that holds `size` channels and then zeros."""
+    """Computes the op in float32, over a last axis that holds `size` channels and then zeros."""
     gate = activate(gate, form.activation)
     if not form.norm_before_gate:
         x = x * gate
@@ -57,6 +67,6 @@ def gated_rms_norm(
         inputs={"x": x, "gate": gate, "weight": weight},
         outputs={"y": jax.ShapeDtypeStruct(x.shape, x.dtype)},
         programs=pl.cdiv(count, height) * groups,
-        warps=tile_size(width // 512, 4, 32),
+        warps=tile_size(width // _CHANNELS_PER_WARP, least=4, most=32),
     )
     return jnp.asarray(results["y"])

@@ -54,7 +54,8 @@ PREFILL: Backends = {
     "mosaic": Kernels(_hopper_prefill, _hopper_obstacle, _prefers_hopper, Backward(gradients)),
     "pallas": Kernels(prefill, _obstacle, backward=Backward(gradients)),
 }
-DECODE, VERIFY = decode_backends(load_token, _obstacle), verify_backends(load_token, _obstacle)
+DECODE = decode_backends(load_token, _obstacle)
+VERIFY = verify_backends(load_token, _obstacle)
 STATE_PASSING: Backends = {
     "pallas": Kernels(state_passing),
     "triton": Kernels(_triton_state_passing),

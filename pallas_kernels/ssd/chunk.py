@@ -4,6 +4,8 @@ With aₜ = Σ_{s≤t} A·Δₛ over the chunk, and S₀ the state that enters i
 
     yₜ = exp(aₜ)·S₀Cₜ + Σ_{s≤t} (Cₜ·Bₛ)·exp(aₜ − aₛ)·Δₛ·xₛ
     S  = exp(a_last)·S₀ + Σₛ exp(a_last − aₛ)·Δₛ·xₛ Bₛᵀ
+
+This is the chunked algorithm of Mamba-2 (arXiv:2405.21060). The code keeps a in base 2.
 """
 
 from typing import NamedTuple
@@ -46,6 +48,7 @@ def scan(
     """Advances a tile (head, dims, columns) of the state over token rows [first, end).
 
     Writes the outputs to `y`, if given. Returns the state and log₂ of its whole decay.
+    `place` is given if the tile has only some of the state's columns.
     """
     first, end = rows
     head, dims, columns = tile
@@ -57,7 +60,7 @@ def scan(
     def load_dt(i: Array) -> Array:
         return load(inputs.dt, span(first + i * chunk, chunk, end), head)
 
-    def finish(output: Array, x: Array, tokens: Axis) -> Array:
+    def skip_and_gate(output: Array, x: Array, tokens: Axis) -> Array:
         if params.D is not None:
             output += params.D * x.astype(jnp.float32)
         if inputs.z is not None:
@@ -65,7 +68,7 @@ def scan(
         return output
 
     def advance(i: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        state, whole, dt = carry
+        state, log_decay, dt = carry
         tokens = span(first + i * chunk, chunk, end)
         following = load_dt(i + 1)  # Triton pipelines only the loads that feed a dot.
         x = load(inputs.x, tokens, head, dims)
@@ -84,21 +87,21 @@ def scan(
             output = dot(state.astype(dtype), c.T) * exp2(a)[None, :]
             output = (output + dot(x.T, scores.astype(dtype))).T
             if place is None:
-                output = finish(output, x, tokens)
+                output = skip_and_gate(output, x, tokens)
             else:
                 output += load_f32(y, tokens, head, dims, where=~place.is_first)
-                output = jnp.where(place.is_last, finish(output, x, tokens), output)
+                output = jnp.where(place.is_last, skip_and_gate(output, x, tokens), output)
             store(y, tokens, head, dims, value=output)
 
         added = outer_sum(staged(x, tokens) if y is None else x, exp2(last - a) * delta, b)
-        return exp2(last) * state + added, whole + last, following
+        return exp2(last) * state + added, log_decay + last, following
 
     zero = jnp.int32(0)
     carry = (state, jnp.float32(0), load_dt(zero))
-    state, whole, _ = lax.fori_loop(zero, cdiv(end - first, chunk), advance, carry)
-    return state, whole
+    state, log_decay, _ = lax.fori_loop(zero, cdiv(end - first, chunk), advance, carry)
+    return state, log_decay
 
 
 def outer_sum(x: Array, weight: Array, b: Array) -> Array:
-    """Σₛ weightₛ·xₛ bₛᵀ."""
+    """Returns Σₛ weightₛ·xₛ bₛᵀ."""
     return dot((x.T * weight[None, :]).astype(intermediate_dtype(b.dtype)), b)

@@ -1,8 +1,10 @@
 """The operands of the Mamba-2 recurrence.
 
-Δ = clamp(softplus(dt + dt_bias))
-S ← exp(A·Δ)·S + Δ·x Bᵀ
-y = (S C + D ⊙ x) ⊙ silu(z)
+For each head and token, with a state S of `[dim, state]`:
+
+    Δ = clamp(softplus(dt + dt_bias))
+    S ← exp(A·Δ)·S + Δ·x Bᵀ
+    y = (S C + D ⊙ x) ⊙ silu(z)
 """
 
 import dataclasses
@@ -18,11 +20,13 @@ from pallas_kernels.common.indexing import div
 from pallas_kernels.common.maths import softplus
 from pallas_kernels.triton_lib.tiles import Axis, load_f32
 
-MAX_STATE = 512  # A tile of the state spans all its columns.
-LEAST_RATE = -1e30
+MAX_STATE = 512  # The most columns in a state, since one tile may have to span them all.
+_LEAST_RATE = -1e30
 
 
 class SSDInputs(NamedTuple):
+    """The arrays of a call, as `recurrence.step.Operands`. A group's heads share B and C."""
+
     x: Float[Array, "*tokens heads dim"]
     dt: Float[Array, "*tokens heads"]
     A: Float[Array, " heads"]
@@ -47,7 +51,7 @@ class SSDInputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class StepSize:
-    """How dt becomes Δ."""
+    """The static options by which dt becomes Δ. It is this family's `rule` in `recurrence`."""
 
     family: ClassVar[str] = "ssd"
     erases: ClassVar[bool] = False
@@ -62,14 +66,17 @@ class StepSize:
             delta += bias.astype(jnp.float32)
         if self.softplus:
             delta = softplus(delta)
-        # Selects, since a GPU's min and max would swallow a NaN.
+        # The clamp uses selects, since a GPU's min and max would swallow a NaN.
         delta = jnp.where(delta < self.low, self.low, delta)
         return delta if self.high == math.inf else jnp.where(delta > self.high, self.high, delta)
 
 
 def decay_rate(A: Array) -> Array:
-    """A in float32, and finite, so that A·Δ is 0 where Δ is, even if exp(A_log) has overflowed."""
-    return jnp.maximum(A.astype(jnp.float32), LEAST_RATE)
+    """Returns A in float32, and finite.
+
+    A·Δ is then 0 wherever Δ is, even if exp(A_log) has overflowed.
+    """
+    return jnp.maximum(A.astype(jnp.float32), _LEAST_RATE)
 
 
 class Head(NamedTuple):
@@ -84,7 +91,8 @@ class Head(NamedTuple):
     def load(cls, inputs: SSDInputs, head: Array, dims: Axis) -> "Head":
         skip = None
         if inputs.D is not None:
-            skip = load_f32(inputs.D, head, *([dims] if inputs.D.ndim == 2 else []))
+            by_dim = inputs.D.ndim == 2
+            skip = load_f32(inputs.D, head, dims) if by_dim else load_f32(inputs.D, head)
         return cls(
             group=div(head, inputs.x.shape[1] // inputs.B.shape[1]),
             A=decay_rate(load_f32(inputs.A, head)),

@@ -3,6 +3,8 @@
 A request that holds more than its share of the batch would leave most of the GPU idle, so it is cut
 into *segments* that run side by side. A lighter kernel runs first, and only for such requests: it
 finds each segment's effect on the state, from which the fused kernel gets each entering state.
+
+Both run `ssd.chunk`, and a program holds some rows of one head's state in its registers.
 """
 
 import dataclasses
@@ -34,22 +36,26 @@ from pallas_kernels.ssd.inputs import MAX_STATE, SSDInputs, StepSize
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import Axis, block, fill_rows, load_f32, store
 
-_SHORTEST_SEGMENT = 512
-_RESIDENT = 2  # Programs that one SM runs at once. Segments aim to fill these places.
-_PROGRAMS_PER_SM = 32
+_SHORTEST_SEGMENT = 512  # In tokens.
+_RESIDENT_PROGRAMS = 2  # One SM runs so many at once. Segments aim to fill these places.
+_PROGRAMS_PER_SM = 32  # This bounds the size of the grid.
 
 
 @dataclasses.dataclass(frozen=True)
 class PrefillTiling:
-    chunk: int
-    dims: int  # Rows of the state in one tile.
+    chunk: int  # The tokens in one step of the scan.
+    dims: int  # The most rows of the state in one tile.
     warps: int
-    stages: int
-    columns: int = MAX_STATE  # Of the state in one tile. A program scans a wider one in slices.
+    stages: int  # The depth of Triton's pipeline of loads.
+    columns: int = MAX_STATE  # The most columns in one tile. A wider state is scanned in slices.
 
 
 class Effects(NamedTuple):
-    """Entry k of a cut request takes S to 2^decay·S + state. Entry 0 holds its initial state."""
+    """What each segment of a cut request does to the state.
+
+    The request's entry 0 holds its initial state. Entry k > 0 is for segment k − 1, which takes S
+    to 2^decay·S + state.
+    """
 
     state: Ref  # [entries, heads, dim, state]
     decay: Ref  # [entries, tiles]
@@ -58,7 +64,7 @@ class Effects(NamedTuple):
 def choose_tiling(inputs: SSDInputs) -> PrefillTiling:
     """The state tile lives in registers, so a wider state takes fewer tokens or rows."""
     width = tile_size(inputs.B.shape[-1])
-    if inputs.x.dtype == jnp.float32:  # The operands' three parts leave no room to prefetch.
+    if inputs.x.dtype == jnp.float32:  # Split in three, the operands leave no room to prefetch.
         size = 64 if current_device().is_roomy else 32
         return PrefillTiling(chunk=size, dims=size, warps=4, stages=1, columns=64)
     if width <= 128:
@@ -75,10 +81,12 @@ def prefill(
     *,
     rule: StepSize,
 ) -> tuple[Float[Array, "tokens heads dim"], Float[Array, "slots heads dim state"]]:
+    """Scans each request from its source slot to its target. Returns the outputs and the pool."""
     tiling = choose_tiling(inputs)
     tokens, heads, dim = inputs.x.shape
     state_size = pool.shape[-1]
-    height, width = tile_size(dim, 16, tiling.dims), tile_size(state_size, 16, tiling.columns)
+    height = tile_size(dim, least=16, most=tiling.dims)
+    width = tile_size(state_size, least=16, most=tiling.columns)
     blocks, slices = pl.cdiv(dim, height), pl.cdiv(state_size, width)
     tiles = heads * blocks
     run_chunks = functools.partial(scan, step_size=rule, chunk=tiling.chunk)
@@ -86,26 +94,32 @@ def prefill(
     # The batch is worth `shares` segments. Each takes two entries, and all of those together must
     # stay smaller than the output.
     shares = min(
-        _RESIDENT * current_device().sm_count // tiles,
+        _RESIDENT_PROGRAMS * current_device().sm_count // tiles,
         tokens // _SHORTEST_SEGMENT,
         tokens * inputs.x.dtype.itemsize // (8 * (state_size + 1)),
     )
     cuts = shares > 1 and batch.longest > _SHORTEST_SEGMENT
-    workers = count_workers(batch.requests + cuts * shares, tiles, _PROGRAMS_PER_SM)
+    most_items = batch.requests + shares if cuts else batch.requests
+    workers = count_workers(most_items, tiles, _PROGRAMS_PER_SM)
 
     def segment_length(batch: Batch) -> Array:
+        """Returns the tokens in a segment, which are a whole number of chunks."""
         share = jnp.maximum(cdiv(batch.tokens, shares), _SHORTEST_SEGMENT)
         return cdiv(share, tiling.chunk) * tiling.chunk
 
     def is_cut(length: Array, segment: Array) -> Array:
-        """Cutting off less than half a segment costs more than it saves."""
+        """Returns whether a request is cut. Cutting off under half a segment is not worth it."""
         return (length > segment + div(segment, 2)) & cuts
 
     def first_entry(start: Array, segment: Array) -> Array:
-        """A cut request has ⌈L / segment⌉ ≤ 2·⌊L / segment⌋ entries, so these never overlap."""
+        """Returns the first entry in `Effects` of the request that starts at this row.
+
+        A cut request of L tokens has ⌈L / segment⌉ ≤ 2·⌊L / segment⌋ entries, so no two overlap.
+        """
         return 2 * div(start, segment)
 
     def state_rows(number: Array) -> tuple[Array, Axis]:
+        """Returns the head and the rows of the state in a tile."""
         head, part = divide(number, blocks)
         return head, block(part, height, dim)
 
@@ -123,6 +137,7 @@ def prefill(
     def summarise(
         program: Array, inputs: SSDInputs, batch: Batch, pool: Ref, effects: Effects
     ) -> None:
+        """The first kernel. A program fills one tile of one entry of `Effects`."""
         entry, number = divide(program, tiles)
         segment = segment_length(batch)
         request = find_request(batch, lambda _, start: first_entry(start, segment), entry)
@@ -132,7 +147,8 @@ def prefill(
         stop = start + k * segment
 
         def find_effect(columns: Axis, _: Slice | None) -> None:
-            tile = *state_rows(number), columns
+            head, dims = state_rows(number)
+            tile = head, dims, columns
             state = load_f32(pool, slots.source, *tile, where=slots.resumes & (k == 0))
             rows = (jnp.maximum(stop - segment, start), stop)
             state, decay = run_chunks(inputs, None, state, rows, tile)
@@ -144,6 +160,7 @@ def prefill(
     def fused(
         program: Array, inputs: SSDInputs, batch: Batch, effects: Effects | None, y: Ref, pool: Ref
     ) -> None:
+        """The second kernel. A program takes one tile through its worker's segments."""
         worker, number = divide(program, tiles)
         head, dims = state_rows(number)
         segment = segment_length(batch) if cuts else jnp.int32(tokens)
@@ -155,6 +172,7 @@ def prefill(
             start, end = batch.rows(request)
             slots = batch.slots(request)
             whole = ~is_cut(end - start, segment)
+            # A request that is not cut runs whole in its first item, and its others are empty.
             first = jnp.where(whole & (k > 0), end, start + k * segment)
             stop = jnp.where(whole, end, jnp.minimum(first + segment, end))
 
@@ -164,15 +182,17 @@ def prefill(
                 state = load_f32(pool, slots.source, *tile, where=slots.resumes & whole)
                 if effects is not None:
 
-                    def follow(entry: Array, state: Array) -> Array:
+                    def apply_effect(entry: Array, state: Array) -> Array:
                         decay = exp2(effects.decay[entry, number])
                         return decay * state + load_f32(effects.state, entry, *tile)
 
                     base = first_entry(start, segment)
-                    state = lax.fori_loop(base, jnp.where(whole, base, base + k + 1), follow, state)
+                    limit = jnp.where(whole, base, base + k + 1)
+                    state = lax.fori_loop(base, limit, apply_effect, state)
 
                 def advance(state: Array, rows: tuple[Array, Array]) -> Array:
-                    return run_chunks(inputs, y, state, rows, tile, place)[0]
+                    state, _log_decay = run_chunks(inputs, y, state, rows, tile, place)
+                    return state
 
                 scan_and_store(advance, state, (first, stop), batch, request, pool, tile)
 
@@ -186,8 +206,8 @@ def prefill(
     effects = None
     if cuts:
         space = Effects(
-            jax.ShapeDtypeStruct((2 * shares, heads, dim, state_size), jnp.float32),
-            jax.ShapeDtypeStruct((2 * shares, tiles), jnp.float32),
+            state=jax.ShapeDtypeStruct((2 * shares, heads, dim, state_size), jnp.float32),
+            decay=jax.ShapeDtypeStruct((2 * shares, tiles), jnp.float32),
         )
         effects = launch(
             summarise,

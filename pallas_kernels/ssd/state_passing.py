@@ -1,6 +1,14 @@
-"""State passing between chunks: s ← exp(dA_cumsum[h, c, −1])·s + states[c], on Pallas."""
+"""State passing, the step of Mamba-2 (arXiv:2405.21060) that carries states from chunk to chunk.
 
-from typing import TypeAlias
+For each head h and chunk c in turn:
+
+    s ← exp(dA_cumsum[h, c, −1])·s + states[c]
+
+A chunk's *owner* is its sequence, `seq_idx[c]`. Where that changes, s restarts from the owner's
+initial state. A program takes some elements of one head through all the chunks.
+"""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +22,13 @@ from pallas_kernels.common.tracing import Ref
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import block, load, load_f32, store
 
-_TILE_ELEMENTS = 2048
+_TILE_ELEMENTS = 2048  # The most elements of a state in one program.
 
-_Chunk: TypeAlias = tuple[Array, Array, Array]  # Its own state, its log decay and its owner.
+
+class _Chunk(NamedTuple):
+    added: Array  # What the chunk's own tokens add to the state.
+    log_decay: Array
+    owner: Array
 
 
 def state_passing(
@@ -27,6 +39,11 @@ def state_passing(
     *,
     out_dtype: DTypeLike,
 ) -> Float[Array, "chunks heads size"]:
+    """Returns the state after each chunk.
+
+    A chunk with a negative owner gives zeros, and one whose owner is past `initial_state` gives
+    NaN.
+    """
     chunks, heads, size = states.shape
     last = dA_cumsum.shape[-1] - 1
     width = tile_size(size, most=_TILE_ELEMENTS)
@@ -37,22 +54,22 @@ def state_passing(
         columns = block(number, width, size)
 
         def fetch(chunk: Array) -> _Chunk:
-            new = load_f32(states, chunk, head, columns, where=chunk < chunks)
+            added = load_f32(states, chunk, head, columns, where=chunk < chunks)
             chunk = jnp.minimum(chunk, chunks - 1)
-            return new, load_f32(sums, head, chunk, last), owners[chunk]
+            return _Chunk(added, log_decay=load_f32(sums, head, chunk, last), owner=owners[chunk])
 
         def advance(
             chunk: Array, carry: tuple[Array, Array, _Chunk]
         ) -> tuple[Array, Array, _Chunk]:
-            state, previous, (new, log_decay, owner) = carry
-            following = fetch(chunk + 1)  # Before the store, which no load may overtake.
+            state, previous, (added, log_decay, owner) = carry
+            following = fetch(chunk + 1)  # It comes before the store, which no load may overtake.
             opens = owner != previous
             start = jnp.zeros_like(state)
             if initial is not None:
                 known = opens & (owner >= 0) & (owner < initial.shape[0])
                 start = load(initial, owner, head, columns, where=known, other=jnp.nan)
                 start = start.astype(jnp.float32)
-            state = jnp.exp(log_decay) * jnp.where(opens, start, state) + new
+            state = jnp.exp(log_decay) * jnp.where(opens, start, state) + added
             store(out, chunk, head, columns, value=jnp.where(owner >= 0, state, 0))
             return state, owner, following
 

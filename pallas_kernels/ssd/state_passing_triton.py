@@ -1,7 +1,5 @@
 """State passing between chunks, in Triton. Importing this module needs the `cuda` extra."""
 
-import dataclasses
-
 import jax
 import triton
 import triton.language as tl
@@ -12,12 +10,9 @@ from jaxtyping import Float, Int
 from pallas_kernels.common.indexing import tile_size
 from pallas_kernels.triton_lib.call import call
 
-
-@dataclasses.dataclass(frozen=True)
-class Config:
-    elements: int = 1024
-    warps: int = 4
-    stages: int = 3
+_TILE_ELEMENTS = 1024  # The most elements of a state in one program.
+_WARPS = 4
+_STAGES = 3  # The depth of Triton's pipeline of loads, in chunks.
 
 
 @triton.jit
@@ -35,7 +30,7 @@ def ssd_state_passing(
     WIDTH: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """s ← exp(sums[h, c, −1])·s + states[c] for WIDTH elements of one head, over every chunk."""
+    """Runs s ← exp(sums[h, c, −1])·s + states[c] over all chunks, for WIDTH elements of a head."""
     blocks = tl.cdiv(SIZE, WIDTH)
     head = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * WIDTH + tl.arange(0, WIDTH)
@@ -65,10 +60,10 @@ def state_passing(
     initial_state: Float[Array, "sequences heads size"] | None,
     *,
     out_dtype: DTypeLike,
-    config: Config = Config(),
 ) -> Float[Array, "chunks heads size"]:
+    """Does the same as `ssd.state_passing.state_passing`."""
     chunks, heads, size = states.shape
-    width = tile_size(size, most=config.elements)
+    width = tile_size(size, most=_TILE_ELEMENTS)
     _, (passed,) = call(
         ssd_state_passing,
         name="ssd_state_passing",
@@ -82,9 +77,9 @@ def state_passing(
             "CHUNK_SIZE": dA_cumsum.shape[-1],
             "SEQUENCES": 0 if initial_state is None else len(initial_state),
             "WIDTH": width,
-            "STAGES": config.stages,
+            "STAGES": _STAGES,
         },
         programs=heads * triton.cdiv(size, width),
-        warps=config.warps,
+        warps=_WARPS,
     )
     return passed

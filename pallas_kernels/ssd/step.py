@@ -1,4 +1,4 @@
-"""One token of the Mamba-2 recurrence, for the kernels of `pallas_kernels.stepwise`."""
+"""One token of the Mamba-2 recurrence, for the decode and verify kernels of `recurrence`."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,6 +11,7 @@ from pallas_kernels.triton_lib.tiles import load_f32
 
 
 def load_token(inputs: SSDInputs, row: Array, real: Array, tile: Tile, rule: StepSize) -> Token:
+    """Loads the token at `row`, if it is `real`. C is its query, B its key, and Δ·x its value."""
     head, dims, columns = tile
     params = Head.load(inputs, head, dims)
     x = load_f32(inputs.x, row, head, dims, where=real)

@@ -30,7 +30,10 @@ def vjp(
     steps: StepSizes,
     boundaries: Boundaries,
 ) -> tuple[tuple[Array, Array, Array | None], Across]:
-    """From the cotangents of y and B·Cᵀ: those of B and C, and each tile's shares of D's."""
+    """Returns (dB, dC, each tile's share of dD), and the shares that the cotangent of dt needs.
+
+    `cotangents` are those of y and of B·Cᵀ.
+    """
     dtype, groups = inputs.x.dtype, inputs.B.shape[1]
     by_dim = inputs.D is not None and inputs.D.ndim == 2
 
@@ -44,11 +47,13 @@ def vjp(
         gradients: tuple[Ref, Ref, Ref],
         shares: Across,
     ) -> None:
-        (d_output, d_scores), (d_B, d_C, d_D) = cotangents, gradients
-        item, piece = divide(program, tiling.slices)
+        d_output, d_scores = cotangents
+        d_B, d_C, d_D = gradients
+        item, slice_number = divide(program, tiling.slices)
         chunk, group = divide(item, groups)
         first, end = steps.first[chunk], steps.end[chunk]
-        tokens, columns = span(first, tiling.chunk, end), tiling.columns(piece)
+        tokens = span(first, tiling.chunk, end)
+        columns = tiling.columns(slice_number)
         rows = span(0, tiling.height, tiling.height)
 
         @pl.when(first < end)
@@ -56,6 +61,7 @@ def vjp(
             c = load(inputs.C, tokens, group, columns)
 
             def add_tile(i: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
+                d_b, d_c = totals
                 head, part, dims = tiling.tile(group, i)
                 a, delta, until = steps.of_head(chunk, head, tiling.steps)
                 x, dy = (load_f32(ref, tokens, head, dims) for ref in (inputs.x, d_output))
@@ -63,9 +69,9 @@ def vjp(
                 if d_D is not None:
                     at = (dims,) if by_dim else (part, tiling.steps)
                     skipped = jnp.sum(x * dy, axis=0 if by_dim else 1)
-                    store(d_D, chunk, head, *at, value=skipped, where=piece == 0)
+                    store(d_D, chunk, head, *at, value=skipped, where=slice_number == 0)
 
-                place = chunk, head, part * tiling.slices + piece
+                place = chunk, head, part * tiling.slices + slice_number
                 dy *= exp2(a)[:, None]
                 recalled = jnp.sum(dot(c, state.T) * dy, axis=1)
                 store(shares.recalled, *place, tiling.steps, value=recalled)
@@ -73,28 +79,34 @@ def vjp(
                 diagonal = jnp.where(rows.index[:, None] == rows.index, dot(state, d_state.T), 0)
                 store(shares.carried, *place, rows, value=jnp.sum(diagonal, axis=1))
 
-                d_b = totals[0] + dot((x * (until * delta)[:, None]).astype(dtype), d_state)
+                d_b += dot((x * (until * delta)[:, None]).astype(dtype), d_state)
+                d_c += dot(dy.astype(dtype), state)
+                return d_b, d_c
                 return d_b, totals[1] + dot(dy.astype(dtype), state)
 
             zeros = jnp.zeros(c.shape, jnp.float32)
             d_b, d_c = lax.fori_loop(
                 jnp.int32(0), jnp.int32(tiling.tiles), add_tile, (zeros, zeros)
             )
-            pairs = load(d_scores, chunk, group, tiling.steps, tiling.steps)
+            d_products = load(d_scores, chunk, group, tiling.steps, tiling.steps)
             b = load(inputs.B, tokens, group, columns)
-            store(d_B, tokens, group, columns, value=d_b + dot(pairs, c))
-            store(d_C, tokens, group, columns, value=d_c + dot(pairs.T, b))
+            store(d_B, tokens, group, columns, value=d_b + dot(d_products, c))
+            store(d_C, tokens, group, columns, value=d_c + dot(d_products.T, b))
 
         for ref in (d_B, d_C):
             fill_rows(
                 ref, batch.tokens, len(ref), group, columns, worker=chunk, workers=tiling.chunks
             )
 
-    keys, of_skip = jax.ShapeDtypeStruct(inputs.B.shape, dtype), None
+    like_B = jax.ShapeDtypeStruct(inputs.B.shape, dtype)
+    skip_shares = None
     if inputs.D is not None:
         each_dim = jax.ShapeDtypeStruct((tiling.chunks, *inputs.D.shape), jnp.float32)
-        of_skip = each_dim if by_dim else tiling.share(tiling.chunk)
-    shares = Across(*(tiling.share(size, tiling.slices) for size in (tiling.chunk, tiling.height)))
+        skip_shares = each_dim if by_dim else tiling.share(tiling.chunk)
+    shares = Across(
+        recalled=tiling.share(tiling.chunk, tiling.slices),
+        carried=tiling.share(tiling.height, tiling.slices),
+    )
     results = launch(
         kernel,
         name="ssd_across_gradients",
@@ -105,7 +117,7 @@ def vjp(
             "steps": steps,
             "boundaries": boundaries,
         },
-        outputs={"gradients": (keys, keys, of_skip), "shares": shares},
+        outputs={"gradients": (like_B, like_B, skip_shares), "shares": shares},
         programs=tiling.chunks * groups * tiling.slices,
         warps=4,
         stages=tiling.stages,

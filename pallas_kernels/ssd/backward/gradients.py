@@ -1,5 +1,13 @@
 """The cotangents of Mamba-2 prefill's operands, from those of its results.
 
+Five kernels run in turn:
+
+    steps.prepare     finds each chunk's Δ and decays;
+    boundaries.scan   finds the state and its cotangent at each chunk's edges;
+    within.vjp        gives dx, and the cotangent of B·Cᵀ;
+    across.vjp        gives dB, dC and dD;
+    steps.vjp         gives the cotangents of dt, A and dt_bias.
+
 Nothing is kept from the forward pass. While this runs, it holds two states for each chunk.
 """
 
@@ -23,35 +31,50 @@ def gradients(
     *,
     rule: StepSize,
 ) -> tuple[SSDInputs, Array, None]:
-    """Request i starts from state i, and ends in it."""
-    (inputs, initial, batch), (dy, d_final) = arrays, cotangents
+    """Returns the cotangents of the inputs and of the initial states, and None for the batch.
+
+    Request i must start from state i, and end in it. `cotangents` are those of y and of the final
+    states.
+    """
+    inputs, initial, batch = arrays
+    dy, d_final = cotangents
     if inputs.x.dtype == jnp.float16:  # The states and the products may leave its range.
-        wide = gradients((widened(inputs), initial, batch), None, (widened(dy), d_final), rule=rule)
-        return narrowed(wide[0], like=inputs), wide[1], None
-    z, d_z, inputs = inputs.z, None, inputs._replace(z=None)
+        d_wide, d_initial, _ = gradients(
+            (widened(inputs), initial, batch), None, (widened(dy), d_final), rule=rule
+        )
+        return narrowed(d_wide, like=inputs), d_initial, None
+
+    # The kernels know no gate. Its vjp needs the ungated outputs, which are computed again.
+    z, d_z = inputs.z, None
+    inputs = inputs._replace(z=None)
     if z is not None:
-        dy, d_z = _gate_vjp(prefill(inputs, initial, batch, rule=rule)[0], z, dy, batch)
+        ungated, _final = prefill(inputs, initial, batch, rule=rule)
+        dy, d_z = _gate_vjp(ungated, z, dy, batch)
 
     tiling = ChunkTiling.of(inputs, batch)
     sizes = steps.prepare(tiling, inputs, batch, rule)
     edges, d_initial = boundaries.scan(tiling, inputs, dy, (initial, d_final), batch, sizes)
-    d_x, d_scores, inner = within.vjp(tiling, inputs, dy, batch, sizes, edges.d_leaving)
-    (d_B, d_C, d_D), outer = across.vjp(tiling, inputs, (dy, d_scores), batch, sizes, edges)
-    d_dt, d_A, d_bias = steps.vjp(tiling, inputs, batch, sizes, (inner, outer), rule)
+    d_x, d_scores, from_within = within.vjp(tiling, inputs, dy, batch, sizes, edges.d_leaving)
+    (d_B, d_C, d_D), from_across = across.vjp(tiling, inputs, (dy, d_scores), batch, sizes, edges)
+    d_dt, d_A, d_bias = steps.vjp(tiling, inputs, batch, sizes, (from_within, from_across), rule)
 
     def total(by_chunk: Array, like: Array) -> Array:
+        """Sums the shares of a parameter's cotangent, over the chunks that hold tokens."""
         by_chunk = by_chunk.reshape(tiling.chunks, *like.shape, -1)
         used = jnp.expand_dims(sizes.first < sizes.end, range(1, by_chunk.ndim))
         return jnp.sum(by_chunk, axis=(0, -1), where=used).astype(like.dtype)
 
     d_D = None if d_D is None or inputs.D is None else total(d_D, inputs.D)
-    of_bias = None if inputs.dt_bias is None else total(d_bias, inputs.dt_bias)
-    return SSDInputs(d_x, d_dt, total(d_A, inputs.A), d_B, d_C, d_D, d_z, of_bias), d_initial, None
+    d_dt_bias = None if inputs.dt_bias is None else total(d_bias, inputs.dt_bias)
+    d_A = total(d_A, inputs.A)
+    d_inputs = SSDInputs(x=d_x, dt=d_dt, A=d_A, B=d_B, C=d_C, D=d_D, z=d_z, dt_bias=d_dt_bias)
+    return d_inputs, d_initial, None
 
 
 def _gate_vjp(y: Array, z: Array, d_gated: Array, batch: Batch) -> tuple[Array, Array]:
-    """The cotangents of y and z in y ⊙ silu(z)."""
+    """Returns the cotangents of y and z in y ⊙ silu(z)."""
     wide = (x.astype(jnp.float32) for x in (y, z))
-    dy, d_z = jax.vjp(lambda y, z: y * silu(z), *wide)[1](d_gated.astype(jnp.float32))
+    _, gate_vjp = jax.vjp(lambda y, z: y * silu(z), *wide)
+    dy, d_z = gate_vjp(d_gated.astype(jnp.float32))
     real = (iota(len(z)) < batch.tokens)[:, None, None]
     return dy.astype(y.dtype), jnp.where(real, d_z, 0).astype(z.dtype)

@@ -1,6 +1,7 @@
-"""From dt to each chunk's step sizes and decays, and back from their cotangents.
+"""The kernels that turn dt into each chunk's step sizes and decays, and take their vjp.
 
-Doing so for many heads at once keeps softplus and the running sums out of the other kernels' loops.
+A program takes one chunk of many heads. That keeps softplus and the running sums out of the other
+kernels' loops.
 """
 
 import dataclasses
@@ -21,10 +22,11 @@ from pallas_kernels.ssd.inputs import SSDInputs, StepSize, decay_rate
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import block, fill_rows, load, load_f32, span, store
 
-_HEADS = 16  # In one program.
+_HEADS = 16  # The heads in one program.
 
 
 def prepare(tiling: ChunkTiling, inputs: SSDInputs, batch: Batch, rule: StepSize) -> StepSizes:
+    """Finds each chunk's token rows, and its Δ and decays for every head."""
     count = len(inputs.A)
     parts = pl.cdiv(count, _HEADS)
 
@@ -32,7 +34,8 @@ def prepare(tiling: ChunkTiling, inputs: SSDInputs, batch: Batch, rule: StepSize
         chunk, part = divide(program, parts)
         request, number = find_tile(batch, chunk, tiling.chunk)
         start, end = batch.rows(request)
-        first, heads = start + number * tiling.chunk, block(part, _HEADS, count)
+        first = start + number * tiling.chunk
+        heads = block(part, _HEADS, count)
         store(steps.first, chunk, value=first, where=part == 0)
         store(steps.end, chunk, value=end, where=part == 0)
 
@@ -42,8 +45,10 @@ def prepare(tiling: ChunkTiling, inputs: SSDInputs, batch: Batch, rule: StepSize
         rate = decay_rate(load_f32(A, heads))[:, None]
         terms = jnp.maximum(rate * LOG2_E * delta, LOG2_DECAY_FLOOR)
         a = jnp.cumsum(terms, axis=1)
-        for ref, value in ((steps.delta, delta), (steps.a, a), (steps.until, exp2(_last(a) - a))):
-            store(ref, chunk, heads, tiling.steps, value=value)
+        until = exp2(_last(a) - a)
+        store(steps.delta, chunk, heads, tiling.steps, value=delta)
+        store(steps.a, chunk, heads, tiling.steps, value=a)
+        store(steps.until, chunk, heads, tiling.steps, value=until)
 
     rows = jax.ShapeDtypeStruct((tiling.chunks,), jnp.int32)
     sizes = jax.ShapeDtypeStruct((tiling.chunks, count, tiling.chunk), jnp.float32)
@@ -51,7 +56,7 @@ def prepare(tiling: ChunkTiling, inputs: SSDInputs, batch: Batch, rule: StepSize
         kernel,
         name="ssd_steps",
         inputs={"dt": inputs.dt, "A": inputs.A, "bias": inputs.dt_bias, "batch": batch},
-        outputs={"steps": StepSizes(rows, rows, sizes, sizes, sizes)},
+        outputs={"steps": StepSizes(first=rows, end=rows, delta=sizes, a=sizes, until=sizes)},
         programs=tiling.chunks * parts,
         warps=4,
     )
@@ -66,11 +71,12 @@ def vjp(
     shares: tuple[Within, Across],
     rule: StepSize,
 ) -> tuple[Array, Array, Array]:
-    """The cotangent of dt; and each chunk's shares, `[chunks, heads]`, of those of A and dt_bias.
+    """Returns d(dt), and each chunk's shares, `[chunks, heads]`, of dA and d(dt_bias).
 
-    The term A·Δᵣ scales all that passes from before token r to r or later. At the chunk's first
-    token, that is all that S₀ gives. Past token s, what S₀ gave to yₛ drops out, and what xₛ
-    gives to the leaving state joins.
+    The term A·Δᵣ scales all that passes from before token r to r or later, so that flow is its
+    cotangent. Some of it passes between the chunk's tokens, and is `crossing`. The rest passes
+    through the states at the chunk's edges. At the first token, that is all that S₀ gives. Past
+    token s, what S₀ gave to yₛ drops out, and what xₛ gives to the leaving state joins.
     """
     rows, count = inputs.dt.shape
     parts = pl.cdiv(count, _HEADS)
@@ -84,26 +90,35 @@ def vjp(
         shares: tuple[Within, Across],
         gradients: tuple[Ref, Ref, Ref],
     ) -> None:
-        (dt, A, bias), (d_dt, d_A, d_bias) = operands, gradients
+        dt, A, bias = operands
+        d_dt, d_A, d_bias = gradients
+        within, across = shares
         chunk, part = divide(program, parts)
-        first, end, heads = steps.first[chunk], steps.end[chunk], block(part, _HEADS, count)
+        first, end = steps.first[chunk], steps.end[chunk]
+        heads = block(part, _HEADS, count)
         tokens = span(first, tiling.chunk, end)
         real = tokens.index[None] < end
 
         def total(ref: Ref) -> Array:
+            """Adds up the shares of each head's tiles."""
             each = span(0, ref.shape[-1], ref.shape[-1])
             first, *others = (load(ref, chunk, heads, i, each) for i in range(ref.shape[2]))
             return sum(others, first)
 
         delta, a = (load(ref, chunk, heads, tiling.steps) for ref in (steps.delta, steps.a))
-        d_delta, leaving, crossing, recalled, carried = map(total, (*shares[0], *shares[1]))
-        from_state = exp2(_last(a)) * jnp.sum(carried, axis=1, keepdims=True) + jnp.sum(
-            recalled, axis=1, keepdims=True
-        )
-        change, rate = delta * leaving - recalled, decay_rate(load_f32(A, heads))[:, None]
-        d_terms = crossing + (from_state + (jnp.cumsum(change, axis=1) - change))
+        d_delta, leaving, crossing = map(total, within)
+        recalled, carried = map(total, across)
+
+        # The cotangent of each term A·Δ, which is 0 where the term was floored.
+        to_leaving = exp2(_last(a)) * jnp.sum(carried, axis=1, keepdims=True)
+        from_state = to_leaving + jnp.sum(recalled, axis=1, keepdims=True)
+        change = delta * leaving - recalled
+        rate = decay_rate(load_f32(A, heads))[:, None]
+        earlier_changes = jnp.cumsum(change, axis=1) - change
+        d_terms = crossing + (from_state + earlier_changes)
         d_terms = jnp.where(real & (rate * LOG2_E * delta >= LOG2_DECAY_FLOOR), d_terms, 0)
 
+        # The cotangent of Δ goes back through the softplus, and is 0 where Δ was clamped.
         raw = load_f32(dt, tokens, heads).T
         if bias is not None:
             raw += load_f32(bias, heads)[:, None]
@@ -129,4 +144,5 @@ def vjp(
 
 
 def _last(a: Array) -> Array:
+    """Returns each row's last element, as a masked sum because Triton cannot index a tile."""
     return jnp.sum(jnp.where(iota(a.shape[1]) == a.shape[1] - 1, a, 0), axis=1, keepdims=True)

@@ -35,7 +35,7 @@ def vjp(
     steps: StepSizes,
     d_leaving: Array,
 ) -> tuple[Array, Array, Within]:
-    """The cotangents of x and of B·Cᵀ, which is `[chunks, groups, s, t]`."""
+    """Returns dx, the cotangent of B·Cᵀ as `[chunks, groups, s, t]`, and the shares for dt's."""
     dtype, groups = inputs.x.dtype, inputs.B.shape[1]
 
     def kernel(
@@ -51,8 +51,9 @@ def vjp(
     ) -> None:
         chunk, group = divide(program, groups)
         first, end = steps.first[chunk], steps.end[chunk]
-        tokens, step = span(first, tiling.chunk, end), iota(tiling.chunk)
-        ordered = step[:, None] <= step[None, :]
+        tokens = span(first, tiling.chunk, end)
+        step = iota(tiling.chunk)
+        ordered = step[:, None] <= step[None, :]  # s ≤ t
 
         @pl.when(first < end)
         def _() -> None:
@@ -70,9 +71,10 @@ def vjp(
                 skip = Head.load(inputs, head, dims).D
 
                 decay = exp2(jnp.where(ordered, a[None, :] - a[:, None], 0))
-                pairs = dot(x, dy.T) * decay * delta[:, None]
-                total += pairs
-                mixed, flow = ((scores * factor).astype(dtype) for factor in (decay, pairs))
+                d_products = dot(x, dy.T) * decay * delta[:, None]
+                total += d_products
+                mixed = (scores * decay).astype(dtype)
+                flow = (scores * d_products).astype(dtype)  # dyₜ·(what xₛ adds to yₜ)
 
                 from_state = times_b(lambda columns: load(d_leaving, chunk, head, dims, columns))
                 from_state *= until[:, None]
@@ -85,27 +87,22 @@ def vjp(
                 # Row r of the product sums over s < r. Running sums of what each token takes and
                 # gives would be cheaper, but their difference cancels in 16 bits.
                 crossing = jnp.sum(jnp.where(ordered, dot(earlier, flow), 0), axis=1)
-                for ref, share in zip(shares, (d_delta, leaving, crossing), strict=True):
-                    store(ref, chunk, head, part, tiling.steps, value=share)
+                store(shares.d_delta, chunk, head, part, tiling.steps, value=d_delta)
+                store(shares.leaving, chunk, head, part, tiling.steps, value=leaving)
+                store(shares.crossing, chunk, head, part, tiling.steps, value=crossing)
                 return total
 
             total = lax.fori_loop(
                 jnp.int32(0), jnp.int32(tiling.tiles), add_tile, jnp.zeros_like(scores)
             )
-            store(
-                d_scores,
-                chunk,
-                group,
-                tiling.steps,
-                tiling.steps,
-                value=jnp.where(ordered, total, 0),
-            )
+            square = chunk, group, tiling.steps, tiling.steps
+            store(d_scores, *square, value=jnp.where(ordered, total, 0))
 
-        def fill(i: Array) -> None:
+        def zero_padding(i: Array) -> None:
             head, _, dims = tiling.tile(group, i)
             fill_rows(d_x, batch.tokens, len(d_x), head, dims, worker=chunk, workers=tiling.chunks)
 
-        pl.when(batch.tokens < len(d_x))(lambda: for_each(0, 1, tiling.tiles, fill))
+        pl.when(batch.tokens < len(d_x))(lambda: for_each(0, 1, tiling.tiles, zero_padding))
 
     each = tiling.share(tiling.chunk)
     results = launch(
@@ -123,7 +120,7 @@ def vjp(
             "d_scores": jax.ShapeDtypeStruct(
                 (tiling.chunks, groups, tiling.chunk, tiling.chunk), dtype
             ),
-            "shares": Within(each, each, each),
+            "shares": Within(d_delta=each, leaving=each, crossing=each),
         },
         programs=tiling.chunks * groups,
         warps=4,
@@ -135,7 +132,7 @@ def vjp(
 def _products(
     tiling: ChunkTiling, left: Callable[[Axis], Array], dtype: DTypeLike
 ) -> Callable[[Callable[[Axis], Array]], Array]:
-    """right → left·rightᵀ, where each side is a function that loads some of the state's columns.
+    """Returns right → left·rightᵀ, where each side is a function that loads some columns.
 
     A 16-bit `left` is loaded once. A float32 one does not fit in registers, and comes in slices.
     """

@@ -1,6 +1,13 @@
-"""Mamba-2 prefill on Hopper. A stage is one chunk of `ssd.chunk`, and a consumer has one head.
+"""Mamba-2 prefill on Hopper (arXiv:2405.21060), as a `Recurrence` of `recurrence.hopper.pipeline`.
 
-Outputs are built as [dim, t], which makes the state a left operand, read from registers.
+A stage is one chunk of `ssd.chunk`, and a consumer has one head. The roles share its formulas so:
+
+    producer   Δₜ,  aₜ = Σ_{s≤t} A·Δₛ,  decayₜ = exp(aₜ),  weightₜ = exp(a_last − aₜ)·Δₜ
+    preparer   scores[t, s] = (Cₜ·Bₛ)·exp(aₜ − aₛ)·Δₛ, for s ≤ t
+    consumer   yₜ = decayₜ·S₀Cₜ + D ⊙ xₜ + Σₛ scores[t, s]·xₛ
+               S  = decay_last·S₀ + Σₛ weightₛ·xₛ Bₛᵀ
+
+Outputs are built as [dim, t], which makes the state wgmma's left operand, read from registers.
 """
 
 import dataclasses
@@ -33,35 +40,41 @@ from pallas_kernels.recurrence.hopper import pipeline
 from pallas_kernels.recurrence.hopper.pipeline import Fetch, Stage
 from pallas_kernels.ssd.inputs import SSDInputs, StepSize, decay_rate
 
-# A head's vectors: Δ, a, exp a, exp(a_last − a)·Δ, and D.
-_DELTA, _SUMS, _DECAY, _WEIGHT, _SKIP = range(5)
+# The rows of a head's `vectors`. Four go by token: Δ, a in base 2, decay and weight. D goes by dim.
+_VECTORS = 5
+_DELTA, _SUMS, _DECAY, _WEIGHT, _SKIP = range(_VECTORS)
 
 
 class _Buffers(NamedTuple):
+    """A stage's smem, beside x."""
+
     b: Ref
     c: Ref
-    scores: Ref  # A strip for each head.
-    vectors: Ref
+    scores: Ref  # An operand with a strip for each head.
+    vectors: Ref  # [heads, _VECTORS, 64], in float32.
 
 
 def prefill(inputs: SSDInputs, pool: Array, batch: Batch, *, rule: StepSize) -> tuple[Array, Array]:
     tokens, groups, width = inputs.B.shape
-    members = inputs.x.shape[1] // groups
-    consumers = pipeline.count_consumers(inputs.x, batch, members * ROWS)
-    recurrence = _Mamba2(rule, width, consumers, members // consumers)
+    heads_per_group = inputs.x.shape[1] // groups
+    consumers = pipeline.count_consumers(inputs.x, batch, shared_rows=heads_per_group * ROWS)
+    recurrence = _Mamba2(rule, width, consumers, units_per_group=heads_per_group // consumers)
+    # The pipeline fetches x itself, and TMA reads B and C as matrices.
     flat: Any = {"x": None, "B": inputs.B.reshape(tokens, -1), "C": inputs.C.reshape(tokens, -1)}
     return pipeline.scan(recurrence, inputs._replace(**flat), inputs.x, pool, batch)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Mamba2:
+    """Mamba-2's part in each role of the pipeline, for states of `width` columns."""
+
     rule: StepSize
     width: int
     consumers: int
     units_per_group: int
 
     name = "hopper_ssd"
-    registers = 104, 176
+    registers = 104, 176  # For each thread of a preparer, and of a consumer.
     gain = 1.0
 
     @property
@@ -73,70 +86,100 @@ class _Mamba2:
         return 2 * self.width // STRIP
 
     def buffers(self) -> _Buffers:
-        widths = self.width, self.width, self.consumers * STRIP
-        b, c, scores = (operand(self.slots, (ROWS,), width, jnp.bfloat16) for width in widths)
         return _Buffers(
-            b, c, scores, plgpu.SMEM((self.slots, self.consumers, 5, ROWS), jnp.float32)
+            b=operand(self.slots, (ROWS,), self.width, jnp.bfloat16),
+            c=operand(self.slots, (ROWS,), self.width, jnp.bfloat16),
+            scores=operand(self.slots, (ROWS,), self.consumers * STRIP, jnp.bfloat16),
+            vectors=plgpu.SMEM((self.slots, self.consumers, _VECTORS, ROWS), jnp.float32),
         )
 
     def parts(self, inputs: SSDInputs, own: _Buffers, unit: Array) -> list[Fetch]:
         column = div(unit, self.units_per_group) * self.width
-        return [Fetch(inputs.B, 0, column, own.b), Fetch(inputs.C, 0, column, own.c)]
+        return [
+            Fetch(inputs.B, row=0, column=column, target=own.b),
+            Fetch(inputs.C, row=0, column=column, target=own.c),
+        ]
 
     def activate(self, refs: SSDInputs, stage: Stage) -> Callable[[_Buffers], None]:
-        inputs, vectors = warp.readable(refs), []
+        """Computes each head's vectors. A lane takes one token in each run of 32."""
+        inputs = warp.readable(refs)
         steps = [first + warp.numbers() for first in range(0, ROWS, LANES)]
         heads = [stage.unit * self.consumers + half for half in range(self.consumers)]
-        raw = [
+        dts = [
             [warp.read_tokens(refs.dt, stage.row + step, head, pipeline.AHEAD) for step in steps]
             for head in heads
         ]
-        for half, head in enumerate(heads):
-            rate = decay_rate(inputs.A[head]) * LOG2_E
-            bias = None if inputs.dt_bias is None else inputs.dt_bias[head]
-            last, found = jnp.float32(0), []
-            for step, dt in zip(steps, raw[half], strict=True):
-                delta = jnp.where(step < stage.tokens, self.rule(dt, bias), 0)
-                a = last + warp.running_sum(jnp.maximum(rate * delta, LOG2_DECAY_FLOOR))
-                last = warp.take(a, LANES - 1)
-                found.append((delta, a))
-            for i, (delta, a) in enumerate(found):
-                skip = jnp.float32(0)
-                if inputs.D is not None:
-                    skip = inputs.D[(head, steps[i])[: inputs.D.ndim]].astype(jnp.float32)
-                for kind, x in enumerate((delta, a, exp2(a), exp2(last - a) * delta, skip)):
-                    vectors.append(((half, kind), i * LANES, x))
+        vectors = [
+            self._head_vectors(inputs, head, steps, dt, stage.tokens)
+            for head, dt in zip(heads, dts, strict=True)
+        ]
 
         def store(own: _Buffers) -> None:
-            for index, first, x in vectors:
-                warp.store(own.vectors.at[index], first, x)
+            for half, runs in enumerate(vectors):
+                for i, run in enumerate(runs):
+                    for kind, x in run.items():
+                        warp.store(own.vectors.at[half, kind], i * LANES, x)
 
         return store
 
+    def _head_vectors(
+        self, inputs: SSDInputs, head: Array, steps: list[Array], dts: list[Array], tokens: Array
+    ) -> list[dict[int, Array]]:
+        """Returns a lane's entry of each of one head's vectors, for each run of 32 tokens."""
+        rate = decay_rate(inputs.A[head]) * LOG2_E
+        bias = None if inputs.dt_bias is None else inputs.dt_bias[head]
+        last = jnp.float32(0)
+        deltas, sums = [], []
+        for step, dt in zip(steps, dts, strict=True):
+            delta = jnp.where(step < tokens, self.rule(dt, bias), 0)
+            a = last + warp.running_sum(jnp.maximum(rate * delta, LOG2_DECAY_FLOOR))
+            last = warp.take(a, LANES - 1)
+            deltas.append(delta)
+            sums.append(a)
+
+        runs = []
+        for step, delta, a in zip(steps, deltas, sums, strict=True):
+            skip = jnp.float32(0)
+            if inputs.D is not None:  # A head has as many dims as a stage has tokens.
+                index = (head, step) if inputs.D.ndim == 2 else (head,)
+                skip = inputs.D[index].astype(jnp.float32)
+            decay = exp2(a)
+            weight = exp2(last - a) * delta
+            runs.append({_DELTA: delta, _SUMS: a, _DECAY: decay, _WEIGHT: weight, _SKIP: skip})
+        return runs
+
     def prepare(self, own: _Buffers, stage: Stage) -> None:
+        """Stores each head's scores. The heads are of one group, so they share C·Bᵀ."""
         pl.when(stage.tokens < ROWS)(lambda: zero_outside((own.b, 0, stage.tokens)))
         products = wgmma(None, [(load_tile(own.c), own.b)], transposed=True)
         (products,) = wgmma_wait(0, products)
         column, offset = column_numbers(ROWS)
-        earlier = column <= across(row_numbers() - offset, ROWS)
+        causal = column <= across(row_numbers() - offset, ROWS)
         for half in range(self.consumers):
             delta, sums = (own.vectors.at[half, kind] for kind in (_DELTA, _SUMS))
             decay = jnp.exp2(across(load_column(sums), ROWS) - load_row(sums))
-            scores = jnp.where(earlier, products * (decay * load_row(delta)), 0)
+            scores = jnp.where(causal, products * (decay * load_row(delta)), 0)
             mma.store(own.scores.at[half], Place(), scores)
 
     def advance(self, own: _Buffers, values: Ref, half: Array, _: Array, state: Array) -> Array:
+        """Takes one head through a stage. Past the stage's tokens, Δ, x and B are zero."""
         decay, weight, skip = (own.vectors.at[half, kind] for kind in (_DECAY, _WEIGHT, _SKIP))
+
+        # S₀·Cᵀ runs while x is loaded and the state decays.
         y = wgmma(None, [(state.astype(values.dtype), own.c)], transposed=True)
         x = mma.load(values, Place.transpose(), ROWS)
         state *= decay[ROWS - 1]
         (y,) = wgmma_wait(0, y)
-        wide = x.astype(jnp.float32)
-        y = y * load_row(decay) + across(load_column(skip), ROWS) * wide
-        weighted = (wide * load_row(weight)).astype(x.dtype)
+
+        x_f32 = x.astype(jnp.float32)
+        y = y * load_row(decay) + across(load_column(skip), ROWS) * x_f32
+        weighted = (x_f32 * load_row(weight)).astype(x.dtype)
         y, weighted, state = optimization_barrier(y, weighted, state)
+
+        # The outputs are stored while the state's product is still running.
         y = wgmma(y, [(x, own.scores.at[pl.ds(half, 1)])], transposed=True)
         state = wgmma(state, [(weighted, own.b)])
         (y,) = wgmma_wait(1, y)
         mma.store(values, Place.transpose(), y)
-        return wgmma_wait(0, state)[0]
+        (state,) = wgmma_wait(0, state)
+        return state
