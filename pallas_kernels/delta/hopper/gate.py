@@ -1,4 +1,4 @@
-"""The delta rule's gate, as a producer warp activates it, forwards and backwards."""
+"""The delta rule's gate, as the producer warp of either Hopper kernel activates it."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -7,6 +7,10 @@ from pallas_kernels.common.maths import LOG2_DECAY_FLOOR, LOG2_E
 from pallas_kernels.delta.inputs import DeltaInputs, Rule, gate_rate
 from pallas_kernels.mosaic_lib import warp
 from pallas_kernels.mosaic_lib.warp import LANES
+
+# Under a bounded gate, a chunk's Γ reaches −116 in base 2. Adding half of that to it, and taking as
+# much from the state's exponent, leaves a range of 2⁶⁸ either way for keys, values and the state.
+LOG2_SHIFT = 58
 
 
 def log2_decay(
@@ -18,15 +22,17 @@ def log2_decay(
 
 
 def sigmoid_terms(
-    refs: DeltaInputs, head: Array, a_log: Array | None, lane: Array, width: int
+    refs: DeltaInputs, head: Array, a_log: Array | None, lane: Array, key_dim: int
 ) -> tuple[Array, dict[int, Array]]:
-    """A bounded gate's sigmoid is 1 / (1 + 2^(slope·gate + offset)).
+    """Writes a bounded gate's sigmoid as 1 / (1 + 2^(slope·gate + offset)).
 
     Returns:
-        The slope; and the offsets, a channel to a lane, by their first channel.
+        The slope, and the offsets. Each entry of those holds a channel in each lane, under the
+        number of its first channel.
     """
-    slope, offsets = -LOG2_E * gate_rate(a_log), {}
-    for first in range(0, width, LANES):
+    slope = -LOG2_E * gate_rate(a_log)
+    offsets = {}
+    for first in range(0, key_dim, LANES):
         bias = warp.read(refs.dt_bias, head, first + lane)
         offsets[first] = slope * (0 if bias is None else bias)
     return slope, offsets

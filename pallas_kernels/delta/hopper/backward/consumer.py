@@ -1,4 +1,14 @@
-"""The consumers' work, in the terms of `delta.blocks`. Tiles are `[tokens, channels]`.
+"""The consumers of the Hopper backward kernel, in the terms of `delta.backward.blocks`.
+
+Each takes 64 of the keys' channels, in tiles of `[tokens, channels]`. A token has three operands:
+its query q̂, its reader k̂, and its writer β·k̂. With the decays left to `gates`, their gradients are:
+
+    dQK = scale·tril(dO Eᵀ)            dKK = −tril(dV Eᵀ), without its diagonal
+    d_query  = scale·dO S + dQK·writer
+    d_reader = −dV S + dKK·writer
+    d_writer = E D + dQKᵀ·query + dKKᵀ·reader
+
+    dq̂ = d_query        dk̂ = d_reader + β·d_writer        dβ = ⟨k̂, d_writer⟩
 
 The gradient of gⱼ gathers every path that it decays: from S or a write before j, to a read from j
 on or to the state that leaves. A pair of tokens counts for its reader, and against its writer.
@@ -9,7 +19,7 @@ A token's read of its own write has no decay, and would swamp the rest, so it is
 import dataclasses
 import functools
 import operator
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,19 +28,24 @@ from jax.experimental import pallas as pl
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import Index
 from pallas_kernels.common.tracing import Ref
-from pallas_kernels.delta.hopper.backward.gates import Channels, Scalar, Targets
+from pallas_kernels.delta.hopper.backward.gates import ChannelGate, ScalarGate, Targets, sum_paths
+from pallas_kernels.delta.hopper.backward.schedule import Unit, each_unit
 from pallas_kernels.delta.hopper.backward.smem import (
     ALONG_K,
     ALONG_Q,
     BETA,
+    D_OUTPUT,
     DIAGONAL,
     DIM,
     ONES,
-    TO_EARLIER,
-    TO_LATER,
+    QUERY,
+    RAW_GATE,
+    RAW_K,
+    RAW_Q,
+    READER,
+    SLOT,
+    WRITER,
     BackwardSmem,
-    Unit,
-    each_unit,
 )
 from pallas_kernels.delta.inputs import DeltaInputs, Rule
 from pallas_kernels.mosaic_lib import mma
@@ -45,271 +60,312 @@ from pallas_kernels.mosaic_lib.fragments import (
     widen,
 )
 from pallas_kernels.mosaic_lib.gmem import store_global_column, store_global_rows
-from pallas_kernels.mosaic_lib.mma import BLOCK, BLOCKS, Place
+from pallas_kernels.mosaic_lib.mma import BLOCK, Place
 from pallas_kernels.mosaic_lib.operands import STRIP
-from pallas_kernels.mosaic_lib.ring import CONSUMERS
 from pallas_kernels.mosaic_lib.smem import load_column, zero_outside
-from pallas_kernels.mosaic_lib.sync import proxy_fence, sync_warpgroup
+from pallas_kernels.mosaic_lib.sync import proxy_fence
 from pallas_kernels.mosaic_lib.wgmma import Columns, wgmma, wgmma_wait
 
-_Q, _READER, _WRITER = range(3)  # `BackwardSmem.operands`.
-_Gate: TypeAlias = Scalar | Channels
+_STRIPS = DIM // STRIP
+_Gate: TypeAlias = ScalarGate | ChannelGate
+
+
+class _QK(NamedTuple):
+    """An array for the queries, and one for the keys."""
+
+    q: Array
+    k: Array
 
 
 def consume(
     rule: Rule,
     per_channel: bool,
     smem: BackwardSmem,
-    half: Array,
+    consumer: Array,
     program: Array,
     programs: int,
     inputs: DeltaInputs,
     batch: Batch,
     out: DeltaInputs,
 ) -> None:
-    (tokens, heads), key_heads = inputs.beta.shape, inputs.k.shape[1] // DIM
-    group = heads // key_heads
-    mma.store_row(smem.chunks.at[half], ONES, filled(1, STRIP), 0)
+    """Runs one consumer warpgroup over every stage of its program's units."""
+    tokens, heads = inputs.beta.shape
+    key_heads = inputs.k.shape[1] // DIM
+    heads_per_key = heads // key_heads
+    mma.store_row(smem.by_chunk.at[consumer], ONES, filled(1, STRIP), 0)
 
-    def run(unit: Unit, _: Array) -> None:
-        def member(i: Index, sums: list[Array]) -> list[Array]:
-            head = unit.key_head * group + i
-            stage = _Stage(rule, per_channel, smem, no_hoist(half), unit, head, tokens, heads, out)
-            return stage.run(sums, i == group - 1)
+    def run_unit(unit: Unit, _: Array) -> None:
+        def run_head(i: Index, earlier: _QK | None) -> _QK:
+            head = unit.key_head * heads_per_key + i
+            # Addresses that were hoisted out of the loops would hold registers throughout.
+            number = no_hoist(consumer)
+            stage = _Stage(rule, per_channel, smem, number, unit, head, tokens, heads, out)
+            return stage.run(earlier, is_last=i == heads_per_key - 1)
 
-        if group == 1:
-            member(0, [])
+        if heads_per_key == 1:
+            run_head(0, None)
         else:
             zeros = filled(0, STRIP, jnp.bfloat16)
-            lax.fori_loop(jnp.int32(0), jnp.int32(group), member, [zeros, zeros])
+            lax.fori_loop(jnp.int32(0), jnp.int32(heads_per_key), run_head, _QK(zeros, zeros))
 
-    each_unit(batch, key_heads, program, programs, run)
+    each_unit(batch, key_heads, program, programs, run_unit)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Stage:
+    """One consumer's work on one head of a block."""
+
     rule: Rule
     per_channel: bool
     smem: BackwardSmem
-    half: Array
+    consumer: Array  # 0 or 1, which is also the strip of channels that it takes.
     unit: Unit
     head: Array
-    tokens: int
+    total_tokens: int
     heads: int
     out: DeltaInputs
 
-    def run(self, earlier: list[Array], is_last: Array | bool) -> list[Array]:
-        """Adds this head's gradients of q̂ and k̂ to the earlier heads', if there are any.
+    def run(self, earlier: _QK | None, is_last: Array | bool) -> _QK:
+        """Stores the gradients of β and the gate, and adds dq̂ and dk̂ to the earlier heads'.
 
-        Registers are short. So each step settles its results, in 16 bits where that is enough.
+        The last head of a key head stores those sums. Registers are short, so each step pins its
+        results with an `optimization_barrier`, in 16 bits where that is enough.
         """
+        earlier_q, earlier_k = earlier or (None, None)
         gate, norms, beta = self._make_operands()
-        of_q, of_reader, carried = self._read_state(gate)
-        of_q, of_reader = self._read_pairs(gate, of_q, of_reader)
 
-        own = across(load_column(self.smem.columns.at[DIAGONAL]), STRIP)
-        carried = widen(carried) * gate.whole()
+        # The two reads. `reads` gathers the terms of g's gradient that count from their token on.
+        d_query, d_reader, carried = self._read_state(gate)
+        d_query, d_reader = self._read_writes(gate, d_query, d_reader)
+        d_own_score = across(load_column(self.smem.by_token.at[DIAGONAL + QUERY]), STRIP)
         # Every g decays the path from S to the state that leaves, so it counts on both sides.
-        reads = carried + gate.gather(self._load(_READER) * of_reader)
+        carried = widen(carried) * gate.block_decay()
+        reads = carried + gate.per_gate(self._operand(READER) * d_reader)
         reads, carried = optimization_barrier(reads, _narrow(carried))
-        d_k = _add(earlier[1:], of_reader * gate.rise)
-        (reads,) = optimization_barrier(reads + gate.gather(self._load(_Q) * of_q))
-        d_q = _add(earlier[:1], (of_q + own * self._load(_WRITER)) * gate.rise)
+        d_k = _accumulate(earlier_k, d_reader * gate.read_factor)
+        (reads,) = optimization_barrier(reads + gate.per_gate(self._operand(QUERY) * d_query))
+        d_query += d_own_score * self._operand(WRITER)
+        d_q = _accumulate(earlier_q, d_query * gate.read_factor)
 
-        of_state = self._write_state(gate)
-        writes = _narrow(carried + gate.gather(self._load(_WRITER) * of_state))
-        writes, of_state = optimization_barrier(writes, _narrow(of_state))
-        of_pairs = self._write_pairs(gate)
-        (reads,) = optimization_barrier(reads - gate.gather(self._load(_WRITER) * of_pairs))
-        d_writer = of_pairs + widen(of_state) + own * self._load(_Q)
-        d_g = self._sum_paths(reads, writes)
+        # The write. `writes` gathers the terms that count after their token.
+        via_state = self._write_to_state(gate)
+        writes = _narrow(carried + gate.per_gate(self._operand(WRITER) * via_state))
+        writes, via_state = optimization_barrier(writes, _narrow(via_state))
+        via_reads = self._write_to_reads(gate)
+        (reads,) = optimization_barrier(reads - gate.per_gate(self._operand(WRITER) * via_reads))
+        d_writer = via_reads + widen(via_state) + d_own_score * self._operand(QUERY)
+
+        d_g = sum_paths(self.smem.by_chunk.at[self.consumer], reads, writes)
         targets = self._targets(self.head)
-        gate.store(self.out, targets, d_g)
+        gate.store_gradient(self.out, targets, d_g)
 
-        fall = gate.fall()
-        d_writer *= fall
-        d_beta = jnp.sum(self._load(_READER) * fall * d_writer, axis=1)
-        store_global_column(self.out.beta, targets.parts, d_beta)
-        sums = [d_q, _add([d_k], across(beta, STRIP) * d_writer)]
-        pl.when(is_last)(lambda: self._store_keys(sums, fall, norms))
-        return sums
+        # The write factor is the read factor's inverse, so it also takes the reader back to k̂.
+        write_factor = gate.write_factor()
+        d_writer *= write_factor
+        d_beta = jnp.sum(self._operand(READER) * write_factor * d_writer, axis=1)
+        store_global_column(self.out.beta, targets.partial_sums, d_beta)
+        d_units = _QK(d_q, _accumulate(d_k, across(beta, STRIP) * d_writer))
+        pl.when(is_last)(lambda: self._store_qk(d_units, write_factor, norms))
+        return d_units
 
-    def _make_operands(self) -> tuple[_Gate, list[Array], Array]:
-        smem, ring = self.smem, self.smem.first
-        ring.wait(0)
-        self._clear(*(ring.buffers.at[i] for i in range(2 + self.per_channel)))
-        norms = [self.rule.inverse_norm(_squares(ring.buffers.at[i])) for i in (_Q, _READER)]
-        gate: _Gate = Scalar(smem)
+    def _make_operands(self) -> tuple[_Gate, _QK, Array]:
+        """Turns the raw inputs into `smem.operands`. Returns the gate, the inverse norms and β."""
+        smem, consumer = self.smem, self.consumer
+        smem.input_ring.wait(SLOT)
+        fetched = (RAW_Q, RAW_K, RAW_GATE) if self.per_channel else (RAW_Q, RAW_K)
+        self._zero_absent_rows(*(smem.raw.at[tile] for tile in fetched))
+
+        q_norm = self.rule.inverse_norm(_row_squares(smem.raw.at[RAW_Q]))
+        k_norm = self.rule.inverse_norm(_row_squares(smem.raw.at[RAW_K]))
+        gate: _Gate
         if self.per_channel:
-            gate = Channels(smem, self.half, row_numbers() < self.unit.tokens, self.rule)
-        beta = load_column(smem.columns.at[BETA])
-        q, k = (_wide(ring.buffers.at[i, self.half]) * across(norms[i], STRIP) for i in range(2))
-        tiles = q * gate.rise, k * gate.rise, k * across(beta, STRIP) * gate.fall()
-        for role, tile in enumerate(tiles):
-            mma.store(smem.operands.at[role, self.half], Place(), tile)
+            gate = ChannelGate(smem, consumer, row_numbers() < self.unit.tokens, self.rule)
+        else:
+            gate = ScalarGate(smem)
+        beta = load_column(smem.by_token.at[BETA])
+        q = _load_f32(smem.raw.at[RAW_Q, consumer]) * across(q_norm, STRIP)
+        k = _load_f32(smem.raw.at[RAW_K, consumer]) * across(k_norm, STRIP)
+
+        query = q * gate.read_factor
+        reader = k * gate.read_factor
+        writer = k * across(beta, STRIP) * gate.write_factor()
+        mma.store(smem.operands.at[QUERY, consumer], Place(), query)
+        mma.store(smem.operands.at[READER, consumer], Place(), reader)
+        mma.store(smem.operands.at[WRITER, consumer], Place(), writer)
         proxy_fence()
-        ring.release(0)
-        return gate, norms, beta
+        smem.input_ring.release(SLOT)
+        return gate, _QK(q_norm, k_norm), beta
 
     def _read_state(self, gate: _Gate) -> tuple[Array, Array, Array]:
-        """The gradients of the two reads from S, and the terms of ⟨S, D⟩. It also makes `pairs`."""
-        smem, half = self.smem, self.half
-        state, (d_state, error) = smem.second.buffers.at[0], self._written
-        smem.second.wait(0)
-        smem.third.wait(0)
-        self._clear(smem.cotangents.at[0], smem.cotangents.at[1], error)
-        terms = [(_left(smem.cotangents.at[half], i), _strip(error, i)) for i in range(CONSUMERS)]
-        pairs = wgmma(None, terms, transposed=True)
-        halves = (
-            _wide(state.at[half], row) * _wide(d_state.at[half], row) for row in range(0, DIM, ROWS)
+        """Returns scale·dO S, −dV S and the terms of ⟨S, D⟩, and leaves `smem.d_scores`.
+
+        Consumer 0 makes dQK and consumer 1 makes dKK. Each wgmma runs behind other work.
+        """
+        smem, consumer = self.smem, self.consumer
+        smem.state_ring.wait(SLOT)
+        smem.d_state_ring.wait(SLOT)
+        self._zero_absent_rows(smem.d_output, smem.d_v, smem.error)
+
+        cotangent = smem.cotangents.at[consumer]
+        terms = [(_left_operand(cotangent, i), _strip(smem.error, i)) for i in range(_STRIPS)]
+        d_scores = wgmma(None, terms, transposed=True)
+        products = (
+            _load_f32(smem.state.at[consumer], row) * _load_f32(smem.d_state.at[consumer], row)
+            for row in range(0, DIM, ROWS)
         )
-        carried = gate.gather(functools.reduce(jnp.add, halves))
+        carried = gate.per_gate(functools.reduce(jnp.add, products))
         (carried,) = optimization_barrier(_narrow(carried))
-        (pairs,) = wgmma_wait(0, pairs)
-        of_q, of_reader = (self._times_state(smem.cotangents.at[i], state) for i in range(2))
+        (d_scores,) = wgmma_wait(0, d_scores)
 
-        pairs *= jnp.where(half == 0, jnp.float32(self.rule.scale), -1)
-        column, offset = column_numbers(ROWS)
-        row = across(row_numbers() - offset, ROWS)
-        smem.columns[DIAGONAL + half] = jnp.sum(jnp.where(column == row, pairs, 0), axis=1)
-        (pairs,) = optimization_barrier(_narrow(jnp.where(column < row, gate.weigh(pairs), 0)))
-        of_q, of_reader = wgmma_wait(0, of_q, of_reader)
+        d_query = self._start_state_product(smem.d_output, smem.state)
+        d_reader = self._start_state_product(smem.d_v, smem.state)
+        d_scores *= jnp.where(consumer == D_OUTPUT, jnp.float32(self.rule.scale), -1)
+        s, offset = column_numbers(ROWS)
+        t = across(row_numbers() - offset, ROWS)
+        smem.by_token[DIAGONAL + consumer] = jnp.sum(jnp.where(s == t, d_scores, 0), axis=1)
+        d_scores = jnp.where(s < t, gate.decay_scores(d_scores), 0)
+        (d_scores,) = optimization_barrier(_narrow(d_scores))
+        d_query, d_reader = wgmma_wait(0, d_query, d_reader)
         proxy_fence()
-        smem.second.release(0)
-        smem.sync_consumers()
-        mma.store(smem.pairs.at[half], Place(), pairs)
-        proxy_fence()
-        smem.sync_consumers()
-        return of_q * (self.rule.scale * gate.entering), of_reader * -gate.entering, carried
+        smem.state_ring.release(SLOT)
 
-    def _read_pairs(self, gate: _Gate, *sums: Array) -> tuple[Array, ...]:
-        """Adds the reads of each span's writes, and decays them on to the later spans."""
+        smem.sync_consumers()  # Both have now read dO, whose place the matrices take.
+        mma.store(smem.d_scores.at[consumer], Place(), d_scores)
+        proxy_fence()
+        smem.sync_consumers()
+        d_query *= self.rule.scale * gate.from_start
+        d_reader *= -gate.from_start
+        return d_query, d_reader, carried
+
+    def _read_writes(self, gate: _Gate, d_query: Array, d_reader: Array) -> tuple[Array, Array]:
+        """Adds dQK·writer and dKK·writer a span at a time, decaying the sums between spans."""
         for span, first in enumerate(range(0, ROWS, gate.span)):
-            if span:
-                decay = gate.decay(span - 1, operator.gt)
-                sums = tuple(x * decay for x in sums)
-            writes = self._rows(_WRITER, first, gate.span)
-            matrices = (Columns(_strip(self.smem.pairs, i), first, gate.span) for i in range(2))
-            each = zip(optimization_barrier(*sums), matrices, strict=True)
-            sums = wgmma_wait(0, *[wgmma(x, [(matrix, writes)]) for x, matrix in each])
-        return sums
+            if span > 0:
+                decay = gate.span_decay(span - 1, operator.gt)
+                d_query *= decay
+                d_reader *= decay
+            writer = self._operand_rows(WRITER, first, gate.span)
+            d_qk = Columns(_strip(self.smem.d_scores, QUERY), first, gate.span)
+            d_kk = Columns(_strip(self.smem.d_scores, READER), first, gate.span)
+            d_query, d_reader = optimization_barrier(d_query, d_reader)
+            d_query = wgmma(d_query, [(d_qk, writer)])
+            d_reader = wgmma(d_reader, [(d_kk, writer)])
+            d_query, d_reader = wgmma_wait(0, d_query, d_reader)
+        return d_query, d_reader
 
-    def _write_state(self, gate: _Gate) -> Array:
-        """The gradient of the writes to the state that leaves."""
-        d_state, error = self._written
-        (total,) = wgmma_wait(0, self._times_state(error, d_state))
-        total *= gate.leaving
+    def _write_to_state(self, gate: _Gate) -> Array:
+        """Returns E D, the writers' gradient through the state that leaves."""
+        (total,) = wgmma_wait(0, self._start_state_product(self.smem.error, self.smem.d_state))
+        total *= gate.to_end
         for span in range(ROWS // gate.span):
-            (total,) = optimization_barrier(total * gate.decay(span, operator.le))
+            (total,) = optimization_barrier(total * gate.span_decay(span, operator.le))
         return total
 
-    def _write_pairs(self, gate: _Gate) -> Array:
-        """That of the writes which the block itself reads, from its last span to its first."""
+    def _write_to_reads(self, gate: _Gate) -> Array:
+        """Returns dQKᵀ·query + dKKᵀ·reader, summed from the last span to the first."""
         total = None
         for span in reversed(range(ROWS // gate.span)):
             first = span * gate.span
-            terms = [
-                (
-                    mma.load(self.smem.pairs.at[role], Place.transpose(first), gate.span),
-                    self._rows(role, first, gate.span),
-                )
-                for role in (_Q, _READER)
-            ]
+            terms = []
+            for role in (QUERY, READER):
+                d_scores = mma.load(self.smem.d_scores.at[role], Place.transpose(first), gate.span)
+                terms.append((d_scores, self._operand_rows(role, first, gate.span)))
             if total is not None:
-                (total,) = optimization_barrier(total * gate.decay(span, operator.le))
-            if span == 0:
+                (total,) = optimization_barrier(total * gate.span_decay(span, operator.le))
+            if span == 0:  # The last of `d_scores` is in registers, so the next dO may replace it.
                 proxy_fence()
-                self.smem.third.release(0)
+                self.smem.d_state_ring.release(SLOT)
             (total,) = wgmma_wait(0, wgmma(total, terms))
         return jnp.asarray(total)
 
-    def _store_keys(self, d_units: list[Array], fall: Array | float, norms: list[Array]) -> None:
-        """Through the norms, as in `delta.key_gradient`."""
-        columns, targets = self.smem.columns, self._targets(self.unit.key_head)
-        for role, along in enumerate((ALONG_Q, ALONG_K)):
-            terms = self._load(role) * fall * widen(d_units[role])
-            columns[along + self.half] = jnp.sum(terms, axis=1)
+    def _store_qk(self, d_units: _QK, write_factor: Array | float, norms: _QK) -> None:
+        """Stores dx = (dx̂ − x̂·⟨x̂, dx̂⟩) / |x| for q and k, as `backward.key_gradient` does.
+
+        The inner product spans both consumers' channels, so they exchange their halves of it.
+        """
+        by_token = self.smem.by_token
+        targets = self._targets(self.unit.key_head)
+
+        def unit_vector(role: int) -> Array:
+            return self._operand(role) * write_factor
+
+        def share(role: int, row: int, d_unit: Array) -> None:
+            terms = unit_vector(role) * widen(d_unit)
+            by_token[row + self.consumer] = jnp.sum(terms, axis=1)
+
+        def store(role: int, row: int, d_unit: Array, norm: Array, gmem: Ref) -> None:
+            along = load_column(by_token.at[row]) + load_column(by_token.at[row + 1])
+            d = widen(d_unit) - unit_vector(role) * across(along, STRIP)
+            d *= across(norm, STRIP)
+            store_global_rows(gmem, targets.rows, d.astype(gmem.dtype), targets.column)
+
+        share(QUERY, ALONG_Q, d_units.q)
+        share(READER, ALONG_K, d_units.k)
         self.smem.sync_consumers()
-        for role, (along, ref) in enumerate(((ALONG_Q, self.out.q), (ALONG_K, self.out.k))):
-            total = load_column(columns.at[along]) + load_column(columns.at[along + 1])
-            d = widen(d_units[role]) - self._load(role) * fall * across(total, STRIP)
-            d *= across(norms[role], STRIP)
-            store_global_rows(ref, targets.rows, d.astype(ref.dtype), targets.column)
+        store(QUERY, ALONG_Q, d_units.q, norms.q, self.out.q)
+        store(READER, ALONG_K, d_units.k, norms.k, self.out.k)
 
-    def _sum_paths(self, reads: Array, writes: Array) -> Array:
-        """For each token j, the sum of `reads` from j on and of `writes` before j."""
-        chunks, (t, s) = self.smem.chunks.at[self.half], mma.pairs()
-        later, earlier = (
-            jnp.where(x, jnp.float32(1), 0).astype(writes.dtype) for x in (s >= t, s < t)
-        )
-        high = reads.astype(writes.dtype)
-        low = (reads - high.astype(jnp.float32)).astype(writes.dtype)
-        after = mma.product(later, high) + mma.product(later, low)
-        before = mma.product(earlier, writes)
-        mma.store_row(chunks, TO_EARLIER, after, 0)
-        mma.store_row(chunks, TO_LATER, before + writes.astype(jnp.float32), BLOCK - 1)
-        sync_warpgroup()
-        total = after + before
-        for step in range(1, BLOCKS):
-
-            def locate(own: Index, step: int = step) -> tuple[Index, Index]:
-                other = (own + step) & (BLOCKS - 1)
-                return other, jnp.where(other > own, jnp.int32(TO_EARLIER), TO_LATER)
-
-            total += mma.load_rows(chunks, locate, reads.shape[1])
-        return total
-
-    @property
-    def _written(self) -> list[Ref]:
-        """D and E."""
-        return [ref.at[0] for ref in self.smem.third.buffers]
-
-    def _clear(self, *tiles: Ref) -> None:
+    def _zero_absent_rows(self, *tiles: Ref) -> None:
+        """Clears what TMA fetched past a short block's end, which may be NaN."""
         tokens = self.unit.tokens
         pl.when(tokens < ROWS)(lambda: zero_outside(*((tile, 0, tokens) for tile in tiles)))
 
-    def _times_state(self, values: Ref, state: Ref) -> Array:
-        own = _strip(state, self.half)
-        terms = [(_left(values, i), own.at[:, pl.ds(i * STRIP, STRIP)]) for i in range(CONSUMERS)]
+    def _start_state_product(self, values: Ref, state: Ref) -> Array:
+        """Starts the wgmma of `[tokens, value_dim]` values by this consumer's strip of S or D."""
+        strip = _strip(state, self.consumer)
+        terms = [
+            (_left_operand(values, i), strip.at[:, pl.ds(i * STRIP, STRIP)]) for i in range(_STRIPS)
+        ]
         return wgmma(None, terms)
 
-    def _load(self, role: int) -> Array:
-        return _wide(self.smem.operands.at[role, self.half])
+    def _operand(self, role: int) -> Array:
+        """Loads this consumer's strip of an operand again, which is cheaper than holding it."""
+        return _load_f32(self.smem.operands.at[role, self.consumer])
 
-    def _rows(self, role: int, first: int, count: int) -> Ref:
-        return self.smem.operands.at[role, pl.ds(self.half, 1), pl.ds(first, count)]
+    def _operand_rows(self, role: int, first: int, count: int) -> Ref:
+        return self.smem.operands.at[role, pl.ds(self.consumer, 1), pl.ds(first, count)]
 
     def _targets(self, head: Array) -> Targets:
-        real, rows = row_numbers() < self.unit.tokens, self.unit.row + row_numbers()
-        parts = (self.half * self.tokens + rows) * self.heads + head
-        column = head * DIM + self.half * STRIP
-        return Targets(jnp.where(real, rows, -1), column, jnp.where(real, parts, -1))
+        real = row_numbers() < self.unit.tokens
+        rows = self.unit.row + row_numbers()
+        partial_sums = (self.consumer * self.total_tokens + rows) * self.heads + head
+        column = head * DIM + self.consumer * STRIP
+        return Targets(
+            rows=jnp.where(real, rows, -1),
+            column=column,
+            partial_sums=jnp.where(real, partial_sums, -1),
+        )
 
 
 def _narrow(tile: Array) -> Array:
     return tile.astype(jnp.bfloat16)
 
 
-def _add(earlier: list[Array], tile: Array) -> Array:
-    return optimization_barrier(_narrow(sum(map(widen, earlier), tile)))[0]
+def _accumulate(total: Array | None, tile: Array) -> Array:
+    """Adds a float32 tile to a bfloat16 total, where None stands for zero."""
+    if total is not None:
+        tile += widen(total)
+    (total,) = optimization_barrier(_narrow(tile))
+    return total
 
 
 def _strip(tile: Ref, number: Index) -> Ref:
     return tile.at[pl.ds(number, 1)]
 
 
-def _left(tile: Ref, number: int) -> Columns:
-    return Columns(_strip(tile, number), 0, STRIP)
+def _left_operand(tile: Ref, strip: int) -> Columns:
+    return Columns(_strip(tile, strip), 0, STRIP)
 
 
-def _wide(strip: Ref, row: int = 0) -> Array:
+def _load_f32(strip: Ref, row: int = 0) -> Array:
     return widen(mma.load(strip, Place(row), STRIP))
 
 
-def _squares(tile: Ref) -> Array:
-    """Each row's sum of squares."""
-    (t, s), total = mma.pairs(), filled(0, BLOCK)
-    for strip in range(CONSUMERS):
+def _row_squares(tile: Ref) -> Array:
+    """Returns each row's sum of squares, as the diagonal of a product on the tensor cores."""
+    t, s = mma.pairs()
+    total = filled(0, BLOCK)
+    for strip in range(_STRIPS):
         x = mma.load(tile.at[strip], Place(), STRIP)
         total = mma.inner(x, x, total)
     return jnp.sum(jnp.where(t == s, total, 0), axis=1)

@@ -1,4 +1,12 @@
-"""Where the two kinds of gate put a stage's decays, and how their gradients are stored."""
+"""Where each kind of gate puts a stage's decays, and how its gradient is summed and stored.
+
+A block is cut into *spans* of `span` tokens. Both classes split each decay into the same factors:
+
+- `read_factor` goes into the operands q̂ and k̂, and `write_factor()` into β·k̂.
+- `decay_scores` applies what those leave of the decay between two tokens of a span.
+- `span_decay` carries a sum over a whole span, and `block_decay` carries S over the block.
+- `from_start` scales the products with S, and `to_end` those with D.
+"""
 
 import math
 from collections.abc import Callable
@@ -12,13 +20,16 @@ from pallas_kernels.common.maths import LOG2_E, exp2, reciprocal
 from pallas_kernels.common.tracing import Ref
 from pallas_kernels.delta.hopper.backward.smem import (
     DECAY,
+    GAMMA,
     OFFSETS,
     ONES,
+    RAW_GATE,
     SLOPE,
-    SUMS,
+    TO_EARLIER,
+    TO_LATER,
     BackwardSmem,
 )
-from pallas_kernels.delta.hopper.prefill import SHIFT
+from pallas_kernels.delta.hopper.gate import LOG2_SHIFT
 from pallas_kernels.delta.inputs import DeltaInputs, Rule
 from pallas_kernels.mosaic_lib import mma
 from pallas_kernels.mosaic_lib.fragments import ROWS, across, optimization_barrier
@@ -26,99 +37,149 @@ from pallas_kernels.mosaic_lib.gmem import store_global_column, store_global_row
 from pallas_kernels.mosaic_lib.mma import BLOCK, BLOCKS, Place
 from pallas_kernels.mosaic_lib.operands import STRIP
 from pallas_kernels.mosaic_lib.smem import load_column, load_row
+from pallas_kernels.mosaic_lib.sync import sync_warpgroup
 
-_SATURATED = 126.0
+_LOG2_SATURATED = 126.0  # The sigmoid's exponent is clipped here, so that its power stays finite.
 
 
 class Targets(NamedTuple):
-    """Where a stage's results go. A token that does not exist has −1."""
+    """Where a consumer's results go in gmem. A token that does not exist has an index of −1."""
 
-    rows: Array
-    column: Array
-    parts: Array
+    rows: Array  # Each token's row, in a gradient with a column for each channel.
+    column: Array  # The consumer's first column there.
+    partial_sums: Array  # Each token's index in a flat `[consumers, tokens, heads]` array.
 
 
-class Scalar:
-    """The decays go into the matrices of pairs, and onto the products with S and D."""
+class ScalarGate:
+    """A gate for each head. Its decays scale the scores, and the products with S and D."""
 
     span = ROWS
-    rise = 1.0
+    read_factor = 1.0
 
     def __init__(self, smem: BackwardSmem) -> None:
-        self._sums = smem.columns.at[SUMS]
+        self._gamma_smem = smem.by_token.at[GAMMA]
 
-    def fall(self) -> float:
+    def write_factor(self) -> float:
         return 1.0
 
-    def weigh(self, pairs: Array) -> Array:
-        """It also takes all that is needed of Γ, whose ring is released next."""
-        sums, last = load_column(self._sums), self._sums[ROWS - 1]
-        self.entering, self.leaving = (across(jnp.exp2(x), STRIP) for x in (sums, last - sums))
-        self._whole = exp2(last)
-        return pairs * exp2(across(sums, ROWS) - load_row(self._sums))
+    def decay_scores(self, d_scores: Array) -> Array:
+        """Multiplies by exp(Γₜ − Γₛ).
 
-    def decay(self, span: int, applies: Callable[[Index, int], Any]) -> float:
+        It also sets `from_start`, `to_end` and the block's decay, since Γ's ring is released next.
+        """
+        gamma = load_column(self._gamma_smem)
+        gamma_last = self._gamma_smem[ROWS - 1]
+        gamma_to_end = gamma_last - gamma
+        self.from_start = across(jnp.exp2(gamma), STRIP)
+        self.to_end = across(jnp.exp2(gamma_to_end), STRIP)
+        self._block_decay = exp2(gamma_last)
+        return d_scores * exp2(across(gamma, ROWS) - load_row(self._gamma_smem))
+
+    def span_decay(self, span: int, applies: Callable[[Index, int], Any]) -> float:
         return 1.0
 
-    def whole(self) -> Array:
-        return self._whole
+    def block_decay(self) -> Array:
+        return self._block_decay
 
-    def gather(self, terms: Array) -> Array:
-        """Sums the channels. The narrowest tile that the tensor cores take has 16 copies."""
+    def per_gate(self, terms: Array) -> Array:
+        """Sums the channels, into 16 copies: that is the narrowest tile that tensor cores take."""
         return across(jnp.sum(terms, axis=1), BLOCK)
 
-    def store(self, out: DeltaInputs, targets: Targets, d_g: Array) -> None:
-        store_global_column(out.gate, targets.parts, jnp.sum(d_g, axis=1) * (1 / BLOCK))
+    def store_gradient(self, out: DeltaInputs, targets: Targets, d_g: Array) -> None:
+        """Stores this consumer's part of g's gradient. XLA takes it through the activation."""
+        store_global_column(out.gate, targets.partial_sums, jnp.sum(d_g, axis=1) * (1 / BLOCK))
 
 
-class Channels:
-    """A bounded gate. As in the forward kernel, its decays within each chunk of 16 tokens go into
-    the operands, shifted. A sum over chunks takes each one's whole decay on the way."""
+class ChannelGate:
+    """A bounded gate for each channel.
+
+    As in the forward kernel, its decays within each chunk of 16 tokens go into the operands, with Γ
+    shifted by `LOG2_SHIFT`. A sum over chunks takes each one's whole decay on the way.
+    """
 
     span = BLOCK
-    entering, leaving = 2.0**-SHIFT, 2.0**SHIFT
+    from_start = 2.0**-LOG2_SHIFT
+    to_end = 2.0**LOG2_SHIFT
 
-    def __init__(self, smem: BackwardSmem, half: Array, real: Array, rule: Rule) -> None:
+    def __init__(self, smem: BackwardSmem, consumer: Array, real: Array, rule: Rule) -> None:
+        """Activates the consumer's strip of the gate, and stores each chunk's decay."""
         assert rule.lower_bound is not None
-        self._chunks: Ref = smem.chunks.at[half]
-        self._slope, (t, s) = smem.channels[SLOPE, 0], mma.pairs()
+        self._by_chunk: Ref = smem.by_chunk.at[consumer]
+        self._slope = smem.by_channel[SLOPE, 0]
+        t, s = mma.pairs()
         self._bound = jnp.where(real, jnp.float32(rule.lower_bound), 0)
-        raw = mma.load(smem.first.buffers.at[2, half], Place(), STRIP).astype(jnp.float32)
-        power = raw * self._slope + load_row(smem.channels.at[OFFSETS], half * STRIP, STRIP)
-        (self._power,) = optimization_barrier(
-            jnp.clip(power, -_SATURATED, _SATURATED).astype(jnp.float16)
-        )
-        g = across(LOG2_E * self._bound, STRIP) * reciprocal(1 + exp2(power))
-        earlier = jnp.where(s <= t, jnp.float32(1), 0).astype(jnp.float16)
-        self.rise = exp2(mma.product(earlier, g.astype(jnp.float16), SHIFT))
-        mma.store_row(self._chunks, DECAY, self.rise * self.entering, BLOCK - 1)
 
-    def fall(self) -> Array:
-        return reciprocal(self.rise)
+        raw = mma.load(smem.raw.at[RAW_GATE, consumer], Place(), STRIP).astype(jnp.float32)
+        exponent = raw * self._slope
+        exponent += load_row(smem.by_channel.at[OFFSETS], consumer * STRIP, STRIP)
+        clipped = jnp.clip(exponent, -_LOG2_SATURATED, _LOG2_SATURATED)
+        (self._exponent,) = optimization_barrier(clipped.astype(jnp.float16))
 
-    def weigh(self, pairs: Array) -> Array:
-        return pairs
+        g = across(LOG2_E * self._bound, STRIP) * reciprocal(1 + exp2(exponent))
+        running_sum = jnp.where(s <= t, jnp.float32(1), 0).astype(jnp.float16)
+        self.read_factor = exp2(mma.product(running_sum, g.astype(jnp.float16), LOG2_SHIFT))
+        mma.store_row(self._by_chunk, DECAY, self.read_factor * self.from_start, BLOCK - 1)
 
-    def decay(self, span: int, applies: Callable[[Index, int], Any]) -> Array:
-        """A chunk's, in the rows of each chunk i for which `applies(i, span)`; and otherwise 1."""
-        return mma.load_rows(
-            self._chunks,
-            lambda own: (span, jnp.where(applies(own, span), jnp.int32(DECAY), ONES)),
-            STRIP,
-        )
+    def write_factor(self) -> Array:
+        return reciprocal(self.read_factor)
 
-    def whole(self) -> Array:
-        first, *others = (load_row(self._chunks.at[i], DECAY, STRIP) for i in range(BLOCKS))
+    def decay_scores(self, d_scores: Array) -> Array:
+        return d_scores
+
+    def span_decay(self, span: int, applies: Callable[[Index, int], Any]) -> Array:
+        """Returns a chunk's decay in the rows of each chunk i with `applies(i, span)`, else 1."""
+
+        def locate(chunk: Index) -> tuple[Index, Index]:
+            return span, jnp.where(applies(chunk, span), jnp.int32(DECAY), ONES)
+
+        return mma.load_rows(self._by_chunk, locate, STRIP)
+
+    def block_decay(self) -> Array:
+        first, *others = (load_row(self._by_chunk.at[i], DECAY, STRIP) for i in range(BLOCKS))
         return math.prod(others, start=first)
 
-    def gather(self, terms: Array) -> Array:
+    def per_gate(self, terms: Array) -> Array:
+        """Keeps the channels apart, since each has a gate of its own."""
         return terms
 
-    def store(self, out: DeltaInputs, targets: Targets, d_g: Array) -> None:
-        power = self._power.astype(jnp.float32)
-        level = reciprocal(1 + exp2(power))
-        d_power = across(-math.log(2) * self._bound, STRIP) * level * (1 - level) * d_g
-        d_raw = (self._slope * d_power).astype(out.gate.dtype)
+    def store_gradient(self, out: DeltaInputs, targets: Targets, d_g: Array) -> None:
+        """Takes g's gradient through the sigmoid, and stores the raw gate's and A_log's."""
+        exponent = self._exponent.astype(jnp.float32)
+        sigmoid = reciprocal(1 + exp2(exponent))
+        d_exponent = across(-math.log(2) * self._bound, STRIP) * sigmoid * (1 - sigmoid) * d_g
+        d_raw = (self._slope * d_exponent).astype(out.gate.dtype)
         store_global_rows(out.gate, targets.rows, d_raw, targets.column)
         if out.A_log is not None:
-            store_global_column(out.A_log, targets.parts, jnp.sum(power * d_power, axis=1))
+            d_a_log = jnp.sum(exponent * d_exponent, axis=1)
+            store_global_column(out.A_log, targets.partial_sums, d_a_log)
+
+
+def sum_paths(by_chunk: Ref, reads: Array, writes: Array) -> Array:
+    """Returns g's gradient: for token j, the sum of `reads` from j on and of `writes` before j.
+
+    Each warp sums within its chunk, by products with triangles of ones. The warps then exchange
+    their totals through `by_chunk`.
+    """
+    dtype = writes.dtype
+    t, s = mma.pairs()
+    triangles = s >= t, s < t
+    later, earlier = (jnp.where(x, jnp.float32(1), 0).astype(dtype) for x in triangles)
+
+    # The reads must cancel one another, so they go in as two bfloat16 parts.
+    high = reads.astype(dtype)
+    low = (reads - high.astype(jnp.float32)).astype(dtype)
+    later_reads = mma.product(later, high) + mma.product(later, low)
+    earlier_writes = mma.product(earlier, writes)
+
+    mma.store_row(by_chunk, TO_EARLIER, later_reads, 0)
+    mma.store_row(by_chunk, TO_LATER, earlier_writes + writes.astype(jnp.float32), BLOCK - 1)
+    sync_warpgroup()
+    total = later_reads + earlier_writes
+    for distance in range(1, BLOCKS):
+
+        def locate(chunk: Index, distance: int = distance) -> tuple[Index, Index]:
+            other = (chunk + distance) & (BLOCKS - 1)
+            return other, jnp.where(other > chunk, jnp.int32(TO_EARLIER), TO_LATER)
+
+        total += mma.load_rows(by_chunk, locate, reads.shape[1])
+    return total
