@@ -20,8 +20,9 @@ from pallas_kernels.recurrence.backends import (
     verify_backends,
 )
 
-_LONG_REQUEST = 1024  # Tokens.
-_HOPPER_BACKWARD_DIM, _HOPPER_BACKWARD_SHARING = 128, 8
+_LONG_REQUEST_TOKENS = 1024
+_HOPPER_BACKWARD_DIM = 128  # The only key_dim and value_dim that the Hopper backward kernel takes.
+_HOPPER_BACKWARD_HEADS_PER_KEY = 8
 
 
 def _obstacle(inputs: DeltaInputs, *_: Any, **__: Any) -> str | None:
@@ -41,24 +42,27 @@ def _hopper_obstacle(inputs: DeltaInputs, *_: Any, rule: Rule) -> str | None:
 
 
 def _prefers_hopper(inputs: DeltaInputs, _: Array, batch: Batch, *, rule: Rule) -> bool:
-    """On Hopper an SM prepares only the chunks that it scans.
+    """Whether the Hopper kernel is faster than the two Triton kernels.
 
-    With a gate for each channel that is most of the work, so a few heads of long requests are
-    better spread over all the SMs.
+    On Hopper an SM prepares only the chunks that it scans. With a gate for each channel that is
+    most of the work, so a few heads of long requests are better spread over all the SMs.
     """
     tokens, heads, value_dim = inputs.v.shape
     is_narrow = batch.requests * heads * value_dim // HOPPER_STAGE <= current_device().sm_count // 4
-    is_spread = inputs.per_channel and is_narrow and tokens >= _LONG_REQUEST * batch.requests
+    is_long = tokens >= _LONG_REQUEST_TOKENS * batch.requests
+    is_spread = inputs.per_channel and is_narrow and is_long
     return batch.longest > 1 and not is_spread and not is_always_wide(inputs, rule)
 
 
 def _fits_hopper_backward(inputs: DeltaInputs) -> bool:
-    """That kernel sums the gradients of a shared key in 16 bits, so few heads may share one.
+    """Whether the Hopper backward kernel takes these sizes.
 
-    A gate for each channel leaves no registers for that sum.
+    It sums the gradients of a shared key in 16 bits, so few heads may share one. A gate for each
+    channel leaves no registers for that sum.
     """
-    (_, heads, value_dim), (_, key_heads, key_dim) = inputs.v.shape, inputs.k.shape
-    sharing = 1 if inputs.per_channel else _HOPPER_BACKWARD_SHARING
+    _, heads, value_dim = inputs.v.shape
+    _, key_heads, key_dim = inputs.k.shape
+    sharing = 1 if inputs.per_channel else _HOPPER_BACKWARD_HEADS_PER_KEY
     return key_dim == value_dim == _HOPPER_BACKWARD_DIM and heads <= sharing * key_heads
 
 
@@ -71,7 +75,8 @@ def _hopper_prefill(*arrays: Any, rule: Rule) -> tuple[Array, Array]:
 def _hopper_gradients(arrays: Any, kept: None, cotangents: Any, *, rule: Rule) -> Any:
     from pallas_kernels.delta.hopper.backward.kernel import BLOCK_KERNEL
 
-    kernel = BLOCK_KERNEL if _fits_hopper_backward(arrays[0]) else None
+    inputs, _, _ = arrays
+    kernel = BLOCK_KERNEL if _fits_hopper_backward(inputs) else None
     return gradients(arrays, kept, cotangents, rule=rule, bfloat16_kernel=kernel)
 
 
@@ -81,4 +86,5 @@ PREFILL: Backends = {
     ),
     "pallas": Kernels(prefill, _obstacle, backward=Backward(gradients)),
 }
-DECODE, VERIFY = decode_backends(load_token, _obstacle), verify_backends(load_token, _obstacle)
+DECODE = decode_backends(load_token, _obstacle)
+VERIFY = verify_backends(load_token, _obstacle)

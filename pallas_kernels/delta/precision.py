@@ -23,6 +23,7 @@ _PROJECTION = 1 + 1 / 32  # The largest β·|k̂|² that is no reflection, with 
 
 
 def is_always_wide(inputs: DeltaInputs, rule: Rule) -> bool:
+    """Whether the dtype or the options call for float32, whatever the values are."""
     return inputs.v.dtype != jnp.bfloat16 or rule.beta_range > 1
 
 

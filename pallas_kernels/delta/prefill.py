@@ -1,13 +1,14 @@
 """The delta rule's prefill: chunks are prepared side by side, then scanned from slot to slot.
 
-With S₀ the state that enters a chunk, and the pieces of `Prepared`:
+This is the chunked delta rule (arXiv:2406.06484) with a gate. With S₀ the state that enters a
+chunk, and the pieces of `Prepared`:
 
     E = (I + M)⁻¹·(V − (k̂·exp Γ) S₀ᵀ)
     O = scale·((q̂·exp Γ) S₀ᵀ + scores·E)
     S = S₀·diag(exp Γ_last) + Eᵀ (β·k̂·exp(Γ_last − Γ))
 
-A row of E is a token's error, v − S k̂.
-Rows of the state are independent, so a program takes one slice of them.
+A row of E is a token's error, v − S k̂. Rows of the state are independent, so a program takes one
+slice of one head's rows, for a worker's share of the requests.
 """
 
 import dataclasses
@@ -34,28 +35,34 @@ from pallas_kernels.recurrence.checkpoint import scan_and_store
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import fill_rows, load, load_f32, store
 
+# With few rows of state for each SM, time goes by the number of steps, so chunks are long and
+# slices thin. These are the rows at which the slices widen.
+_FEW_ROWS_PER_SM = 48
+_MANY_ROWS_PER_SM = 160
+
 
 def choose_tiling(inputs: DeltaInputs, batch: Batch, rule: Rule) -> ScanTiling:
-    (_, heads, value_dim), device = inputs.v.shape, current_device()
+    """Picks the scan's tuning for these sizes, with no more stages than fit in smem."""
+    _, heads, value_dim = inputs.v.shape
+    device = current_device()
     width = tile_size(inputs.k.shape[-1], 16)
-    # With few requests, time goes by the number of steps, so chunks are long and slices thin.
     rows_per_sm = batch.requests * heads * value_dim / device.sm_count
     if rule.wide:
         stages = 2 if inputs.v.dtype == jnp.float32 else 3
-        is_thin = rows_per_sm < 48 or width > 128
-        return ScanTiling(
-            chunk=16, rows=16 if is_thin else 64, warps=1 if is_thin else 4, stages=stages
-        )
+        if rows_per_sm < _FEW_ROWS_PER_SM or width > 128:
+            return ScanTiling(chunk=16, rows=16, warps=1, stages=stages)
+        return ScanTiling(chunk=16, rows=64, warps=4, stages=stages)
     if inputs.per_channel and not rule.bounds_decay:  # It is slow to prepare in longer chunks.
         best = ScanTiling(chunk=16, rows=128, warps=4, stages=3)
-        if rows_per_sm < 160 or width > 128:
+        if rows_per_sm < _MANY_ROWS_PER_SM or width > 128:
             best = ScanTiling(chunk=16, rows=32, warps=2, stages=4)
-    elif rows_per_sm < 48:
+    elif rows_per_sm < _FEW_ROWS_PER_SM:
         best = ScanTiling(chunk=32, rows=32, warps=4, stages=5 if inputs.per_channel else 4)
-    elif rows_per_sm < 160 or not inputs.per_channel or width > 128:
+    elif rows_per_sm < _MANY_ROWS_PER_SM or not inputs.per_channel or width > 128:
         best = ScanTiling(chunk=32, rows=64, warps=4, stages=3)
     else:
         best = ScanTiling(chunk=16, rows=128, warps=4, stages=3)
+    # A stage holds a chunk's three decayed tiles, its values and its two matrices, in 16 bits.
     stage_bytes = 2 * best.chunk * (3 * width + best.rows + 2 * best.chunk)
     room = (device.shared_bytes - 2 * best.rows * (width + best.chunk)) // stage_bytes
     return dataclasses.replace(best, stages=max(1, min(best.stages, room)))
@@ -68,16 +75,19 @@ def prefill(
     *,
     rule: Rule,
 ) -> tuple[Float[Array, "tokens heads value_dim"], Float[Array, "slots heads value_dim key_dim"]]:
+    """Returns the outputs, and the pool with each request's state advanced in place."""
     return at_enough_precision(
         lambda rule: scan_chunks(inputs, pool, batch, rule), inputs, batch, rule
     )
 
 
 def scan_chunks(inputs: DeltaInputs, pool: Array, batch: Batch, rule: Rule) -> tuple[Array, Array]:
-    """`prefill`, once `Rule.wide` is settled."""
+    """Launches the two kernels of `prefill`, once `Rule.wide` is decided."""
     tiling = choose_tiling(inputs, batch, rule)
-    chunking, grid = Chunking.of(batch, tiling.chunk), scan_grid(pool, batch, tiling)
-    tokens, dtype = len(inputs.v), rule.operand_dtype
+    chunking = Chunking.of(batch, tiling.chunk)
+    grid = scan_grid(pool, batch, tiling)
+    tokens = len(inputs.v)
+    dtype = rule.operand_dtype
 
     def kernel(
         program: Array, inputs: DeltaInputs, batch: Batch, prepared: Prepared, o: Ref, pool: Ref
@@ -85,17 +95,18 @@ def scan_chunks(inputs: DeltaInputs, pool: Array, batch: Batch, rule: Rule) -> t
         worker, tile = grid.locate(program, least_columns=16)
         head, dims, _ = tile
 
-        def advance(step: PreparedChunk, state: Array) -> Array:
+        def advance(chunk: PreparedChunk, state: Array) -> Array:
             entering = state.astype(dtype)
-            output = step.q.read(entering)
-            error = step.error(entering, load(inputs.v, step.rows, head, dims))
-            output += dot(error.astype(dtype), step.scores.T)
-            store(o, step.rows, head, dims, value=(rule.scale * output).astype(o.dtype).T)
-            return state * step.decay + step.k_last.write(error)
+            output = chunk.q.read(entering)
+            error = chunk.error(entering, load(inputs.v, chunk.rows, head, dims))
+            output += dot(error.astype(dtype), chunk.scores.T)
+            store(o, chunk.rows, head, dims, value=(rule.scale * output).astype(o.dtype).T)
+            return state * chunk.decay + chunk.k_last.write(error)
 
         def run(item: Array) -> None:
             request = batch.count - 1 - item  # Schedulers put the long requests last.
-            (start, end), slots = batch.rows(request), batch.slots(request)
+            start, end = batch.rows(request)
+            slots = batch.slots(request)
 
             @pl.when(slots.live)
             def _() -> None:
@@ -104,6 +115,7 @@ def scan_chunks(inputs: DeltaInputs, pool: Array, batch: Batch, rule: Rule) -> t
                 forwards = functools.partial(scan.run, advance)
                 scan_and_store(forwards, state, (start, end), batch, request, pool, tile)
 
+            # A request that is not live gets blank outputs: zeros, or NaN if it has failed.
             blank = batch.blank(request)
             fill_rows(o, start, jnp.where(slots.live, start, end), head, dims, value=blank)
 

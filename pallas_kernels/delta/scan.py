@@ -27,13 +27,16 @@ _PROGRAMS_PER_SM = 32
 
 @dataclasses.dataclass(frozen=True)
 class ScanTiling:
-    chunk: int
-    rows: int  # Of the state, in one program.
+    """The tuning of a scan."""
+
+    chunk: int  # The tokens in a chunk.
+    rows: int  # The rows of the state that one program holds.
     warps: int
-    stages: int
+    stages: int  # How deeply Triton pipelines the chunks' loads.
 
 
 def scan_grid(states: Array, batch: Batch, tiling: ScanTiling) -> StateGrid:
+    """Gives each program a slice of one head's rows, and a worker's share of the requests."""
     _, heads, value_dim, key_dim = states.shape
     height = tile_size(value_dim, 16, tiling.rows)
     workers = count_workers(batch.requests, heads * pl.cdiv(value_dim, height), _PROGRAMS_PER_SM)
@@ -48,12 +51,12 @@ class DecayedKeys(NamedTuple):
     factor: Array | None = None
 
     def read(self, state: Array) -> Array:
-        """state·keysᵀ."""
+        """Returns state·keysᵀ."""
         product = dot(state, self.tile.T)
         return product if self.factor is None else product * self.factor[None, :]
 
     def write(self, values: Array) -> Array:
-        """values·keys, for float32 values with a column for each token."""
+        """Returns values·keys, for float32 values with a column for each token."""
         weighted = values if self.factor is None else values * self.factor[None, :]
         return dot(weighted.astype(self.dtype), self.tile)
 
@@ -61,7 +64,7 @@ class DecayedKeys(NamedTuple):
 class PreparedChunk(NamedTuple):
     """One chunk of `Prepared`, loaded. The compiler drops what a kernel does not use."""
 
-    number: Array  # Within its request.
+    number: Array  # The chunk's place in its request.
     rows: Axis
     q: DecayedKeys
     k: DecayedKeys
@@ -71,13 +74,15 @@ class PreparedChunk(NamedTuple):
     decay: Array
 
     def error(self, entering: Array, v: Array) -> Array:
-        """Eᵀ, from the state that enters the chunk."""
+        """Returns Eᵀ, as `delta.prefill` defines it, from the state that enters the chunk."""
         residual = staged(v, self.rows).T.astype(jnp.float32) - self.k.read(entering)
         return dot(residual.astype(self.solve.dtype), self.solve.T)
 
 
 @dataclasses.dataclass(frozen=True)
 class Scan:
+    """One program's walk over the chunks of one request, for one tile of its state."""
+
     inputs: DeltaInputs
     prepared: Prepared
     batch: Batch
@@ -93,20 +98,24 @@ class Scan:
         *,
         backwards: bool = False,
     ) -> Array:
-        """Passes the state through `advance` for each chunk of a span of rows."""
+        """Passes the state through `advance` for each chunk of the rows [start, end) in `span`."""
         inputs, prepared, chunking = self.inputs, self.prepared, self.chunking
-        (head, _, columns), size = self.tile, chunking.size
+        head, _, columns = self.tile
+        start, end = span
+        size = chunking.size
         origin = chunking.origin(self.batch, self.request)
         first_item = chunking.first_item(self.batch, self.request)
-        first, stop = div(span[0] - origin, size), cdiv(span[1] - origin, size)
-        square, keys = block(0, size, size), functools.partial(DecayedKeys, prepared.solve.dtype)
+        first, stop = div(start - origin, size), cdiv(end - origin, size)
+        square = block(0, size, size)
+        keys = functools.partial(DecayedKeys, prepared.solve.dtype)
 
         def locate(turn: Array) -> tuple[Array, Axis]:
+            """Returns the number and the rows of the chunk that this turn of the loop takes."""
             number = jnp.maximum(first + stop - 1 - turn, first) if backwards else turn
-            return number, chunking.rows(origin + number * size, *span)
+            return number, chunking.rows(origin + number * size, start, end)
 
-        def fetch(turn: Array) -> list[Array]:
-            """The loads that Triton would not pipeline: the decay, and any scalar factors."""
+        def prefetch(turn: Array) -> list[Array]:
+            """Loads what Triton would not pipeline: the decay, and then any scalar factors."""
             number, rows = locate(turn)
             channels = columns if inputs.per_channel else 0
             decay = load(prepared.decay, head, first_item + number, channels, where=turn < stop)
@@ -116,18 +125,20 @@ class Scan:
         def step(turn: Array, carry: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
             state, (decay, *factors) = carry
             number, rows = locate(turn)
-            following = [] if inputs.per_channel else fetch(turn + 1)
             if inputs.per_channel:
                 q, k, k_last = (keys(load(ref, head, rows, columns)) for ref in prepared.decayed)
             else:
+                following = prefetch(turn + 1)
                 key_head = inputs.key_head(head)
                 raw_q, raw_k = (load(ref, rows, key_head, columns) for ref in (inputs.q, inputs.k))
                 q, k, k_last = map(keys, (raw_q, raw_k, raw_k), factors)
             solve, scores = (load(x, head, rows, square) for x in (prepared.solve, prepared.scores))
             state = advance(PreparedChunk(number, rows, q, k, k_last, solve, scores, decay), state)
-            # A vector of decays is fetched into the registers that the last one has just left. If
-            # it came earlier, ptxas would wait for it in this turn, to move it there.
-            return state, following or fetch(turn + 1)
+            if inputs.per_channel:
+                # A vector of decays is fetched into the registers that the last one has just left.
+                # If it came earlier, ptxas would wait for it in this turn, to move it there.
+                following = prefetch(turn + 1)
+            return state, following
 
-        state, _ = lax.fori_loop(first, stop, step, (state, fetch(first)))
+        state, _ = lax.fori_loop(first, stop, step, (state, prefetch(first)))
         return state

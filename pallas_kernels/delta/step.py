@@ -1,4 +1,4 @@
-"""One token of the delta rule, for the kernels of `pallas_kernels.stepwise`."""
+"""One token of the delta rule, for the decode and verify kernels of `recurrence`."""
 
 from jax import Array
 
@@ -10,10 +10,10 @@ from pallas_kernels.triton_lib.tiles import load_f32
 
 
 def load_token(inputs: DeltaInputs, row: Array, real: Array, tile: Tile, rule: Rule) -> Token:
+    """Loads and activates one row's operands, for a tile of the state. It reads only if `real`."""
     head, rows, columns = tile
-    q, k = (
-        load_f32(x, row, inputs.key_head(head), columns, where=real) for x in (inputs.q, inputs.k)
-    )
+    q = load_f32(inputs.q, row, inputs.key_head(head), columns, where=real)
+    k = load_f32(inputs.k, row, inputs.key_head(head), columns, where=real)
     v = load_f32(inputs.v, row, head, rows, where=real)
     beta = rule.strength(load_f32(inputs.beta, row, head, where=real))
     g = rule.log_decay(*inputs.load_gate(row, head, columns, where=real))

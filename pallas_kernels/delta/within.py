@@ -1,22 +1,25 @@
-"""One chunk of the delta rule, as the kernels that take chunks side by side see it."""
+"""One chunk of the delta rule, for the kernels that give each chunk its own program.
+
+In a chunk's square matrices, row t is the token that reads, and column s the token that wrote.
+Several algorithms *halve* the chunk again and again. Any two tokens then fall on either side of the
+middle of exactly one block, whose halves have the size of the highest bit in t XOR s.
+"""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
 
 from pallas_kernels.common.indexing import iota
-from pallas_kernels.common.maths import LOG2_DECAY_FLOOR, LOG2_E, fma
-from pallas_kernels.delta.inputs import DeltaInputs, Rule
+from pallas_kernels.common.maths import LOG2_DECAY_FLOOR, LOG2_E, fma, widened
+from pallas_kernels.delta.inputs import DeltaInputs, RawGate, Rule
 from pallas_kernels.triton_lib.tiles import Axis, load_f32
 
 
 @dataclasses.dataclass(frozen=True)
 class Chunk:
-    """Absent rows get g = 0 and β = 0, which change nothing."""
+    """A chunk's rows and their activations. Absent rows get g = 0 and β = 0, and change nothing."""
 
     inputs: DeltaInputs
     rule: Rule
@@ -34,56 +37,53 @@ class Chunk:
 
     @property
     def pairs(self) -> tuple[Array, Array]:
+        """The indices t and s of each entry of a square matrix."""
         return square_indices(self.size)
 
-    @property
-    def small(self) -> DTypeLike:
-        return self.rule.small_dtype
-
     def apart(self, half: int) -> Array:
-        """The pairs with one token in each half of one block of 2·half."""
+        """Masks the pairs with one token in each half of one block of 2·half."""
         t, s = self.pairs
         return ((t ^ s) >= half) & ((t ^ s) < 2 * half)
 
-    def parted(self, half: int) -> Array:
-        """Those of them with s < t."""
+    def corners(self, half: int) -> Array:
+        """Masks the pairs that are `apart` and have s < t: the blocks' lower left corners."""
         t, s = self.pairs
         return (t > s) & self.apart(half)
 
     def inverse_norm(self, parts: list[Array]) -> Array:
+        """Returns each row's `Rule.inverse_norm`, for a tile in parts of its columns."""
         return self.rule.inverse_norm(row_products(parts, parts))
 
-    def log2_decay(self, gate: tuple[Array, Array | None, Array | None], axis: int = 0) -> Array:
-        """g in base 2, from a gate whose tokens lie along `axis`."""
+    def log2_decay(self, gate: RawGate, axis: int = 0) -> Array:
+        """Returns g in base 2, from a gate whose tokens lie along `axis`."""
         g = LOG2_E * self.rule.log_decay(*gate)
         if self.rule.lower_bound is None:
             g = jnp.where(g < LOG2_DECAY_FLOOR, LOG2_DECAY_FLOOR, g)
         return jnp.where(lax.broadcast_in_dim(self.valid, g.shape, (axis,)), g, 0)
 
     def strength(self, head: Array) -> Array:
+        """Loads one head's β, and activates it."""
         beta = self.rule.strength(load_f32(self.inputs.beta, self.rows, head))
         return jnp.where(self.valid, beta, 0)
 
 
-def wide(*tiles: Array) -> list[Array]:
-    return [x.astype(jnp.float32) for x in tiles]
-
-
 def row_products(left: list[Array], right: list[Array]) -> Array:
-    """Σⱼ aᵢⱼ·bᵢⱼ, for two matrices that are cut into parts of their columns."""
-    first, *rest = (wide(a, b) for a, b in zip(left, right, strict=True))
-    terms = functools.reduce(lambda total, x: fma(x[0], x[1], total), rest, first[0] * first[1])
+    """Returns Σⱼ aᵢⱼ·bᵢⱼ, for two matrices that are cut into parts of their columns."""
+    (a, b), *rest = (widened(pair) for pair in zip(left, right, strict=True))
+    terms = a * b
+    for a, b in rest:
+        terms = fma(a, b, terms)
     return jnp.sum(terms, axis=1)
 
 
 def square_indices(size: int) -> tuple[Array, Array]:
-    """The row and the column of each entry of a `[size, size]` matrix."""
+    """Returns the row and the column of each entry of a `[size, size]` matrix."""
     row, column = (lax.broadcast_in_dim(iota(size), (size, size), (d,)) for d in (0, 1))
     return row, column
 
 
 def halves(size: int) -> list[int]:
-    """1, 2, 4, …: the sizes of the halves into which a chunk is cut, and cut again."""
+    """Returns 1, 2, 4, …: the sizes of the halves into which a chunk is cut, and cut again."""
     return [1 << i for i in range(size.bit_length() - 1)]
 
 

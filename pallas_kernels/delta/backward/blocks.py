@@ -25,9 +25,11 @@ from pallas_kernels.triton_lib.tiles import Axis, block, load, sum_over
 
 @dataclasses.dataclass(frozen=True)
 class BlockTiling:
-    tokens: int
-    channels: int  # Of a key, at a time.
-    values: int  # Of a value's channels, at a time.
+    """The tuning of a kernel that takes blocks."""
+
+    tokens: int  # The tokens in a block.
+    channels: int  # How many of a key's channels it takes at a time.
+    values: int  # How many of a value's channels it takes at a time.
     warps: int
 
 
@@ -36,13 +38,17 @@ class Swept(NamedTuple):
 
     d_output: Ref
     d_v: Ref
-    error: Ref
+    error: Ref  # E, shaped as v.
     entering: Ref  # S, as `[blocks, heads, value_dim, key_dim]`.
-    d_leaving: Ref  # D, likewise.
+    d_leaving: Ref  # D, in the same shape.
 
 
 class BlockKernel(NamedTuple):
-    """A kernel that finds the gradients of q, k, β and the gate, in blocks of so many tokens."""
+    """A kernel that takes the blocks, and the number of tokens in each.
+
+    `run` returns the gradients of all inputs but v. Those of β and of a scalar gate are with
+    respect to the activated values.
+    """
 
     tokens: int
     run: Callable[[DeltaInputs, Batch, Swept, Rule], DeltaInputs]
@@ -57,12 +63,16 @@ class Values(NamedTuple):
     error: Array
 
 
+# Each takes a function that multiplies some value channels, and sums its results over all of them.
+# `OverStates` also passes that function those channels of S and of D.
 OverValues: TypeAlias = Callable[[Callable[[Values], list[Array]]], list[Array]]
 OverStates: TypeAlias = Callable[[Callable[[Values, Array, Array], list[Array]]], list[Array]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Block(Chunk):
+    """One head of one block. A key's channels are cut into *parts*, to fit in registers."""
+
     swept: Swept
     tiling: BlockTiling
     out: DeltaInputs
@@ -70,7 +80,7 @@ class Block(Chunk):
 
     @property
     def part_count(self) -> int:
-        return -(-self.inputs.k.shape[2] // self._part_width)
+        return pl.cdiv(self.inputs.k.shape[2], self._part_width)
 
     @property
     def parts(self) -> list[Axis]:
@@ -81,20 +91,22 @@ class Block(Chunk):
         return tile_size(self.inputs.k.shape[2], 16, self.tiling.channels)
 
     def part(self, number: Index) -> Axis:
-        """Some of a key's channels."""
+        """Returns the channels of one part."""
         return block(number, self._part_width, self.inputs.k.shape[2])
 
     def load_parts(self, ref: Ref) -> list[Array]:
+        """Loads this head's q or k, as a tile for each part."""
         key_head = self.inputs.key_head(self.head)
         return [load(ref, self.rows, key_head, part) for part in self.parts]
 
     def over_values(self) -> OverValues:
-        """A function that sums products over the value channels. If they fit, they load at once."""
+        """Returns a function that sums over the value channels. If they fit, they load once."""
         value_dim, width = self.inputs.v.shape[2], self._value_width
 
         def values(number: Index) -> Values:
             dims = block(number, width, value_dim)
-            return Values(dims, *(load(ref, self.rows, self.head, dims) for ref in self.swept[:3]))
+            refs = self.swept.d_output, self.swept.d_v, self.swept.error
+            return Values(dims, *(load(ref, self.rows, self.head, dims) for ref in refs))
 
         if value_dim <= width:
             whole = values(0)
@@ -102,11 +114,12 @@ class Block(Chunk):
         return lambda products: sum_over(lambda i: products(values(i)), pl.cdiv(value_dim, width))
 
     def with_states(self, over_values: OverValues, part: Axis) -> OverStates:
-        """`over_values`, for products that also take a part of S and of D."""
+        """Extends `over_values` to products that also take a part of S and of D."""
         value_dim, width = self.inputs.v.shape[2], self._value_width
 
         def states(dims: Axis) -> list[Array]:
-            return [load(ref, self.item, self.head, dims, part) for ref in self.swept[3:]]
+            refs = self.swept.entering, self.swept.d_leaving
+            return [load(ref, self.item, self.head, dims, part) for ref in refs]
 
         if value_dim <= width:
             whole = states(block(0, width, value_dim))
@@ -123,7 +136,7 @@ class Block(Chunk):
 
 
 def column_products(a: Array, b: Array) -> Array:
-    """Σᵢ aᵢⱼ·bᵢⱼ. As a diagonal of aᵀb, it needs neither of two 16-bit tiles in registers."""
+    """Returns Σᵢ aᵢⱼ·bᵢⱼ. As the diagonal of aᵀb, it needs neither 16-bit tile in registers."""
     if a.dtype == jnp.float32:
         return jnp.sum(a * b, axis=0)
     return diagonal(dot(a.T, b))

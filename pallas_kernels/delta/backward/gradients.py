@@ -35,11 +35,16 @@ from pallas_kernels.triton_lib.tiles import Axis, block, fill_rows
 
 
 def choose_tilings(inputs: DeltaInputs, batch: Batch, rule: Rule) -> tuple[ScanTiling, BlockTiling]:
-    """Longer blocks would save fewer states, but their tiles would not fit in registers."""
-    scan, roomy = choose_tiling(inputs, batch, rule), current_device().is_roomy
+    """Picks the tuning of the two scans, and of the kernel that takes the blocks.
+
+    Longer blocks would save fewer states, but their tiles would not fit in registers.
+    """
+    scan = choose_tiling(inputs, batch, rule)
+    roomy = current_device().is_roomy
     if rule.wide:
-        return scan, BlockTiling(tokens=16, channels=32, values=32, warps=1 + inputs.per_channel)
-    # These scans also stage the states that they save, which takes registers and shared memory.
+        warps = 2 if inputs.per_channel else 1
+        return scan, BlockTiling(tokens=16, channels=32, values=32, warps=warps)
+    # These scans also stage the states that they save, which takes registers and smem.
     if inputs.k.shape[-1] > 128:
         scan = dataclasses.replace(scan, rows=32, warps=4, stages=scan.stages if roomy else 1)
     if not roomy:
@@ -61,11 +66,12 @@ def gradients(
     rule: Rule,
     bfloat16_kernel: BlockKernel | None = None,
 ) -> tuple[DeltaInputs, Array, None]:
-    """The cotangents of `prefill`'s arrays, where request i has slot i.
+    """Returns the cotangents of `prefill`'s arrays, where request i has slot i.
 
     A `bfloat16_kernel` takes the blocks in place of this folder's own, unless `Rule.wide` is set.
     """
-    (inputs, initial, batch), (d_output, d_final) = arrays, cotangents
+    inputs, initial, batch = arrays
+    d_output, d_final = cotangents
 
     def run(rule: Rule) -> tuple[DeltaInputs, Array]:
         operands, d_o = widened((inputs, d_output)) if rule.wide else (inputs, d_output)
@@ -85,36 +91,41 @@ def _launch_all(
     rule: Rule,
     kernel: BlockKernel | None,
 ) -> tuple[DeltaInputs, Array]:
-    """The kernels of `gradients`. q, k, v and `d_output` are in `Rule.operand_dtype`."""
+    """Launches the kernels of `gradients`. q, k, v and `d_output` are in `Rule.operand_dtype`."""
     scan, tiling = choose_tilings(inputs, batch, rule)
-    kernel = kernel or BlockKernel(
-        tiling.tokens, functools.partial(_block_gradients, tiling=tiling)
-    )
-    chunks, blocks = Chunking(scan.chunk, shifts=False), Chunking(kernel.tokens, shifts=False)
-    sweeps = Sweeps(inputs, batch, prepare(inputs, batch, chunks, rule), chunks, blocks, rule)
+    if kernel is None:
+        kernel = BlockKernel(tiling.tokens, functools.partial(_block_gradients, tiling=tiling))
+    chunks = Chunking(scan.chunk, shifts=False)
+    blocks = Chunking(kernel.tokens, shifts=False)
+    prepared = prepare(inputs, batch, chunks, rule)
+    sweeps = Sweeps(inputs, batch, prepared, chunks, blocks, rule)
     error, entering = sweeps.forwards(initial, scan)
     d_v, d_leaving, d_initial = sweeps.backwards(d_output, d_final, scan)
     swept = Swept(d_output, d_v, error, entering, d_leaving)
 
     def vjp(activation: Callable[..., Array], d: Array, raw: Array, *parameters: Any) -> Any:
-        """Through the activation of a scalar for each token and head. Padding may hold NaN."""
+        """Takes `d` back through the activation of β or a scalar gate. Padding may hold NaN."""
         used = (iota(len(raw)) < batch.tokens)[:, None]
         wide = widened((jnp.where(used, raw, 0), *parameters))
-        return jax.vjp(activation, *wide)[1](jnp.where(used, d, 0))
+        _, activation_vjp = jax.vjp(activation, *wide)
+        return activation_vjp(jnp.where(used, d, 0))
 
     d = kernel.run(inputs, batch, swept, rule)._replace(v=d_v)
     if not inputs.per_channel:
         gate, a_log, bias = vjp(rule.log_decay, d.gate, inputs.gate, inputs.A_log, inputs.dt_bias)
         d = d._replace(gate=gate, A_log=a_log, dt_bias=bias)
-    return d._replace(beta=vjp(rule.strength, d.beta, inputs.beta)[0]), d_initial
+    (beta,) = vjp(rule.strength, d.beta, inputs.beta)
+    return d._replace(beta=beta), d_initial
 
 
 def _block_gradients(
     inputs: DeltaInputs, batch: Batch, swept: Swept, rule: Rule, tiling: BlockTiling
 ) -> DeltaInputs:
-    """The gradients of all but v. Those of β and of a scalar gate are of the activated values."""
-    (tokens, _, key_dim), heads = inputs.k.shape, inputs.v.shape[1]
-    blocks, per_channel = Chunking(tiling.tokens, shifts=False), inputs.per_channel
+    """Runs the Triton `BlockKernel`. A program takes one head of a worker's share of the blocks."""
+    tokens, heads, _ = inputs.v.shape
+    key_dim = inputs.k.shape[2]
+    per_channel = inputs.per_channel
+    blocks = Chunking(tiling.tokens, shifts=False)
     workers = blocks.workers(batch, tokens)
 
     def kernel(
@@ -128,8 +139,10 @@ def _block_gradients(
         worker, head = divide(program, heads)
 
         def run(item: Array, rows: Axis) -> None:
-            kind = ChannelGradients if per_channel else ScalarGradients
-            kind(inputs, rule, item, rows, swept, tiling, out, head).store(tables)
+            if per_channel:
+                ChannelGradients(inputs, rule, item, rows, swept, tiling, out, head).store(tables)
+            else:
+                ScalarGradients(inputs, rule, item, rows, swept, tiling, out, head).store()
 
         blocks.visit(batch, tokens, worker, run)
         if per_channel:
@@ -139,9 +152,13 @@ def _block_gradients(
     keys: Ref = jax.ShapeDtypeStruct((tokens, heads, key_dim), inputs.k.dtype)
     scalars: Ref = jax.ShapeDtypeStruct((tokens, heads), jnp.float32)
     absent: Ref = None
-    out, tables = DeltaInputs(keys, keys, absent, scalars, scalars, None, None), None
+    out = DeltaInputs(
+        q=keys, k=keys, v=absent, gate=scalars, beta=scalars, A_log=None, dt_bias=None
+    )
+    tables = None
     if per_channel:  # Each block writes its share of a parameter's gradient.
-        items, parameters = blocks.capacity(batch, tokens), (inputs.A_log, inputs.dt_bias)
+        items = blocks.capacity(batch, tokens)
+        parameters = inputs.A_log, inputs.dt_bias
         a_log, bias = jax.tree.map(lambda x: jnp.zeros((items, *x.shape), jnp.float32), parameters)
         gate: Ref = jax.ShapeDtypeStruct(inputs.gate.shape, inputs.gate.dtype)
         out = out._replace(gate=gate, A_log=a_log, dt_bias=bias)
@@ -155,5 +172,6 @@ def _block_gradients(
         warps=tiling.warps,
     )["out"]
     a_log, bias = jax.tree.map(lambda x: x.sum(0), (out.A_log, out.dt_bias))
-    q, k = (key_gradient(*pair, batch, rule) for pair in ((inputs.q, out.q), (inputs.k, out.k)))
+    q = key_gradient(inputs.q, out.q, batch, rule)
+    k = key_gradient(inputs.k, out.k, batch, rule)
     return out._replace(q=q, k=k, A_log=a_log, dt_bias=bias)

@@ -2,7 +2,8 @@
 
     dx = (d − x̂·⟨x̂, d⟩) / √(Σx² + ε)
 
-That takes whole rows, for which the kernels that find the shares have no registers to spare.
+That takes whole rows, for which the kernels that find the shares have no registers to spare. A
+program takes a tile of tokens of one key head.
 """
 
 import jax
@@ -18,7 +19,7 @@ from pallas_kernels.delta.inputs import Rule
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import Axis, block, load_f32, store
 
-_ELEMENTS = 2048  # In a tile. Memory is the limit, so many small programs share an SM.
+_TILE_ELEMENTS = 2048  # Memory bandwidth is the limit, so many small programs share an SM.
 
 
 def key_gradient(
@@ -27,10 +28,11 @@ def key_gradient(
     batch: Batch,
     rule: Rule,
 ) -> Float[Array, "tokens key_heads key_dim"]:
-    """Padding rows get zeros, whatever they hold."""
-    (tokens, key_heads, key_dim), group = raw.shape, shares.shape[1] // raw.shape[1]
+    """Returns the gradient of `raw`, q or k. Padding rows get zeros, whatever they hold."""
+    tokens, key_heads, key_dim = raw.shape
+    heads_per_key = shares.shape[1] // key_heads
     width = tile_size(key_dim)
-    height = _ELEMENTS // width
+    height = _TILE_ELEMENTS // width
 
     def kernel(program: Array, raw: Ref, shares: Ref, batch: Batch, out: Ref) -> None:
         number, key_head = divide(program, key_heads)
@@ -38,10 +40,10 @@ def key_gradient(
         used = Axis(rows.index, rows.index < batch.tokens)
 
         def add(member: Array, total: Array) -> Array:
-            return total + load_f32(shares, used, key_head * group + member, columns)
+            return total + load_f32(shares, used, key_head * heads_per_key + member, columns)
 
         x = load_f32(raw, used, key_head, columns)
-        d = lax.fori_loop(jnp.int32(0), jnp.int32(group), add, jnp.zeros_like(x))
+        d = lax.fori_loop(jnp.int32(0), jnp.int32(heads_per_key), add, jnp.zeros_like(x))
         if rule.normalize:
             norm = rule.inverse_norm(jnp.sum(x * x, axis=1))[:, None]
             unit = x * norm

@@ -1,4 +1,4 @@
-"""The two scans of the delta rule's backward pass, in the terms of `prefill`.
+"""The two scans of the delta rule's backward pass, in the terms of `delta.prefill`.
 
 The first repeats the forward scan, for the errors E. The second carries the state's cotangent D
 from a request's end to its start:
@@ -8,7 +8,7 @@ from a request's end to its start:
     D ← D·diag(exp Γ_last) + scale·dOᵀ (q̂·exp Γ) − dVᵀ (k̂·exp Γ)
 
 E and dV do not depend on where chunks end. So S and D are saved only around *blocks* of one or more
-chunks, from which the other gradients are then found.
+chunks, from which the other gradients are then found. Both scans have the prefill's grid.
 """
 
 import dataclasses
@@ -33,6 +33,8 @@ from pallas_kernels.triton_lib.tiles import fill_rows, load, load_f32, store
 
 @dataclasses.dataclass(frozen=True)
 class Sweeps:
+    """Launches either scan over the same prepared `chunks`. Request i has row i of the states."""
+
     inputs: DeltaInputs
     batch: Batch
     prepared: Prepared
@@ -41,8 +43,9 @@ class Sweeps:
     rule: Rule
 
     def forwards(self, initial: Array, tiling: ScanTiling) -> tuple[Array, Array]:
-        """E, and the state that enters each block."""
-        grid, dtype = scan_grid(initial, self.batch, tiling), self.inputs.v.dtype
+        """Returns E, and the state that enters each block."""
+        grid = scan_grid(initial, self.batch, tiling)
+        dtype = self.inputs.v.dtype
 
         def kernel(
             program: Array,
@@ -59,14 +62,15 @@ class Sweeps:
             def run(request: Array) -> None:
                 first_item = self.blocks.first_item(batch, request)
 
-                def advance(step: PreparedChunk, state: Array) -> Array:
-                    entering, (block, place) = state.astype(dtype), self._block(step)
+                def advance(chunk: PreparedChunk, state: Array) -> Array:
+                    entering = state.astype(dtype)
+                    block, place = self._block(chunk)
                     pl.when(place == 0)(
                         lambda: store(saved, first_item + block, *tile, value=entering)
                     )
-                    error = step.error(entering, load(inputs.v, step.rows, head, dims))
-                    store(rows, step.rows, head, dims, value=error.astype(dtype).T)
-                    return state * step.decay + step.k_last.write(error)
+                    error = chunk.error(entering, load(inputs.v, chunk.rows, head, dims))
+                    store(rows, chunk.rows, head, dims, value=error.astype(dtype).T)
+                    return state * chunk.decay + chunk.k_last.write(error)
 
                 scan = Scan(inputs, prepared, batch, self.chunks, request, tile)
                 scan.run(advance, load_f32(initial, request, *tile), batch.rows(request))
@@ -79,8 +83,9 @@ class Sweeps:
     def backwards(
         self, d_output: Array, d_final: Array, tiling: ScanTiling
     ) -> tuple[Array, Array, Array]:
-        """dV, and the cotangents of the state that leaves each block and of the initial state."""
-        grid, dtype = scan_grid(d_final, self.batch, tiling), self.inputs.v.dtype
+        """Returns dV, and the cotangents of each block's leaving state and of the initial state."""
+        grid = scan_grid(d_final, self.batch, tiling)
+        dtype = self.inputs.v.dtype
 
         def kernel(
             program: Array,
@@ -101,18 +106,20 @@ class Sweeps:
                 first_item = self.blocks.first_item(batch, request)
                 last = cdiv(end - start, self.chunks.size) - 1
 
-                def retreat(step: PreparedChunk, d_state: Array) -> Array:
-                    leaving, (block, place) = d_state.astype(dtype), self._block(step)
-                    pl.when((place == self._chunks_per_block - 1) | (step.number == last))(
+                def retreat(chunk: PreparedChunk, d_state: Array) -> Array:
+                    leaving = d_state.astype(dtype)
+                    block, place = self._block(chunk)
+                    ends_block = (place == self._chunks_per_block - 1) | (chunk.number == last)
+                    pl.when(ends_block)(
                         lambda: store(saved, first_item + block, *tile, value=leaving)
                     )
-                    d_o = load(d_output, step.rows, head, dims).T
-                    d_error = step.k_last.read(leaving) + self.rule.scale * dot(d_o, step.scores)
-                    d_v = dot(d_error.astype(dtype), step.solve)
-                    store(rows, step.rows, head, dims, value=d_v.astype(dtype).T)
-                    d_state *= step.decay
-                    d_state += step.q.write(self.rule.scale * d_o.astype(jnp.float32))
-                    return d_state + step.k.write(-d_v)
+                    d_o = load(d_output, chunk.rows, head, dims).T
+                    d_error = chunk.k_last.read(leaving) + self.rule.scale * dot(d_o, chunk.scores)
+                    d_v = dot(d_error.astype(dtype), chunk.solve)
+                    store(rows, chunk.rows, head, dims, value=d_v.astype(dtype).T)
+                    d_state *= chunk.decay
+                    d_state += chunk.q.write(self.rule.scale * d_o.astype(jnp.float32))
+                    return d_state + chunk.k.write(-d_v)
 
                 scan = Scan(inputs, prepared, batch, self.chunks, request, tile)
                 d_state = load_f32(d_final, request, *tile)
@@ -124,18 +131,20 @@ class Sweeps:
                 rows, batch.tokens, rows.shape[0], head, dims, worker=worker, workers=grid.workers
             )
 
-        given = {"d_output": d_output, "d_final": d_final}
-        wanted = {"d_initial": jax.ShapeDtypeStruct(d_final.shape, d_final.dtype)}
-        out = self._launch(kernel, "delta_reverse", grid.programs, tiling, given, wanted)
+        more_inputs = {"d_output": d_output, "d_final": d_final}
+        more_outputs = {"d_initial": jax.ShapeDtypeStruct(d_final.shape, d_final.dtype)}
+        out = self._launch(
+            kernel, "delta_reverse", grid.programs, tiling, more_inputs, more_outputs
+        )
         return out["rows"], out["saved"], out["d_initial"]
 
     @property
     def _chunks_per_block(self) -> int:
         return self.blocks.size // self.chunks.size
 
-    def _block(self, step: PreparedChunk) -> tuple[Array, Array]:
-        """Which of its request's blocks a chunk is in, and its place there."""
-        return divide(step.number, self._chunks_per_block)
+    def _block(self, chunk: PreparedChunk) -> tuple[Array, Array]:
+        """Returns which of its request's blocks a chunk is in, and its place there."""
+        return divide(chunk.number, self._chunks_per_block)
 
     def _launch(
         self,
@@ -143,18 +152,24 @@ class Sweeps:
         name: str,
         programs: int,
         tiling: ScanTiling,
-        given: dict[str, Any],
-        wanted: dict[str, Any],
+        more_inputs: dict[str, Any],
+        more_outputs: dict[str, Any],
     ) -> dict[str, Any]:
-        """Either scan writes `rows` shaped as v, and `saved`, a state for each block."""
-        v, key_dim = self.inputs.v, self.inputs.k.shape[-1]
+        """Launches a scan with these further inputs and outputs.
+
+        Either scan writes `rows`, shaped as v, which is E or dV; and `saved`, a state for each
+        block, which is S or D.
+        """
+        v = self.inputs.v
+        key_dim = self.inputs.k.shape[-1]
         states = (self.blocks.capacity(self.batch, len(v)), *v.shape[1:], key_dim)
         rows, saved = (jax.ShapeDtypeStruct(shape, v.dtype) for shape in (v.shape, states))
+        inputs = {"inputs": self.inputs, "batch": self.batch, "prepared": self.prepared}
         return launch(
             kernel,
             name=name,
-            inputs={"inputs": self.inputs, "batch": self.batch, "prepared": self.prepared} | given,
-            outputs={"rows": rows, "saved": saved} | wanted,
+            inputs=inputs | more_inputs,
+            outputs={"rows": rows, "saved": saved} | more_outputs,
             programs=programs,
             warps=tiling.warps,
             stages=tiling.stages,
