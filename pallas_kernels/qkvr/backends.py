@@ -6,7 +6,8 @@ from pallas_kernels.common.backends import Backends, Kernels
 from pallas_kernels.qkvr.inputs import QKVRInputs
 from pallas_kernels.qkvr.prepare import prepare
 
-_MAX_DIM, _MAX_FEATURES = 8192, 128
+_MAX_DIM = 8192
+_MAX_FEATURES = 128
 
 
 def _obstacle(inputs: QKVRInputs, *_: Any, **__: Any) -> str | None:

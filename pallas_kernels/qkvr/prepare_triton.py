@@ -1,6 +1,6 @@
-"""QKVR preparation in Triton, with the roles and tiles of `prepare.py`.
+"""QKVR preparation in Triton, with the formulas, roles and tiles of `qkvr.prepare`.
 
-Importing this module needs the `cuda` extra. Sizes travel as one constant named tuple.
+Importing this module needs the `triton` extra. All sizes travel as one constant, `S`, of `_Sizes`.
 """
 
 from typing import NamedTuple
@@ -9,9 +9,18 @@ import triton
 import triton.language as tl
 from jax import Array
 
-from pallas_kernels.batch.tokens import Tokens
+from pallas_kernels.batch.tokens import (
+    CONV_SLOT,
+    CONV_TABLE,
+    FIRST_ROW,
+    POSITION,
+    REQUEST,
+    SLOT,
+    Tokens,
+)
 from pallas_kernels.common.indexing import tile_size
-from pallas_kernels.qkvr.inputs import Caches, QKVRInputs, QKVRSizes, Work
+from pallas_kernels.qkvr.inputs import Caches, QKVRInputs, QKVRSizes
+from pallas_kernels.qkvr.tiling import UNROLLED_TAPS, QKVRTiling
 from pallas_kernels.triton_lib.call import call
 
 
@@ -19,7 +28,10 @@ from pallas_kernels.triton_lib.call import call
 def _in_stack(
     index: tl.tensor, layer: tl.tensor, PER_LAYER: tl.constexpr, LAYERS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """For lone caches LAYERS is 0, and `layer` is never read."""
+    """Returns an index's place in a stack of layers' caches, and whether it exists.
+
+    For a lone layer's cache LAYERS is 0, and `layer` is never read.
+    """
     valid = (index >= 0) & (index < PER_LAYER)
     if LAYERS > 0:
         number = tl.load(layer)
@@ -29,7 +41,7 @@ def _in_stack(
 
 
 @triton.jit
-def _norm(x: tl.tensor, gain: tl.tensor, DIM: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
+def _rms_norm(x: tl.tensor, gain: tl.tensor, DIM: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
     return x * tl.rsqrt(tl.sum(x * x, axis=1) / DIM + EPS)[:, None] * gain.to(tl.float32)[None, :]
 
 
@@ -37,6 +49,7 @@ def _norm(x: tl.tensor, gain: tl.tensor, DIM: tl.constexpr, EPS: tl.constexpr) -
 def _store_scaled(
     out: tl.tensor, y: tl.tensor, mask: tl.tensor, scaling: tl.tensor, SCALED: tl.constexpr
 ) -> None:
+    """Rounds y, multiplies it by τ if there is one, and stores it rounded again."""
     y = y.to(out.dtype.element_ty)
     if SCALED:
         y = y.to(tl.float32) * tl.load(scaling).to(tl.float32)[:, None]
@@ -66,14 +79,17 @@ def qkvr_prep(
     rel: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    program, dims = tl.program_id(0), tl.arange(0, S.dim_tile)
+    """Takes the pointers of `QKVRInputs`, `Tokens` and `Caches`, and then the two outputs."""
+    program = tl.program_id(0)
+    dims = tl.arange(0, S.dim_tile)
     if program < 2 * S.kv_programs:
-        for stream in tl.static_range(2):
+        for stream in tl.static_range(2):  # Stream 0 is the keys, and 1 the values.
             if program // S.kv_programs == stream:
                 item = program - stream * S.kv_programs
                 head = item % S.kv_heads
                 row = item // S.kv_heads * S.kv_rows + tl.arange(0, S.kv_rows)
-                token, in_head = tl.minimum(row, S.tokens - 1), dims < S.dim
+                token = tl.minimum(row, S.tokens - 1)
+                in_head = dims < S.dim
                 position = tl.load(positions + S.positions + token)
                 request = tl.load(requests + S.requests + token)
                 first_row = tl.maximum(tl.load(first_rows + S.first_rows + token), 0)
@@ -82,9 +98,10 @@ def qkvr_prep(
                 target, convolves = _in_stack(conv_slot, layer, S.conv_slot_count, S.layers)
                 convolves = convolves & (row < S.tokens)
 
+                # Point at the head's part of x, of the conv cache and of the weights.
                 channels = head * S.dim + dims
                 column = (S.heads + stream * S.kv_heads) * S.dim + channels
-                own = x + token.to(tl.int64)[:, None] * S.width + column[None, :]
+                x_tile = x + token.to(tl.int64)[:, None] * S.width + column[None, :]
                 conv_offset = S.v_offset if stream else S.k_offset
                 history = conv_cache + head.to(tl.int64) * S.page_size * S.conv_dim + conv_offset
                 page_stride = S.kv_heads * S.page_size
@@ -92,18 +109,20 @@ def qkvr_prep(
                 known = (request >= 0) & (request < S.table_rows)
                 pages = conv_table + S.conv_table + request * S.table_width
 
-                raw = tl.load(own, mask=in_head[None, :], other=0.0)
+                # Each tap reads x if its token is fresh in this call, or else the conv cache.
+                raw = tl.load(x_tile, mask=in_head[None, :], other=0.0)
                 total = tl.zeros(raw.shape, tl.float32)
                 for tap in tl.range(0, S.taps, loop_unroll_factor=S.unroll):
                     back = S.taps - 1 - tap
-                    earlier, fresh = position - back, token - back >= first_row
+                    earlier = position - back
+                    fresh = token - back >= first_row
                     used = convolves & (earlier >= 0)
                     entry = tl.minimum(earlier // S.page_size, S.table_width - 1)
                     page = tl.load(pages + entry, mask=used & ~fresh & known, other=-1)
                     page, cached = _in_stack(page, layer, S.conv_pages, S.layers)
                     source = (page * page_stride + earlier % S.page_size) * S.conv_dim
                     in_x = (used & fresh)[:, None] & in_head[None, :]
-                    u = tl.load(own - back * S.width, mask=in_x, other=0.0).to(tl.float32)
+                    u = tl.load(x_tile - back * S.width, mask=in_x, other=0.0).to(tl.float32)
                     u += tl.load(
                         history + source[:, None] + dims[None, :],
                         mask=cached[:, None] & in_head[None, :],
@@ -115,7 +134,9 @@ def qkvr_prep(
                 y = (total + raw.to(tl.float32)).to(raw.dtype)
                 if stream == 0:
                     gain = tl.load(k_norm + dims, mask=in_head, other=0.0)
-                    y = _norm(y.to(tl.float32), gain, S.dim, S.eps).to(raw.dtype)
+                    y = _rms_norm(y.to(tl.float32), gain, S.dim, S.eps).to(raw.dtype)
+
+                # The raw input goes to the conv cache, and the result to the KV cache.
                 target = (target // S.page_size * page_stride + target % S.page_size) * S.conv_dim
                 mask = convolves[:, None] & in_head[None, :]
                 tl.store(history + target[:, None] + dims[None, :], raw.to(tl.float32), mask=mask)
@@ -138,12 +159,14 @@ def _queries(
     q: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    row, dims = item * S.q_rows + tl.arange(0, S.q_rows), tl.arange(0, S.dim_tile)
+    """Normalises and scales a tile of queries."""
+    row = item * S.q_rows + tl.arange(0, S.q_rows)
+    dims = tl.arange(0, S.dim_tile)
     token = tl.minimum(row // S.heads, S.tokens - 1).to(tl.int64)
     first = token * S.width + row % S.heads * S.dim
     raw = tl.load(x + first[:, None] + dims[None, :], mask=dims[None, :] < S.dim, other=0.0)
     gain = tl.load(q_norm + dims, mask=dims < S.dim, other=0.0)
-    y = _norm(raw.to(tl.float32), gain, S.dim, S.eps)
+    y = _rms_norm(raw.to(tl.float32), gain, S.dim, S.eps)
     mask = (row < S.tokens * S.heads)[:, None] & (dims < S.dim)[None, :]
     out = q + row.to(tl.int64)[:, None] * S.dim + dims[None, :]
     _store_scaled(out, y, mask, log_scaling + token, S.scaled)
@@ -158,24 +181,28 @@ def _relative(
     rel: tl.tensor,
     S: tl.constexpr,
 ) -> None:
+    """Projects a tile of relative features to logits, if there is a projection, and scales it."""
     row = item // S.rel_blocks * S.rel_rows + tl.arange(0, S.rel_rows)
     columns = item % S.rel_blocks * S.rel_columns + tl.arange(0, S.rel_columns)
-    token, features = tl.minimum(row // S.heads, S.tokens - 1).to(tl.int64), tl.arange(0, S.depth)
+    token = tl.minimum(row // S.heads, S.tokens - 1).to(tl.int64)
+    features = tl.arange(0, S.depth)
     first = token * S.width + (S.heads + 2 * S.kv_heads) * S.dim + row % S.heads * S.features
-    real, inside = features < S.features, (columns < S.rel_dim)[None, :]
+    real = features < S.features
+    inside = (columns < S.rel_dim)[None, :]
     y = tl.load(x + first[:, None] + features[None, :], mask=real[None, :], other=0.0)
     if S.projects:
         table = rel_proj + features[:, None] * S.rel_dim + columns[None, :]
         weights = tl.load(table, mask=real[:, None] & inside, other=0.0)
         y = tl.dot(y, weights, input_precision="bf16x6" if y.dtype == tl.float32 else "ieee")
     out = rel + row.to(tl.int64)[:, None] * S.rel_dim + columns[None, :]
-    _store_scaled(
-        out, y, (row < S.tokens * S.heads)[:, None] & inside, log_scaling + token, S.scaled
-    )
+    mask = (row < S.tokens * S.heads)[:, None] & inside
+    _store_scaled(out, y, mask, log_scaling + token, S.scaled)
 
 
 class _Sizes(NamedTuple):
-    positions: int  # The six offsets of `Tokens`.
+    """The kernel's constants. Most are the fields of `QKVRSizes` and `QKVRTiling`, flattened."""
+
+    positions: int  # This and the next five are the offsets of `Tokens`.
     requests: int
     first_rows: int
     conv_slots: int
@@ -184,13 +211,13 @@ class _Sizes(NamedTuple):
     table_rows: int
     table_width: int
     tokens: int
-    width: int
+    width: int  # The columns of x.
     heads: int
     kv_heads: int
     dim: int
     dim_tile: int
     features: int
-    depth: int
+    depth: int  # The columns of a tile of relative features.
     taps: int
     unroll: int
     eps: float
@@ -217,25 +244,8 @@ class _Sizes(NamedTuple):
 def prepare(
     inputs: QKVRInputs, tokens: Tokens, caches: Caches, *, sizes: QKVRSizes
 ) -> tuple[Array, Array, Caches]:
-    work, projects = Work.of(sizes, inputs), inputs.rel_proj is not None
-    known = {
-        **dict(zip(_Sizes._fields, tokens.offsets, strict=False)),
-        "table_rows": tokens.requests,
-        "table_width": tokens.table_width,
-        "width": inputs.x.shape[1],
-        "dim_tile": tile_size(sizes.dim),
-        "depth": tile_size(sizes.features, 16) if projects else work.rel_columns,
-        "unroll": min(sizes.taps, 8),
-        "conv_dim": caches.conv.shape[1],
-        "page_size": sizes.conv_page_size,
-        "conv_slot_count": sizes.conv_pages * sizes.conv_page_size,
-        "slot_count": sizes.slots,
-        "layers": 0 if inputs.layer is None else sizes.layers,
-        "scaled": inputs.log_scaling is not None,
-        "projects": projects,
-    }
-    for name in set(_Sizes._fields) - set(known):
-        known[name] = getattr(sizes if hasattr(sizes, name) else work, name)
+    """Returns q and rel, with a row for each (token, head) pair, and the updated caches."""
+    tiling = QKVRTiling.of(sizes, inputs)
     # An absent operand gets a stand-in, which is never read.
     given = [inputs.q_norm if operand is None else operand for operand in inputs]
     written, (q, rel) = call(
@@ -243,9 +253,53 @@ def prepare(
         name="qkvr_prep",
         inputs=(*given, *tokens.arrays),
         updated=caches,
-        allocated=work.outputs(inputs),
-        constants={"S": _Sizes(**known)},
-        programs=work.programs,
-        warps=work.warps,
+        allocated=tiling.outputs(inputs),
+        constants={"S": _constants(inputs, tokens, caches, tiling)},
+        programs=tiling.programs,
+        warps=tiling.warps,
     )
     return q, rel, Caches(*written)
+
+
+def _constants(inputs: QKVRInputs, tokens: Tokens, caches: Caches, tiling: QKVRTiling) -> _Sizes:
+    sizes = tiling.sizes
+    projects = inputs.rel_proj is not None
+    return _Sizes(
+        positions=tokens.offsets[POSITION],
+        requests=tokens.offsets[REQUEST],
+        first_rows=tokens.offsets[FIRST_ROW],
+        conv_slots=tokens.offsets[CONV_SLOT],
+        slots=tokens.offsets[SLOT],
+        conv_table=tokens.offsets[CONV_TABLE],
+        table_rows=tokens.requests,
+        table_width=tokens.table_width,
+        tokens=sizes.tokens,
+        width=inputs.x.shape[1],
+        heads=sizes.heads,
+        kv_heads=sizes.kv_heads,
+        dim=sizes.dim,
+        dim_tile=tile_size(sizes.dim),
+        features=sizes.features,
+        depth=tile_size(sizes.features, 16) if projects else tiling.rel_columns,
+        taps=sizes.taps,
+        unroll=min(sizes.taps, UNROLLED_TAPS),
+        eps=sizes.eps,
+        k_offset=sizes.k_offset,
+        v_offset=sizes.v_offset,
+        conv_dim=caches.conv.shape[1],
+        page_size=sizes.conv_page_size,
+        conv_pages=sizes.conv_pages,
+        conv_slot_count=sizes.conv_pages * sizes.conv_page_size,
+        slot_count=sizes.slots,
+        layers=0 if inputs.layer is None else sizes.layers,
+        scaled=inputs.log_scaling is not None,
+        projects=projects,
+        rel_dim=tiling.rel_dim,
+        kv_rows=tiling.kv_rows,
+        q_rows=tiling.q_rows,
+        rel_rows=tiling.rel_rows,
+        rel_columns=tiling.rel_columns,
+        rel_blocks=tiling.rel_blocks,
+        kv_programs=tiling.kv_programs,
+        q_programs=tiling.q_programs,
+    )
