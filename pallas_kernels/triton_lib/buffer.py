@@ -1,4 +1,7 @@
-"""An array in global memory as a kernel sees it, with intrinsics for its masked accesses."""
+"""An array in gmem as a kernel sees it, with intrinsics for its masked accesses.
+
+An intrinsic's body is what the interpreter runs. For a GPU, `primitives` translates it by its name.
+"""
 
 import dataclasses
 from typing import Any
@@ -15,7 +18,7 @@ source_info_util.register_exclusion(__file__)  # Errors name the line that calle
 
 @dataclasses.dataclass(frozen=True)
 class Buffer:
-    """An array in global memory, as a kernel sees it.
+    """A Pallas ref to a whole array, which is read and written by index tiles.
 
     An index has an integer or an integer tile for every axis, and its tiles have one shape. It must
     be in bounds wherever the mask holds: a GPU neither wraps nor clamps it.
@@ -42,7 +45,7 @@ class Buffer:
         return self.load(index if isinstance(index, tuple) else (index,))
 
     def load(self, index: tuple[Any, ...], mask: Array | None = None, other: float = 0) -> Array:
-        """The elements at `index`. Where `mask` is false nothing is read, and `other` stands in."""
+        """Reads the elements at `index`. Where `mask` is false it reads none, and gives `other`."""
         if mask is None:
             return _load(self.ref, *self._checked(index))
         return _masked_load(self.ref, mask, np.asarray(other, self.dtype), *self._checked(index))
@@ -85,7 +88,7 @@ def _store(ref: Any, tile: Array, *index: Array) -> None:
 @intrinsic
 def _masked_store(ref: Any, tile: Array, mask: Array, first: Array, *rest: Array) -> None:
     # Masked elements are sent out of bounds. Writing their old values back could undo a live write.
-    index = jnp.where(mask, first, ref.shape[0]), *rest
+    index = (jnp.where(mask, first, ref.shape[0]), *rest)
     ref[...] = ref[...].at[index].set(tile, mode="drop")
 
 

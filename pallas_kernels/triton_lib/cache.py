@@ -12,14 +12,14 @@ def folder() -> Path:
 
 
 def read(name: str) -> bytes:
-    """A saved file's contents, which are empty if it cannot be read."""
+    """Returns a saved file's contents, which are empty if it cannot be read."""
     with contextlib.suppress(OSError):
         return (folder() / name).read_bytes()
     return b""
 
 
 def save(name: str, contents: bytes) -> None:
-    """Other processes see the whole file or none. A folder that is read-only saves nothing."""
+    """Writes a file, of which other processes see all or none. A read-only folder saves nothing."""
     with contextlib.suppress(OSError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         partial = folder() / f"{name}.{uuid.uuid4().hex}.partial"

@@ -34,8 +34,14 @@ def call(
 
     Args:
         code: A function under `triton.jit`, or source that defines `name`.
+        name: The kernel's name in profiles and errors.
+        inputs: Arrays that the kernel only reads.
         updated: Arrays that the kernel changes in place.
         allocated: The shapes and dtypes of its new outputs.
+        constants: Its `tl.constexpr` arguments, by name.
+        programs: The size of the grid.
+        warps: The warps in each program.
+        stages: How deeply Triton may pipeline a loop's loads.
         origin: For source, the file and line that it was generated from.
 
     Returns:
@@ -66,6 +72,7 @@ def call(
 
 
 def _run(*operands: Array, **params: Any) -> Any:
+    """Runs the primitive outside `jit`, by compiling it alone."""
     with jax.disable_jit(False):
         return jax.jit(functools.partial(TRITON_CALL.bind, **params))(*operands)
 
@@ -75,6 +82,7 @@ def _result_types(*_: Any, types: Any, **__: Any) -> list[Any]:
 
 
 def _lower(context: Any, *operands: Any, kernel: Kernel, types: Any, updated: int) -> Any:
+    """Compiles the kernel. Its last `updated` operands alias as many of its last results."""
     aliases = {len(operands) - n: len(types) - n for n in range(updated, 0, -1)}
     return compiler.custom_call(compiler.describe(kernel), aliases)(context, *operands)
 

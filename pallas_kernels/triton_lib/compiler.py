@@ -19,24 +19,30 @@ from pallas_kernels.triton_lib import cache
 from pallas_kernels.triton_lib.kernel import Kernel
 
 # Field numbers in jaxlib's triton.proto: TritonAnyKernelCall.kernel_call.kernel, and within that.
-_KERNEL, _SHARED_BYTES, _PTX = (1, 1), 3, 4
+_KERNEL = (1, 1)
+_SHARED_BYTES = 3
+_PTX = 4
 
 
 def options(kernel: Kernel) -> dict[str, Any]:
-    """Triton's compile options, other than the warps and stages."""
-    capability = kernel.device.capability or 0
+    """Returns Triton's compile options, other than the warps and stages."""
     return {
         # Contracting a·b + c would round otherwise than the interpreter. Kernels ask for `fma`.
         "enable_fp_fusion": False,
         "sanitize_overflow": False,
-        # JAX's ptxas assembles the PTX, and may be older than Triton's. These are CUDA 12.6, 12.9
-        # and 13.0: the first that JAX takes, and the first that know each Blackwell GPU.
-        "ptx_version": 85 if capability < 100 else 90 if capability == 110 else 88,
+        "ptx_version": _ptx_version(kernel.device.capability or 0),
     }
 
 
+def _ptx_version(capability: int) -> int:
+    """Returns the oldest PTX that will do, since JAX's ptxas may be older than Triton's."""
+    if capability < 100:
+        return 85  # CUDA 12.6 is the first that JAX takes.
+    return 90 if capability == 110 else 88  # CUDA 13.0 and 12.9 first know these Blackwell GPUs.
+
+
 def custom_call(descriptor: bytes, aliases: Mapping[int, int]) -> Any:
-    """The lowering rule that launches a compiled kernel.
+    """Returns the lowering rule that launches a compiled kernel.
 
     The kernel's pointers are the call's operands and then its results, as far as they reach. So the
     results that alias an operand must come last.
@@ -55,7 +61,7 @@ def custom_call(descriptor: bytes, aliases: Mapping[int, int]) -> Any:
 
 
 def describe(kernel: Kernel) -> bytes:
-    """The descriptor of a kernel that fits its device, from the cache if it is there."""
+    """Returns the descriptor of a kernel that fits its device, from the cache if it is there."""
     return kernel.fit(_cached, shared_bytes)
 
 
@@ -69,6 +75,7 @@ def ptx(descriptor: bytes) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _cached(kernel: Kernel) -> bytes:
+    """Reads a kernel's descriptor from disk, or compiles it and saves it there."""
     key = hashlib.sha256(repr((kernel.digest, options(kernel), _versions())).encode())
     name = f"{kernel.name}-{key.hexdigest()[:32]}.bin"
     descriptor = cache.read(name)
@@ -83,6 +90,7 @@ def _cached(kernel: Kernel) -> bytes:
 
 
 def _compile(kernel: Kernel) -> bytes:
+    """Lowers a call of the kernel through jax-triton, and takes the descriptor out of the MLIR."""
     import jax_triton
 
     # A descriptor records neither the arrays' shapes nor which are results. One must be a result,
@@ -119,18 +127,19 @@ def _versions() -> tuple[str, ...]:
 
 
 def _is_before_0_4() -> bool:
-    """jax-triton 0.3.1 is the last for Python 3.11."""
-    return _versions()[0].startswith("0.3.")
+    """Whether jax-triton has the older interface of 0.3.1, its last release for Python 3.11."""
+    jax_triton_version, *_ = _versions()
+    return jax_triton_version.startswith("0.3.")
 
 
 def _field(message: bytes, number: int, *inner: int) -> Any:
-    """A field of a protocol buffer, or of a message within it. An absent one is 0."""
+    """Reads a field of a protocol buffer, or of a message within it. An absent one is 0."""
     value = dict(_fields(message)).get(number, 0)
     return _field(value, *inner) if inner else value
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
-    """The number and value of each field of a message that has only integers and strings."""
+    """Yields the number and value of each field of a message that has only integers and strings."""
     place = 0
 
     def varint() -> int:
@@ -142,6 +151,10 @@ def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
         return sum((byte & 0x7F) << 7 * n for n, byte in enumerate(message[first:place]))
 
     while place < len(message):
-        (number, is_string), value = divmod(varint(), 8), varint()
-        yield number, message[place : place + value] if is_string else value
-        place += value if is_string else 0
+        number, is_string = divmod(varint(), 8)
+        if is_string:
+            length = varint()
+            yield number, message[place : place + length]
+            place += length
+        else:
+            yield number, varint()

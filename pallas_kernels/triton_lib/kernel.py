@@ -18,7 +18,7 @@ _Compiled = TypeVar("_Compiled")
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """Every parameter is a pointer, except the `constants`.
+    """A kernel and its launch options. Every parameter is a pointer, except the `constants`.
 
     Attributes:
         code: Generated source that defines `name`, or a function under `triton.jit`.
@@ -39,14 +39,14 @@ class Kernel:
 
     @property
     def digest(self) -> str:
-        """Differs between any two kernels that compile differently, and not between processes."""
+        """A hash that differs between kernels that compile differently, and not by process."""
         code = self.code if isinstance(self.code, str) else self.code.cache_key
         sizes = self.programs, self.warps, self.stages, self.device.capability
         described = repr((code, [x.name for x in self.dtypes], self.constants, sizes))
         return hashlib.sha256(described.encode()).hexdigest()[:32]
 
     def function(self) -> Any:
-        """The kernel under `triton.jit`. Generated source is saved in the cache, for reading."""
+        """Returns the kernel under `triton.jit`. Generated source is also saved, for reading."""
         return _load(self.name, self.code) if isinstance(self.code, str) else self.code
 
     def fit(
@@ -68,14 +68,14 @@ class Kernel:
 
 
 def origin_of(function: Any) -> str:
-    """The file, with its folder, and the first line of a function."""
+    """Returns the file, with its folder, and the first line of a function."""
     code = function.__code__
     return f"{Path(*Path(code.co_filename).parts[-2:])}:{code.co_firstlineno}"
 
 
 @functools.lru_cache(maxsize=256)
 def _load(name: str, source: str) -> Any:
-    """Runs the source as given, and never the copy on disk."""
+    """Defines the kernel from its source. It runs the source as given, never the copy on disk."""
     file = f"{name}-{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
     cache.save(file, source.encode())
     path = str(cache.folder() / file)

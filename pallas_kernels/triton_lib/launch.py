@@ -1,4 +1,4 @@
-"""Launch a Pallas kernel through Triton, or in the interpreter where there is no GPU."""
+"""Launches a Pallas kernel through Triton, or in the interpreter where there is no GPU."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -34,8 +34,13 @@ def launch(
     Python number: JAX 0.11 can reuse a trace with a stale `pl.num_programs`.
 
     Args:
+        kernel: The body of one program.
+        name: The kernel's name in profiles and errors.
         inputs: Pytrees of arrays, by the kernel's parameter names.
-        outputs: Likewise. A `jax.ShapeDtypeStruct` is allocated; an array is updated in place.
+        outputs: Pytrees by name too. A `jax.ShapeDtypeStruct` in them is allocated, and an array is
+            updated in place.
+        programs: The size of the grid.
+        warps: The warps in each program.
         stages: How deeply Triton pipelines the loads that feed a loop's products. It takes fewer
             stages if so many do not fit in shared memory.
 
@@ -71,12 +76,14 @@ def launch(
     if not current_device().is_nvidia:
         return dict(jax.tree.unflatten(output_tree, interpreted(*arguments)))
 
+    # For a GPU, the interpreter's call is only traced, for the sake of the kernel's jaxpr.
     equations = versions.equations(jax.make_jaxpr(interpreted)(*arguments))
     jaxpr = next(x.params["jaxpr"] for x in equations if x.primitive.name == "pallas_call")
     read, written = _pointer_names(inputs), _pointer_names(outputs)
     # Pallas gives an updated array two refs, one as an input and one as an output.
     given = read + [written[i] for i in updated]
-    source = writer.write(name, jaxpr, given + written, given + [written[i] for i in allocated])
+    parameters = given + [written[i] for i in allocated]
+    source = writer.write(name, jaxpr, refs=given + written, parameters=parameters)
     changed, new = call(
         source,
         name=name,
@@ -93,6 +100,6 @@ def launch(
 
 
 def _pointer_names(arrays: Mapping[str, Any]) -> list[str]:
-    """A name for each leaf, such as `inputs_q_ptr`."""
+    """Returns a name for each leaf, such as `inputs_q_ptr`."""
     paths = (jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(dict(arrays)))
     return ["_".join([*re.findall(r"\w+", path), "ptr"]) for path in paths]

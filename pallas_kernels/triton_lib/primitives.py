@@ -1,4 +1,4 @@
-"""The Triton for each primitive and intrinsic that holds no jaxpr of its own.
+"""The rules that write each primitive and intrinsic in Triton, unless it holds a jaxpr.
 
 The results are the interpreter's, NaN included, but for rounding: on a GPU, division and the
 special functions are good to about 2 ulp, and the latter flush subnormal numbers to zero.
@@ -40,7 +40,7 @@ def minimum(a, b):
 """
 
 _FLOAT32, _INT32, _INT64 = map(np.dtype, (np.float32, np.int32, np.int64))
-_LEAST_DOT_SIZE = 16
+_LEAST_DOT_SIZE = 16  # Tensor cores take no smaller dimension.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,14 +69,16 @@ class Equation:
         return self.equation.outvars[0].aval
 
     def shape_of(self, operand: int) -> tuple[int, ...]:
+        """Returns an operand's shape in the jaxpr. Its `Value` may not be broadcast to it yet."""
         aval: Any = self.equation.invars[operand].aval
         return tuple(aval.shape)
 
     def whole(self, x: Value) -> Value:
-        """The first operand, `x`, with its broadcasts carried out."""
+        """Returns the first operand, `x`, with its broadcasts carried out."""
         return x.broadcast_to(self.shape_of(0))
 
     def result(self, text: str, shape: tuple[int, ...] | None = None) -> Value:
+        """Assigns the expression to a variable of the result's dtype, and by default its shape."""
         return self.source.compute(text, self.dtype, self.shape if shape is None else shape)
 
     def narrowed(self, text: str) -> str:
@@ -85,7 +87,7 @@ class Equation:
         return f"({text}).to({type_name(self.dtype)})" if is_narrow else text
 
 
-# A rule takes a `Equation` and the operands, and returns the result if there is one.
+# A rule takes an `Equation` and the operands, and returns the result if there is one.
 Translation: TypeAlias = Callable[..., Value | None]
 
 
@@ -97,60 +99,63 @@ def _common_shape(values: Sequence[Value]) -> tuple[int, ...]:
     return np.broadcast_shapes(*(x.shape for x in values))
 
 
-def _elementwise(template: str, step: Equation, *operands: Value) -> Value:
-    if step.params.get("out_dtype") is not None:
+def _elementwise(template: str, eqn: Equation, *operands: Value) -> Value:
+    if eqn.params.get("out_dtype") is not None:
         raise Untranslatable("it takes no `out_dtype`; cast the operands")
     if all(x.is_number for x in operands):  # Python's arithmetic differs, as in -7 // 2.
         operands = operands[0].as_tensor(), *operands[1:]
-    return step.result(step.narrowed(template.format(*operands)), _common_shape(operands))
+    return eqn.result(eqn.narrowed(template.format(*operands)), _common_shape(operands))
 
 
-def _special(template: str, step: Equation, x: Value) -> Value:
-    """A function that the GPU has for float32. 16-bit operands are widened for it."""
+def _special(template: str, eqn: Equation, x: Value) -> Value:
+    """Writes a function that the GPU has for float32. 16-bit operands are widened for it."""
     if not _is_float(x.dtype) or x.dtype.itemsize > 4:
         raise Untranslatable(f"it takes floats of up to 32 bits, got {x.dtype.name}")
     wide = f"{x}.to(tl.float32)" if x.dtype != _FLOAT32 else x.as_tensor().text
-    return step.result(step.narrowed(template.format(wide)), x.shape)
+    return eqn.result(eqn.narrowed(template.format(wide)), x.shape)
 
 
 def _ptx(instruction: str, operand: str = "{0}") -> str:
-    """The template of one float32 instruction. libdevice would add several around it."""
+    """Returns the template of one float32 instruction. libdevice would add several around it."""
     text = f'"{instruction}.ftz.f32 $0, $1;", "=f,f", [{operand}]'
     return f"tl.inline_asm_elementwise({text}, tl.float32, is_pure=True, pack=1)"
 
 
-def _divide(step: Equation, a: Value, b: Value) -> Value:
-    """Triton's `//` rounds towards zero, as `lax.div` does."""
-    return _elementwise("{0} / {1}" if _is_float(step.dtype) else "{0} // {1}", step, a, b)
+def _divide(eqn: Equation, a: Value, b: Value) -> Value:
+    """Divides integers with `//`, which in Triton rounds towards zero, as `lax.div` does."""
+    return _elementwise("{0} / {1}" if _is_float(eqn.dtype) else "{0} // {1}", eqn, a, b)
 
 
-def _negate(step: Equation, x: Value) -> Value:
-    """Triton's `-x` is 0 − x, which costs an instruction and loses the sign of a zero."""
-    return _elementwise("{0} * -1", step, x)
+def _negate(eqn: Equation, x: Value) -> Value:
+    """Multiplies by −1.
+
+    Triton's `-x` is 0 − x, which costs an instruction and loses a zero's sign.
+    """
+    return _elementwise("{0} * -1", eqn, x)
 
 
-def _integer_pow(step: Equation, x: Value) -> Value:
-    if (power := step.params["y"]) == -1:
-        return _special(_ptx("rcp.approx"), step, x)
+def _integer_pow(eqn: Equation, x: Value) -> Value:
+    if (power := eqn.params["y"]) == -1:
+        return _special(_ptx("rcp.approx"), eqn, x)
     if power < 1:
         raise Untranslatable(f"the power must be -1 or positive, got {power}")
-    return _elementwise(" * ".join(["{0}"] * power), step, x)
+    return _elementwise(" * ".join(["{0}"] * power), eqn, x)
 
 
-def _select(step: Equation, which: Value, *cases: Value) -> Value:
+def _select(eqn: Equation, which: Value, *cases: Value) -> Value:
     if which.dtype != np.bool_ or len(cases) != 2:
         raise Untranslatable("it takes a boolean and two cases")
-    return _elementwise("tl.where({0}, {2}, {1})", step, which, *cases)
+    return _elementwise("tl.where({0}, {2}, {1})", eqn, which, *cases)
 
 
-def _convert(step: Equation, x: Value) -> Value:
-    if x.dtype == step.dtype:
+def _convert(eqn: Equation, x: Value) -> Value:
+    if x.dtype == eqn.dtype:
         return x
-    if step.dtype == np.bool_:
-        return _elementwise("{0} != 0", step, x)
-    if step.dtype.itemsize == 1 and _is_float(step.dtype):
+    if eqn.dtype == np.bool_:
+        return _elementwise("{0} != 0", eqn, x)
+    if eqn.dtype.itemsize == 1 and _is_float(eqn.dtype):
         raise Untranslatable("Triton saturates a cast to fp8, where JAX gives NaN")
-    return step.result(f"{x.as_tensor()}.to({type_name(step.dtype)})", x.shape)
+    return eqn.result(f"{x.as_tensor()}.to({type_name(eqn.dtype)})", x.shape)
 
 
 def _place(x: Value, axes: Sequence[int], rank: int) -> Value:
@@ -164,63 +169,61 @@ def _place(x: Value, axes: Sequence[int], rank: int) -> Value:
     return Value(f"{x}[{index}]", x.dtype, tuple(sizes.get(axis, 1) for axis in range(rank)))
 
 
-def _broadcast_in_dim(step: Equation, x: Value) -> Value:
-    return _place(x, step.params["broadcast_dimensions"], len(step.shape))
+def _broadcast_in_dim(eqn: Equation, x: Value) -> Value:
+    return _place(x, eqn.params["broadcast_dimensions"], len(eqn.shape))
 
 
-def _broadcast_to(step: Equation, x: Value) -> Value:
-    rank = len(step.shape)
+def _broadcast_to(eqn: Equation, x: Value) -> Value:
+    rank = len(eqn.shape)
     return _place(x, range(rank - len(x.shape), rank), rank)
 
 
-def _iota(step: Equation) -> Value:
-    axis = step.params["dimension"]
-    size = step.shape[axis]
-    counted = step.source.compute(f"tl.arange(0, {size})", _INT32, (size,))
-    return _place(_convert(step, counted), [axis], len(step.shape))
+def _iota(eqn: Equation) -> Value:
+    axis = eqn.params["dimension"]
+    size = eqn.shape[axis]
+    counted = eqn.source.compute(f"tl.arange(0, {size})", _INT32, (size,))
+    return _place(_convert(eqn, counted), [axis], len(eqn.shape))
 
 
-def _reshape(step: Equation, x: Value) -> Value:
+def _reshape(eqn: Equation, x: Value) -> Value:
     if not x.shape:
         return x
-    if step.params.get("dimensions") and step.equation.primitive.name == "reshape":
+    if eqn.params.get("dimensions") and eqn.equation.primitive.name == "reshape":
         raise Untranslatable("it cannot reorder axes")
-    given = [size for size in step.shape_of(0) if size > 1]
-    axes = [axis for axis, size in enumerate(step.shape) if size > 1]
-    if len(given) == len(x.shape) and given == [step.shape[axis] for axis in axes]:
-        return _place(x, axes, len(step.shape))  # New axes of size 1 keep the tile's layout.
-    return step.result(f"tl.reshape({step.whole(x)}, {list(step.shape)})")
+    given = [size for size in eqn.shape_of(0) if size > 1]
+    axes = [axis for axis, size in enumerate(eqn.shape) if size > 1]
+    if len(given) == len(x.shape) and given == [eqn.shape[axis] for axis in axes]:
+        return _place(x, axes, len(eqn.shape))  # New axes of size 1 keep the tile's layout.
+    return eqn.result(f"tl.reshape({eqn.whole(x)}, {list(eqn.shape)})")
 
 
-def _transpose(step: Equation, x: Value) -> Value:
+def _transpose(eqn: Equation, x: Value) -> Value:
     if not x.shape:
         return x
-    order = list(step.params["permutation"])
-    return step.result(f"tl.permute({x}, {order})", tuple(x.shape[axis] for axis in order))
+    order = list(eqn.params["permutation"])
+    return eqn.result(f"tl.permute({x}, {order})", tuple(x.shape[axis] for axis in order))
 
 
-def _reduce(template: str, step: Equation, x: Value) -> Value:
-    text = step.whole(x).text
-    for axis in sorted(step.params["axes"], reverse=True):
+def _reduce(template: str, eqn: Equation, x: Value) -> Value:
+    text = eqn.whole(x).text
+    for axis in sorted(eqn.params["axes"], reverse=True):
         text = template.format(text, axis)
-    return step.result(step.narrowed(text))
+    return eqn.result(eqn.narrowed(text))
 
 
-def _cumsum(step: Equation, x: Value) -> Value:
-    options = f"{step.params['axis']}, reverse={step.params['reverse']}"
-    return step.result(step.narrowed(f"tl.cumsum({step.whole(x)}, {options})"))
+def _cumsum(eqn: Equation, x: Value) -> Value:
+    options = f"{eqn.params['axis']}, reverse={eqn.params['reverse']}"
+    return eqn.result(eqn.narrowed(f"tl.cumsum({eqn.whole(x)}, {options})"))
 
 
-def _dot(step: Equation, a: Value, b: Value) -> Value:
-    """A product on the tensor cores, summed in float32.
+def _dot(eqn: Equation, a: Value, b: Value) -> Value:
+    """Writes a product on the tensor cores, summed in float32.
 
     A float32 operand is split into three bfloat16 parts, which hold all its 24 bits. Of their nine
     products, the six that reach float32's precision are taken.
     """
-    (left, right), (contracted, batched) = (
-        map(step.shape_of, (0, 1)),
-        step.params["dimension_numbers"],
-    )
+    left, right = eqn.shape_of(0), eqn.shape_of(1)
+    contracted, batched = eqn.params["dimension_numbers"]
     if len(left) != 2 or len(right) != 2 or contracted != ((1,), (0,)) or any(batched):
         raise Untranslatable(f"it takes [m, k] by [k, n], got {list(left)} by {list(right)}")
     if min(*left, *right) < _LEAST_DOT_SIZE:
@@ -231,12 +234,12 @@ def _dot(step: Equation, a: Value, b: Value) -> Value:
         raise Untranslatable(f"it takes like floats of 16 or 32 bits, got {a.dtype} by {b.dtype}")
     precision = ', input_precision="bf16x6"' if a.dtype == _FLOAT32 else ""
     product = f"tl.dot({a.broadcast_to(left)}, {b.broadcast_to(right)}{precision})"
-    return step.result(step.narrowed(product))
+    return eqn.result(eqn.narrowed(product))
 
 
-def _pointers(step: Equation, ref: Value, index: Sequence[Value], shape: tuple[int, ...]) -> str:
-    """The addresses of a tile of this shape, in a row-major array."""
-    sizes = step.shape_of(0)
+def _pointers(eqn: Equation, ref: Value, index: Sequence[Value], shape: tuple[int, ...]) -> str:
+    """Writes the addresses of a tile of this shape in a row-major array, in 64 bits if needed."""
+    sizes = eqn.shape_of(0)
     dtype = _INT64 if math.prod(sizes) >= 2**31 else _INT32
     terms = []
     for axis, i in enumerate(index):
@@ -250,21 +253,21 @@ def _pointers(step: Equation, ref: Value, index: Sequence[Value], shape: tuple[i
     return f"{ref} + {offsets} + tl.zeros({list(shape)}, tl.int32)"
 
 
-def _load(step: Equation, ref: Value, *index: Value, options: str = "") -> Value:
-    text = f"tl.load({_pointers(step, ref, index, step.shape)}{options})"
-    return step.source.assign(text, step.dtype, step.shape)
+def _load(eqn: Equation, ref: Value, *index: Value, options: str = "") -> Value:
+    text = f"tl.load({_pointers(eqn, ref, index, eqn.shape)}{options})"
+    return eqn.source.assign(text, eqn.dtype, eqn.shape)
 
 
-def _masked_load(step: Equation, ref: Value, mask: Value, other: Value, *index: Value) -> Value:
-    return _load(step, ref, *index, options=f", mask={mask}, other={other}")
+def _masked_load(eqn: Equation, ref: Value, mask: Value, other: Value, *index: Value) -> Value:
+    return _load(eqn, ref, *index, options=f", mask={mask}, other={other}")
 
 
-def _store(step: Equation, ref: Value, tile: Value, *index: Value, options: str = "") -> None:
-    step.source.line(f"tl.store({_pointers(step, ref, index, step.shape_of(1))}, {tile}{options})")
+def _store(eqn: Equation, ref: Value, tile: Value, *index: Value, options: str = "") -> None:
+    eqn.source.line(f"tl.store({_pointers(eqn, ref, index, eqn.shape_of(1))}, {tile}{options})")
 
 
-def _masked_store(step: Equation, ref: Value, tile: Value, mask: Value, *index: Value) -> None:
-    _store(step, ref, tile, *index, options=f", mask={mask}")
+def _masked_store(eqn: Equation, ref: Value, tile: Value, mask: Value, *index: Value) -> None:
+    _store(eqn, ref, tile, *index, options=f", mask={mask}")
 
 
 _OPERATORS = {
@@ -307,12 +310,12 @@ RULES: dict[str, Translation] = {
     "integer_pow": _integer_pow,
     "iota": _iota,
     "neg": _negate,
-    "program_id": lambda step: step.result(f"tl.program_id({step.params['axis']})"),
+    "program_id": lambda eqn: eqn.result(f"tl.program_id({eqn.params['axis']})"),
     "reshape": _reshape,
     "select_n": _select,
     "squeeze": _reshape,
     "transpose": _transpose,
-    f"{PREFIX}barrier": lambda step, _: step.source.line("tl.debug_barrier()"),
+    f"{PREFIX}barrier": lambda eqn, _: eqn.source.line("tl.debug_barrier()"),
     f"{PREFIX}load": _load,
     f"{PREFIX}masked_load": _masked_load,
     f"{PREFIX}masked_store": _masked_store,

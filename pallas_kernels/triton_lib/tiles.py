@@ -17,7 +17,10 @@ from pallas_kernels.batch.schedule import for_each
 from pallas_kernels.common.indexing import Index, cdiv, iota
 from pallas_kernels.common.tracing import Ref
 
-_MOST_SCALARS = 16
+_MOST_SCALARS = 16  # The longest vector that `store_vector` stores an element at a time.
+_FILL_ELEMENTS = 4096  # The size of the tile that `fill_rows` stores at a time.
+
+_Tiles = TypeVar("_Tiles")
 
 source_info_util.register_exclusion(__file__)  # Errors name the line that called into this file.
 
@@ -34,7 +37,7 @@ class Axis:
 
 
 def span(first: Index, size: int, end: Index) -> Axis:
-    """`size` consecutive indices from `first`, of which those before `end` exist."""
+    """Returns `size` consecutive indices from `first`, of which those before `end` exist."""
     index = first + iota(size)
     if isinstance(first, int) and isinstance(end, int) and first + size <= end:
         return Axis(index)
@@ -42,34 +45,35 @@ def span(first: Index, size: int, end: Index) -> Axis:
 
 
 def block(number: Index, size: int, extent: int) -> Axis:
-    """Block `number` of a dimension of `extent` cut into blocks of `size`."""
+    """Returns block `number` of a dimension of `extent` that is cut into blocks of `size`."""
     index = number * size + iota(size)
     return Axis(index, index < extent if extent % size else None)
 
 
 def rearrange(axis: Axis, fn: Callable[[Array], Array]) -> Axis:
+    """Applies a reshape or a broadcast to an axis's indices and to its mask alike."""
     return Axis(fn(axis.index), None if axis.valid is None else fn(axis.valid))
 
 
 def all_of(*masks: Array | None) -> Array | None:
-    """The conjunction of the masks that are given."""
+    """Returns the conjunction of the masks that are given, or None if none is."""
     given = [mask for mask in masks if mask is not None]
     return functools.reduce(operator.and_, given) if given else None
 
 
 def load(ref: Ref, *index: Index | Axis, where: Array | None = None, other: float = 0) -> Array:
-    """The tile with one dimension per `Axis`. Absent elements are not read, and give `other`."""
+    """Loads a tile with a dimension per `Axis`. Absent elements are unread, and give `other`."""
     return jnp.asarray(ref.load(*_address(index, where), other))
 
 
 def load_each(ref: Ref, *index: Array, where: Array) -> Array:
-    """The elements at index arrays that broadcast together; 0 where they are absent."""
+    """Gathers the elements at index arrays that broadcast together, with 0 for absent ones."""
     *indices, mask = jnp.broadcast_arrays(*index, where)
     return jnp.asarray(ref.load(tuple(indices), mask))
 
 
 def staged(tile: Array, rows: Axis) -> Array:
-    """A tile loaded from these rows, unchanged, for a loop that transposes it in registers.
+    """Passes a tile from these rows on unchanged, for a loop that transposes it in registers.
 
     Triton would prefetch such a tile into registers too, and spill. With a select between the load
     and the transposition, it prefetches into shared memory.
@@ -90,7 +94,7 @@ def store(ref: Ref, *index: Index | Axis, value: ArrayLike, where: Array | None 
 
 
 def store_vector(ref: Ref, *index: Index, first: Array, value: Array, where: Array) -> None:
-    """`ref[*index, first:]` takes a vector, as far as it reaches.
+    """Writes a vector to `ref[*index, first:]`, as far as the array reaches.
 
     A short one goes an element at a time. Triton would otherwise pass it through shared memory,
     which takes room from the L1 cache.
@@ -111,27 +115,25 @@ def _tile_shape(index: tuple[Index | Axis, ...]) -> tuple[int, ...]:
 def _address(
     index: tuple[Index | Axis, ...], where: Array | None
 ) -> tuple[tuple[Index, ...], Array | None]:
-    """Index arrays and their mask. `pl.ds` is avoided: the interpreter shifts it at the edge."""
+    """Returns index tiles and their mask. It avoids `pl.ds`, which the interpreter clamps."""
     shape = _tile_shape(index)
     indices: list[Index] = []
-    masks, taken = [where], 0
+    masks = [where]
+    taken = 0  # How many of the tile's dimensions the earlier axes have.
     for i in index:
         if not isinstance(i, Axis):
             indices.append(i)
             continue
-        along, taken = tuple(range(taken, taken + i.index.ndim)), taken + i.index.ndim
+        along = tuple(range(taken, taken + i.index.ndim))
+        taken += i.index.ndim
         indices.append(lax.broadcast_in_dim(i.index, shape, along))
         masks.append(None if i.valid is None else lax.broadcast_in_dim(i.valid, shape, along))
     mask = all_of(*masks)
     return tuple(indices), None if mask is None else jnp.broadcast_to(mask, shape)
 
 
-_Tiles = TypeVar("_Tiles")
-_FILL_ELEMENTS = 4096
-
-
 def sum_over(term: Callable[[Index], _Tiles], count: int) -> _Tiles:
-    """term(0) + … + term(count − 1), in a loop. A term is a tile, or a pytree of them."""
+    """Sums term(0) + … + term(count − 1) in a loop. A term is a tile, or a pytree of them."""
     if count == 1:
         return term(0)
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(lambda: term(0)))

@@ -17,9 +17,10 @@ _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "closed_call": "call_
 
 
 def write(name: str, jaxpr: Any, refs: Sequence[str], parameters: Sequence[str]) -> str:
-    """The source of a module that defines the Triton kernel `name`.
+    """Returns the source of a module that defines the Triton kernel `name`.
 
     Args:
+        name: The kernel's name.
         jaxpr: The body of a `pallas_call` whose refs are whole arrays.
         refs: The parameter that each of the jaxpr's refs stands for.
         parameters: The kernel's parameters, in order.
@@ -36,8 +37,11 @@ def write(name: str, jaxpr: Any, refs: Sequence[str], parameters: Sequence[str])
 
 
 class _Writer:
+    """Walks a jaxpr. It writes control flow itself, and leaves the rest to `primitives.RULES`."""
+
     def __init__(self, kernel: str) -> None:
-        self.kernel, self.source = kernel, SourceFile()
+        self.kernel = kernel
+        self.source = SourceFile()
 
     def run(self, jaxpr: Any, operands: Sequence[Value], *, inlined: bool = False) -> list[Value]:
         """Writes a jaxpr's equations, and returns its results.
@@ -78,54 +82,57 @@ class _Writer:
         raise Untranslatable("it has no rule in `pallas_kernels.triton_lib.primitives`")
 
     def _cond(self, equation: core.JaxprEqn, operands: list[Value]) -> list[Value]:
-        (index, *operands), branches = operands, equation.params["branches"]
+        index, *operands = operands
+        branches = equation.params["branches"]
         if len(branches) != 2:
             raise Untranslatable(f"it takes two branches, got {len(branches)}")
+        if_false, if_true = branches
         results = [self._variable(x.aval) for x in equation.outvars]
-        for head, branch in (
-            (f"if {index.as_tensor()} != 0:", branches[1]),
-            ("else:", branches[0]),
-        ):
-            if results or branch.eqns or head != "else:":
-                with self.source.block(head):
-                    self._update(results, self.run(_closed(branch), operands))
+        with self.source.block(f"if {index.as_tensor()} != 0:"):
+            self._update(results, self.run(_closed(if_true), operands))
+        if results or if_false.eqns:
+            with self.source.block("else:"):
+                self._update(results, self.run(_closed(if_false), operands))
         return results
 
     def _while(self, equation: core.JaxprEqn, operands: list[Value]) -> list[Value]:
-        """A `fori_loop` becomes a `for`, which is the only loop that Triton pipelines."""
+        """Writes a loop. A `fori_loop` becomes a `for`, the only loop that Triton pipelines."""
         test, body = _body(equation, "cond_jaxpr"), _body(equation, "body_jaxpr")
-        tested, used = equation.params["cond_nconsts"], equation.params["body_nconsts"]
-        constants, initial = operands[tested : tested + used], operands[tested + used :]
+        test_end = equation.params["cond_nconsts"]
+        body_end = test_end + equation.params["body_nconsts"]
+        test_constants = operands[:test_end]
+        constants = operands[test_end:body_end]
+        initial = operands[body_end:]
         if counted := _find_counter(test, body, len(initial)):
             counter, bound = counted
-            end = _read(dict(zip(test.invars, operands[:tested] + initial, strict=True)), bound)
+            end = _read(dict(zip(test.invars, test_constants + initial, strict=True)), bound)
             return self._for(body, constants, initial, counter, end)
         carry = self._carry(body, initial)
-        go = self.source.assign(
-            self.run(test, operands[:tested] + initial)[0].text, np.dtype(bool), ()
-        )
-        with self.source.block(f"while {go}:"):
+        (starts,) = self.run(test, test_constants + initial)
+        running = self.source.assign(starts.text, np.dtype(bool), ())
+        with self.source.block(f"while {running}:"):
             following = self.run(body, constants + carry)
-            again = self.run(test, operands[:tested] + following)
-            self._update([go, *carry], again + following)
+            again = self.run(test, test_constants + following)
+            self._update([running, *carry], again + following)
         return carry
 
     def _scan(self, equation: core.JaxprEqn, operands: list[Value]) -> list[Value]:
-        """A `fori_loop` with static bounds, which scans no arrays."""
+        """Writes a `fori_loop` with static bounds, which JAX traces as a scan of no arrays."""
         body: Any = _body(equation, "jaxpr")
         outer: Any = (*equation.invars, *equation.outvars)
         inner = (*body.invars, *body.outvars)
         if any(a.aval.shape != b.aval.shape for a, b in zip(outer, inner, strict=True)):
             raise Untranslatable("it takes a carry, and no arrays to slice or stack")
-        used = len(operands) - len(equation.outvars)
-        carry = self._carry(body, operands[used:])
+        constant_count = len(operands) - len(equation.outvars)
+        carry = self._carry(body, operands[constant_count:])
         with self.source.block(f"for _ in range({equation.params['length']}):"):
-            self._update(carry, self.run(body, operands[:used] + carry))
+            self._update(carry, self.run(body, operands[:constant_count] + carry))
         return carry
 
     def _for(
         self, body: Any, constants: list[Value], initial: list[Value], counter: int, end: Value
     ) -> list[Value]:
+        """Writes a loop that counts the carry's element `counter` up to `end`."""
         first = initial[counter]
         index = Value(self.source.new_name("i"), first.dtype)
         carry = self._carry(body, initial, skip=counter)
@@ -138,7 +145,7 @@ class _Writer:
         return carry
 
     def _carry(self, body: Any, initial: list[Value], skip: int | None = None) -> list[Value]:
-        """A variable for each value that a loop changes. The others stand for themselves."""
+        """Makes a variable for each value that a loop changes. The others stand for themselves."""
         carry = list(initial)
         for n, (before, after) in enumerate(_carried(body, len(initial))):
             if after is not before and n != skip:
@@ -161,13 +168,13 @@ class _Writer:
 
 
 def _name(equation: core.JaxprEqn) -> str:
-    """The name of the intrinsic that an equation calls, or else of its primitive."""
+    """Returns the name of the intrinsic that an equation calls, or else of its primitive."""
     called = equation.params["name"] if equation.primitive.name == "jit" else None
     return str(called) if called in RULES and "." in str(called) else equation.primitive.name
 
 
 def _origin(equation: core.JaxprEqn) -> str | None:
-    """The folder, file and line that an equation was traced from, unless they are JAX's own."""
+    """Returns the folder, file and line that an equation was traced from, unless it is JAX's."""
     summary = source_info_util.summarize(equation.source_info)
     found = re.search(r"(?:[^/\\]+[/\\])?[^/\\]+?:\d+(?=(?::\d+)? \()", summary)
     return found[0] if found else None
@@ -186,6 +193,7 @@ def _body(equation: core.JaxprEqn, parameter: str) -> Any:
 
 
 def _closed(jaxpr: Any) -> Any:
+    """Unwraps a closed jaxpr, which must have captured no arrays."""
     if getattr(jaxpr, "consts", None):
         raise Untranslatable("a constant array must be one of the kernel's inputs")
     return getattr(jaxpr, "jaxpr", jaxpr)
@@ -202,13 +210,16 @@ def _check_tile(aval: Any) -> None:
 
 
 def _carried(body: Any, count: int) -> list[tuple[Any, Any]]:
-    """Each of a loop's carried variables, as its body takes it and as it returns it."""
+    """Pairs each carried variable, as a loop's body takes it, with what the body returns for it."""
     return list(zip(body.invars[len(body.invars) - count :], body.outvars, strict=True))
 
 
 def _find_counter(test: Any, body: Any, count: int) -> tuple[int, Any] | None:
-    """For a loop that runs while a counter is below a fixed bound, and adds 1 to it each time:
-    the counter's place in the carry, and the bound as `test` names it."""
+    """Recognises a loop that adds 1 to a counter for as long as it is below a fixed bound.
+
+    Returns:
+        The counter's place in the carry, and the bound as `test` names it; or None for other loops.
+    """
     if [x.primitive.name for x in test.eqns] != ["lt"] or test.outvars != test.eqns[0].outvars:
         return None
     counter, bound = test.eqns[0].invars
@@ -216,8 +227,10 @@ def _find_counter(test: Any, body: Any, count: int) -> tuple[int, Any] | None:
     carried = _carried(body, count)
     if id(counter) not in places or not np.issubdtype(counter.aval.dtype, np.integer):
         return None
-    if id(bound) in places and carried[places[id(bound)]][0] is not carried[places[id(bound)]][1]:
-        return None
+    if id(bound) in places:
+        before, after = carried[places[id(bound)]]
+        if before is not after:
+            return None
     before, after = carried[places[id(counter)]]
     for equation in body.eqns:
         if equation.primitive.name == "add" and equation.outvars[0] is after:
