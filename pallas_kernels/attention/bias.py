@@ -16,7 +16,7 @@ from pallas_kernels.attention.call import AttentionCall, QueryTile
 from pallas_kernels.attention.inputs import AttentionInputs
 from pallas_kernels.common.indexing import div, divide, iota, tile_size
 from pallas_kernels.common.maths import dot
-from pallas_kernels.triton_lib.tiles import Axis, load, load_each
+from pallas_kernels.triton_lib.tiles import Axis, gather, load
 
 # A function from the positions of a block's keys to its bias `[rows, keys]`.
 Bias: TypeAlias = Callable[[Array], Array]
@@ -94,7 +94,7 @@ def _stored_bias(call: AttentionCall, inputs: AttentionInputs, queries: QueryTil
     def stored(position: Array) -> Array:
         distance = query_position - position[None, None, :]
         near = (distance >= 0) & (distance < call.extent)
-        return load_each(inputs.rel, run, head, distance, where=near).reshape(rows, -1)
+        return gather(inputs.rel, run, head, distance, where=near).reshape(rows, -1)
 
     return stored
 

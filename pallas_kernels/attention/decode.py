@@ -148,5 +148,5 @@ def _visible_keys(call: AttentionCall, batch: Batch, request: Array) -> tuple[Ar
     """The keys [low, high) that a request's one query sees; none for any other request."""
     start, end = batch.rows(request)
     keys = key_count(batch, request)
-    low, high = call.mask.reach(keys - 1, keys - 1, keys)
+    low, high = call.mask.visible_range(keys - 1, keys - 1, keys)
     return low, jnp.where(end - start == 1, high, low)

@@ -94,7 +94,7 @@ class Mask:
             return keys
         return min(keys, self.behind + queries + self.ahead)
 
-    def reach(self, oldest: Array, newest: Array, keys: Index) -> tuple[Array, Array]:
+    def visible_range(self, oldest: Array, newest: Array, keys: Index) -> tuple[Array, Array]:
         """The keys [low, high), out of `keys`, that any query from `oldest` to `newest` sees.
 
         With the two swapped, it gives the keys that all of those queries see.

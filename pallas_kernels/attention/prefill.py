@@ -39,7 +39,7 @@ def prefill(
 
         def run(request: Array, first: Array) -> None:
             queries = QueryTile.locate(call, batch, request, kv_head, first, tiling.rows)
-            low, high = call.mask.reach(queries.oldest, queries.newest, queries.keys)
+            low, high = call.mask.visible_range(queries.oldest, queries.newest, queries.keys)
             softmax = attend(call, tiling, inputs, batch, queries, low, high)
             write_rows(call, outputs, queries.token, queries.head, queries.valid, softmax)
 

@@ -62,7 +62,7 @@ def attend(
     scale = call.scale * (1.0 if inputs.k_scale is None else inputs.k_scale[0])
     log2_scale = scale * LOG2_E
     # Every query of the tile sees the inner keys, so blocks among them need no mask.
-    inner_low, inner_high = call.mask.reach(queries.newest, queries.oldest, queries.keys)
+    inner_low, inner_high = call.mask.visible_range(queries.newest, queries.oldest, queries.keys)
     inner_low, inner_high = jnp.maximum(inner_low, low), jnp.minimum(inner_high, high)
     origin = KeyBlock.origin(batch, low, size)
 

@@ -89,7 +89,7 @@ def _weights_pass(
 
         def run(request: Array, first_row: Array) -> None:
             queries = QueryTile.locate(call, batch, request, jnp.int32(0), first_row, passes.rows)
-            low, high = call.mask.reach(queries.oldest, queries.newest, queries.keys)
+            low, high = call.mask.visible_range(queries.oldest, queries.newest, queries.keys)
             first = KeyBlock.origin(batch, low, size) + key_block * size
             rows = queries.rows(call)
 
@@ -155,7 +155,7 @@ def _values_pass(
 
         def run(request: Array, first_row: Array) -> None:
             queries = QueryTile.locate(call, batch, request, jnp.int32(0), first_row, passes.rows)
-            low, high = call.mask.reach(queries.oldest, queries.newest, queries.keys)
+            low, high = call.mask.visible_range(queries.oldest, queries.newest, queries.keys)
             origin = KeyBlock.origin(batch, low, size)
             used = jnp.minimum(cdiv(jnp.maximum(high - origin, 0), size), blocks)
             rows = queries.rows(call)

@@ -45,7 +45,9 @@ def last_column(batch: Batch, length: Array) -> Array:
     return jnp.minimum(column, batch.blocks_per_request - 1)
 
 
-def writes(batch: Batch, request: Index, accepted: Array) -> list[tuple[Array, Array, Array]]:
+def commit_stores(
+    batch: Batch, request: Index, accepted: Array
+) -> list[tuple[Array, Array, Array]]:
     """Lists a commit's stores as (pool row, tokens, whether to write).
 
     The final state's comes last. With a slot table the boundary's comes before it, and is skipped

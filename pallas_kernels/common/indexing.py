@@ -4,8 +4,11 @@ from typing import TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend import source_info_util
 
 Index: TypeAlias = int | Array
+
+source_info_util.register_exclusion(__file__)  # Errors name the line that called into this file.
 
 
 def cdiv(a: Index, b: Index) -> Array:

@@ -63,13 +63,13 @@ def intermediate_dtype(dtype: DTypeLike) -> DTypeLike:
     return jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
 
 
-def widened(tree: _Tree) -> _Tree:
+def to_float32(tree: _Tree) -> _Tree:
     """Casts a pytree of float arrays to float32."""
     wide: _Tree = jax.tree.map(lambda x: x.astype(jnp.float32), tree)
     return wide
 
 
-def narrowed(tree: _Tree, like: _Tree) -> _Tree:
+def cast_like(tree: _Tree, like: _Tree) -> _Tree:
     """Casts a pytree of arrays to the dtypes of another."""
     narrow: _Tree = jax.tree.map(lambda x, other: x.astype(other.dtype), tree, like)
     return narrow

@@ -116,7 +116,7 @@ class Chunking:
         decayed = jax.ShapeDtypeStruct((heads, tokens), jnp.float32)
         if inputs.per_channel:
             decayed = jax.ShapeDtypeStruct((heads, tokens, key_dim), dtype)
-        _, gate_width = inputs.step_sizes
+        _, gate_width = inputs.record_sizes
         decay = jax.ShapeDtypeStruct((heads, self.capacity(batch, tokens), gate_width), jnp.float32)
         return Prepared(
             solve=matrix, scores=matrix, decayed=Decayed(decayed, decayed, decayed), decay=decay

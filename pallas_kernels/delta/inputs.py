@@ -57,7 +57,7 @@ class DeltaInputs(NamedTuple):
         return self.gate.ndim == self.v.ndim
 
     @property
-    def step_sizes(self) -> tuple[int, int]:
+    def record_sizes(self) -> tuple[int, int]:
         return self.k.shape[-2], self.k.shape[-1] if self.per_channel else 1
 
     def map_tokens(self, fn: Callable[[Array], Array]) -> "DeltaInputs":

@@ -62,7 +62,7 @@ def column_numbers(width: int) -> tuple[Array, Array]:
     return inline(constants, [], tile, TILE)(), inline(lane_offset, [], column, COLUMN)()
 
 
-def across(column: Array, width: int) -> Array:
+def broadcast_column(column: Array, width: int) -> Array:
     """Returns the tile that repeats a column `width` times."""
     return lax.broadcast_in_dim(column, (ROWS, width), (0,))
 

@@ -22,13 +22,13 @@ from pallas_kernels.mosaic_lib.ptx import (
     inline,
     ptx,
     registers,
-    shared_address,
+    smem_address,
     thread,
     vector,
 )
 
 
-def copy_to_global(strip: Ref, ref: Ref, row: Array, first: Array, count: Array) -> None:
+def copy_to_gmem(strip: Ref, ref: Ref, row: Array, first: Array, count: Array) -> None:
     """Copies the first `count` rows of a strip in smem to `ref[row:, first:]` in gmem.
 
     Eight threads share a row and move 16 bytes each, so the warpgroup covers 16 rows in a round,
@@ -39,7 +39,7 @@ def copy_to_global(strip: Ref, ref: Ref, row: Array, first: Array, count: Array)
     """
     if not compiling_mosaic():
         index = jnp.where(row_numbers() < count, row + row_numbers(), -1)
-        store_global_rows(ref, index, strip[...], first)
+        store_gmem_rows(ref, index, strip[...], first)
         return
     pitch = 2 * ref.shape[1]  # The bytes in a row of `ref`.
     own_row = thread() >> 3
@@ -59,11 +59,11 @@ def copy_to_global(strip: Ref, ref: Ref, row: Array, first: Array, count: Array)
             code += f"@live st.global.v4.b32 [to + {16 * i * pitch}], {x};"
         return code
 
-    at = shared_address(strip, SWIZZLED) + 128 * own_row + 16 * (piece ^ (own_row & 7))
+    at = smem_address(strip, SWIZZLED) + 128 * own_row + 16 * (piece ^ (own_row & 7))
     assemble(write, ref, at, row + own_row, first + 8 * piece, count - own_row, stores=True)
 
 
-def load_global_rows(ref: Ref, row: Array, first: Array, width: int) -> Array:
+def load_gmem_rows(ref: Ref, row: Array, first: Array, width: int) -> Array:
     """Gathers `ref[row, first:][:width]` from gmem, as a 16-bit tile.
 
     `row` is a column of row numbers, and a negative one gives zeros. Each thread loads its own
@@ -87,7 +87,7 @@ def load_global_rows(ref: Ref, row: Array, first: Array, width: int) -> Array:
     return jnp.asarray(assemble(write, ref, row, first + 2 * (thread() & 3), like=like))
 
 
-def store_global_rows(ref: Ref, row: Array, tile: Array, first: Array | int = 0) -> None:
+def store_gmem_rows(ref: Ref, row: Array, tile: Array, first: Array | int = 0) -> None:
     """Scatters a 16-bit tile to `ref[row, first:][:width]` in gmem.
 
     `row` is a column of row numbers, and a negative one is skipped.
@@ -124,7 +124,7 @@ def store_global_rows(ref: Ref, row: Array, tile: Array, first: Array | int = 0)
     inline(emit, [PLAIN, SCALAR, COLUMN, TILE])(ref, jnp.int32(first), row, tile)
 
 
-def store_global_column(ref: Ref, index: Array, column: Array) -> None:
+def store_gmem_column(ref: Ref, index: Array, column: Array) -> None:
     """Scatters a float32 column to `ref[index]` in gmem, and skips negative indices."""
     if not compiling_mosaic():
 

@@ -14,12 +14,12 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.common.indexing import Index, iota
 from pallas_kernels.common.tracing import Ref, compiling_mosaic
-from pallas_kernels.mosaic_lib.fragments import ROWS, across, column_numbers, row_numbers
+from pallas_kernels.mosaic_lib.fragments import ROWS, broadcast_column, column_numbers, row_numbers
 from pallas_kernels.mosaic_lib.ptx import (
     SWIZZLED,
     assemble,
     ptx_type,
-    shared_address,
+    smem_address,
     thread,
     vector,
 )
@@ -69,7 +69,7 @@ class Place(NamedTuple):
         lower, further = (high_bit, low_bit) if self.transposed else (low_bit, high_bit)
         row = self.row + warp * self.down + 8 * lower + (lane & 7)
         piece = (self.column // 8 + warp * (self.right // 8) + further) ^ (lane & 7)
-        base = shared_address(strip, SWIZZLED) + 128 * row
+        base = smem_address(strip, SWIZZLED) + 128 * row
         squares = range(width // BLOCK)
         if self.transposed:
             return [base + 16 * piece + 128 * BLOCK * i for i in squares]
@@ -131,7 +131,7 @@ def store_row(ref: Ref, first: Index, tile: Array, row: int) -> None:
         )
 
     element = (thread() >> 5) * ref.shape[1] + first + 2 * (thread() & 3)
-    assemble(write, shared_address(ref) + 4 * element, (thread() & 31) >> 2, tile)
+    assemble(write, smem_address(ref) + 4 * element, (thread() & 31) >> 2, tile)
 
 
 def load_rows(ref: Ref, locate: Callable[[Index], tuple[Index, Index]], width: int) -> Array:
@@ -146,20 +146,20 @@ def load_rows(ref: Ref, locate: Callable[[Index], tuple[Index, Index]], width: i
     return load_row(ref.at[0], row * ref.shape[1] + first, width)
 
 
-def pairs() -> tuple[Array, Array]:
+def block_indices() -> tuple[Array, Array]:
     """Returns each element's row and column within its block, for a tile of 16 × 16 blocks."""
     if not compiling_mosaic():
-        row = across(iota(ROWS) % BLOCK, BLOCK)
+        row = broadcast_column(iota(ROWS) % BLOCK, BLOCK)
         return row, lax.broadcasted_iota(jnp.int32, row.shape, 1)
     tile, own = column_numbers(BLOCK)
-    return across(row_numbers() & (BLOCK - 1), BLOCK), tile + across(own, BLOCK)
+    return broadcast_column(row_numbers() & (BLOCK - 1), BLOCK), tile + broadcast_column(own, BLOCK)
 
 
-def along(column: Array) -> Array:
+def broadcast_as_rows(column: Array) -> Array:
     """Returns 16 × 16 blocks, whose every row is that block's part of a float32 column.
 
-    This is `across`, transposed in each block. A lane needs four of the values, and shuffles each
-    from a lane that holds it.
+    This is `broadcast_column`, transposed in each block. A lane needs four of the values, and
+    shuffles each from a lane that holds it.
     """
     if not compiling_mosaic():
         return jnp.repeat(column.reshape(BLOCKS, BLOCK), BLOCK, axis=0)
@@ -175,7 +175,7 @@ def along(column: Array) -> Array:
     return jnp.asarray(assemble(write, column, lane, lane + 4, like=like))
 
 
-def product(a: Array, b: Array, start: float = 0) -> Array:
+def matmul(a: Array, b: Array, start: float = 0) -> Array:
     """Returns start + a·b in float32, block by block. The blocks of `a` are 16 × 16.
 
     `mma.sync` takes its right operand by columns, so `movmatrix` first transposes b, 8 × 8 at a
@@ -196,7 +196,7 @@ def product(a: Array, b: Array, start: float = 0) -> Array:
     return jnp.asarray(assemble(write, a, b, jnp.float32(start), like=like))
 
 
-def inner(a: Array, b: Array, total: Array) -> Array:
+def matmul_transposed(a: Array, b: Array, total: Array) -> Array:
     """Returns total + a·bᵀ in float32, block by block. The result's blocks are 16 × 16.
 
     The fragments of b are already those that `mma.sync` takes for bᵀ.

@@ -102,7 +102,7 @@ def thread() -> Array:
     return jnp.asarray(number) & 127
 
 
-def shared_address(ref: Ref, kind: Any = PLAIN) -> Array:
+def smem_address(ref: Ref, kind: Any = PLAIN) -> Array:
     """Returns the 32-bit address of a ref in smem. `kind` is `PLAIN` or `SWIZZLED`."""
 
     def emit(memory: Any) -> Any:

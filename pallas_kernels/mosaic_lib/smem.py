@@ -22,7 +22,7 @@ from pallas_kernels.mosaic_lib.ptx import (
     assemble,
     inline,
     ptx,
-    shared_address,
+    smem_address,
     thread,
     vector,
 )
@@ -67,7 +67,7 @@ def load_row(ref: Ref, first: Index = 0, width: int | None = None) -> Array:
         )
 
     like = jax.ShapeDtypeStruct((ROWS, width), jnp.float32)
-    at = shared_address(ref) + 8 * (thread() & 3) + 4 * first
+    at = smem_address(ref) + 8 * (thread() & 3) + 4 * first
     return jnp.asarray(assemble(write, at, like=like))
 
 

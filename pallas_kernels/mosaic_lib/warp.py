@@ -14,14 +14,14 @@ from jax.experimental import pallas as pl
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import Index, cdiv, iota
 from pallas_kernels.common.tracing import Ref, compiling_mosaic
-from pallas_kernels.mosaic_lib.ptx import WORD, assemble, shared_address, thread, vector
+from pallas_kernels.mosaic_lib.ptx import WORD, assemble, smem_address, thread, vector
 
 LANES = 32
 
 _Tree = TypeVar("_Tree")
 
 
-def numbers() -> Array:
+def lane_id() -> Array:
     """Returns each lane's number, from 0 to 31."""
     return thread() & (LANES - 1) if compiling_mosaic() else iota(LANES)
 
@@ -42,11 +42,11 @@ def store(ref: Ref, first: int, value: Array) -> None:
     if not compiling_mosaic():
         ref[pl.ds(first, LANES)] = jnp.broadcast_to(value, LANES)
         return
-    at = shared_address(ref) + 4 * numbers()
+    at = smem_address(ref) + 4 * lane_id()
     assemble(lambda _, at, x: f"st.shared.b32 [{at} + {4 * first}], {x};", at, value)
 
 
-def take(value: Array, lane: Index) -> Array:
+def shuffle(value: Array, lane: Index) -> Array:
     """Returns the value that another lane holds, with a shuffle."""
     if not compiling_mosaic():
         return value[lane]
@@ -59,9 +59,9 @@ def take(value: Array, lane: Index) -> Array:
 
 def running_sum(value: Array, width: int = LANES) -> Array:
     """Returns the inclusive prefix sum within each group of `width` lanes, a power of two."""
-    lane = numbers()
+    lane = lane_id()
     for bit in range(width.bit_length() - 1):
-        earlier = take(value, lane - (1 << bit))
+        earlier = shuffle(value, lane - (1 << bit))
         value += jnp.where(lane & (width - 1) >= 1 << bit, earlier, 0)
     return value
 
@@ -69,7 +69,7 @@ def running_sum(value: Array, width: int = LANES) -> Array:
 def ballot(flag: Array) -> Array:
     """Returns the int32 whose bit l is lane l's flag."""
     if not compiling_mosaic():
-        return jnp.sum(flag.astype(jnp.int32) << numbers(), dtype=jnp.int32)
+        return jnp.sum(flag.astype(jnp.int32) << lane_id(), dtype=jnp.int32)
 
     def write(out: list[str], flag: str) -> str:
         return f".reg .pred p; setp.ne.s32 p, {flag}, 0; vote.sync.ballot.b32 {out[0]}, p, -1;"
@@ -87,7 +87,7 @@ def prefetch(ref: Ref) -> None:
         """
 
     if compiling_mosaic():
-        assemble(write, ref, numbers())
+        assemble(write, ref, lane_id())
 
 
 def read_tokens(ref: Ref, rows: Array, column: Array, ahead: int) -> Array:
@@ -127,7 +127,7 @@ def blank_rows(
 
     def fill(row: Array, _: None) -> None:
         def fill_columns(i: Array, _: None) -> None:
-            column = first + 8 * (i * LANES + numbers())
+            column = first + 8 * (i * LANES + lane_id())
             assemble(write, ref, row, column, jnp.int32(first + width), bits, stores=True)
 
         if compiling_mosaic():

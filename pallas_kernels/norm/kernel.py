@@ -26,7 +26,7 @@ _CHANNELS_PER_WARP = 512
 
 
 @dataclasses.dataclass(frozen=True)
-class Form:
+class NormOptions:
     """The static options of the norm."""
 
     activation: str
@@ -34,7 +34,7 @@ class Form:
     eps: float
 
 
-def formula(x: Array, gate: Array, weight: Array, size: int, form: Form) -> Array:
+def formula(x: Array, gate: Array, weight: Array, size: int, form: NormOptions) -> Array:
     """Computes the op in float32, over a last axis that holds `size` channels and then zeros."""
     gate = activate(gate, form.activation)
     if not form.norm_before_gate:
@@ -48,7 +48,7 @@ def gated_rms_norm(
     gate: Float[Array, "rows groups size"],
     weight: Float[Array, "groups size"],
     *,
-    form: Form,
+    form: NormOptions,
 ) -> Float[Array, "rows groups size"]:
     count, groups, size = x.shape
     width = tile_size(size)

@@ -25,7 +25,7 @@ from pallas_kernels.common.tracing import Ref
 from pallas_kernels.qkvr.inputs import Caches, QKVRInputs, QKVRSizes
 from pallas_kernels.qkvr.tiling import UNROLLED_TAPS, QKVRTiling
 from pallas_kernels.triton_lib.launch import launch
-from pallas_kernels.triton_lib.tiles import Axis, block, load, load_each, load_f32, span, store
+from pallas_kernels.triton_lib.tiles import Axis, block, gather, load, load_f32, span, store
 
 
 class _Stream(NamedTuple):
@@ -154,7 +154,7 @@ def _load_heads(
     token = jnp.minimum(token, sizes.tokens - 1)
     column = iota(width)[None, :]
     columns = first + head[:, None] * size + column
-    return token, load_each(inputs.x, token[:, None], columns, where=column < size)
+    return token, gather(inputs.x, token[:, None], columns, where=column < size)
 
 
 def _rms_norm(sizes: QKVRSizes, x: Array, gain: Array) -> Array:

@@ -12,7 +12,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jaxtyping import Float, Int
 
-from pallas_kernels.batch.commit import writes
+from pallas_kernels.batch.commit import commit_stores
 from pallas_kernels.batch.schedule import count_workers, for_each
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import div, divide, iota, tile_size
@@ -60,7 +60,7 @@ def commit_states(
         batch = batch.at_layer(layer) if layers > 1 else batch
 
         def run(request: Array) -> None:
-            *boundary, (final, count, commits) = writes(batch, request, accepted[request])
+            *boundary, (final, count, commits) = commit_stores(batch, request, accepted[request])
             slots = batch.slots(request)
 
             def read(t: int) -> Step:
@@ -121,7 +121,7 @@ def commit_windows(
         rows = iota(tile_size(history))
 
         def run(request: Array) -> None:
-            for slot, count, saves in writes(batch, request, accepted[request]):
+            for slot, count, saves in commit_stores(batch, request, accepted[request]):
                 valid = saves & (rows < history)
                 kept = load(windows, layer, request, Axis(count + rows, valid), columns)
                 store(pool, slot, Axis(rows, valid), columns, value=kept)

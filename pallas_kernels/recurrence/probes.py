@@ -52,7 +52,7 @@ def find_probes(
     load_token: LoadToken, inputs: Operands, batch: Batch, rule: Any, heads: int, width: int
 ) -> tuple[StateProbes, Array, Array]:
     """Returns the probes for states of `width` columns, and the records' keys and decays."""
-    key_heads, decay_size = inputs.step_sizes
+    key_heads, decay_size = inputs.record_sizes
     window = batch.speculative_tokens
     workers = count_workers(batch.requests, heads, _PROGRAMS_PER_SM)
 

@@ -35,7 +35,7 @@ class Operands(Protocol):
         """The operand whose shape and dtype the output takes."""
 
     @property
-    def step_sizes(self) -> tuple[int, int]:
+    def record_sizes(self) -> tuple[int, int]:
         """The number of key heads in a `Step`, and the size of its decay."""
 
     def map_tokens(self, fn: Callable[[Array], Array]) -> Any:

@@ -23,7 +23,7 @@ from pallas_kernels.common.maths import (
     silu,
 )
 from pallas_kernels.common.tracing import Ref
-from pallas_kernels.ssd.inputs import Head, SSDInputs, StepSize
+from pallas_kernels.ssd.inputs import Head, SSDInputs, StepRule
 from pallas_kernels.triton_lib.tiles import Axis, load, load_f32, span, staged, store
 
 
@@ -42,7 +42,7 @@ def scan(
     tile: tuple[Array, Axis, Axis],
     place: Slice | None = None,
     *,
-    step_size: StepSize,
+    step_size: StepRule,
     chunk: int,
 ) -> tuple[Array, Array]:
     """Advances a tile (head, dims, columns) of the state over token rows [first, end).

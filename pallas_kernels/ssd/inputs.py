@@ -41,7 +41,7 @@ class SSDInputs(NamedTuple):
         return self.x
 
     @property
-    def step_sizes(self) -> tuple[int, int]:
+    def record_sizes(self) -> tuple[int, int]:
         return self.B.shape[-2], 1
 
     def map_tokens(self, fn: Callable[[Array], Array]) -> "SSDInputs":
@@ -50,7 +50,7 @@ class SSDInputs(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class StepSize:
+class StepRule:
     """The static options by which dt becomes Δ. It is this family's `rule` in `recurrence`."""
 
     family: ClassVar[str] = "ssd"

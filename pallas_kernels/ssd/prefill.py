@@ -32,7 +32,7 @@ from pallas_kernels.common.maths import exp2
 from pallas_kernels.common.tracing import Ref
 from pallas_kernels.recurrence.checkpoint import scan_and_store
 from pallas_kernels.ssd.chunk import Slice, scan
-from pallas_kernels.ssd.inputs import MAX_STATE, SSDInputs, StepSize
+from pallas_kernels.ssd.inputs import MAX_STATE, SSDInputs, StepRule
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import Axis, block, fill_rows, load_f32, store
 
@@ -79,7 +79,7 @@ def prefill(
     pool: Float[Array, "slots heads dim state"],
     batch: Batch,
     *,
-    rule: StepSize,
+    rule: StepRule,
 ) -> tuple[Float[Array, "tokens heads dim"], Float[Array, "slots heads dim state"]]:
     """Scans each request from its source slot to its target. Returns the outputs and the pool."""
     tiling = choose_tiling(inputs)

@@ -6,11 +6,11 @@ from jax import Array
 from pallas_kernels.common.maths import silu
 from pallas_kernels.recurrence.state_grid import Tile
 from pallas_kernels.recurrence.step import Token
-from pallas_kernels.ssd.inputs import Head, SSDInputs, StepSize
+from pallas_kernels.ssd.inputs import Head, SSDInputs, StepRule
 from pallas_kernels.triton_lib.tiles import load_f32
 
 
-def load_token(inputs: SSDInputs, row: Array, real: Array, tile: Tile, rule: StepSize) -> Token:
+def load_token(inputs: SSDInputs, row: Array, real: Array, tile: Tile, rule: StepRule) -> Token:
     """Loads the token at `row`, if it is `real`. C is its query, B its key, and Δ·x its value."""
     head, dims, columns = tile
     params = Head.load(inputs, head, dims)

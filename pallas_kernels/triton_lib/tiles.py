@@ -66,7 +66,7 @@ def load(ref: Ref, *index: Index | Axis, where: Array | None = None, other: floa
     return jnp.asarray(ref.load(*_address(index, where), other))
 
 
-def load_each(ref: Ref, *index: Array, where: Array) -> Array:
+def gather(ref: Ref, *index: Array, where: Array) -> Array:
     """Gathers the elements at index arrays that broadcast together, with 0 for absent ones."""
     *indices, mask = jnp.broadcast_arrays(*index, where)
     return jnp.asarray(ref.load(tuple(indices), mask))

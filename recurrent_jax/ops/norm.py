@@ -70,7 +70,7 @@ def gated_rms_norm(
     size = channels if group_size is None else integer("group_size", group_size, 1)
     if channels % size:
         raise ValueError(f"group_size must divide the {channels} channels of x, got {size}")
-    form = kernels.Form(
+    form = kernels.NormOptions(
         one_of("activation", activation, ("silu", "sigmoid")),
         flag("norm_before_gate", norm_before_gate),
         number("eps", eps),
@@ -83,7 +83,7 @@ def gated_rms_norm(
     return y.reshape(x.shape)
 
 
-def _formula(x: Array, gate: Array, weight: Array, *, form: kernels.Form) -> Array:
+def _formula(x: Array, gate: Array, weight: Array, *, form: kernels.NormOptions) -> Array:
     x32, gate, weight = float32((x, gate, weight))
     return kernels.formula(x32, gate, weight, x.shape[-1], form).astype(x.dtype)
 

@@ -67,13 +67,15 @@ def vjp(
             count = key_count(batch, request)
             origin = count - (end - start)  # The position of the first query.
             keys = KeyBlock.locate(batch, request, first, tiling.held, first, count)
-            oldest_seen, _ = call.mask.reach(origin, origin, count)  # Older keys may hold NaN.
+            oldest_seen, _ = call.mask.visible_range(
+                origin, origin, count
+            )  # Older keys may hold NaN.
             seen = Axis(keys.row, keys.wanted & (keys.position >= oldest_seen))
             k = [load(operands.k, seen, kv_head, part) for part in parts]
             v = load(operands.v, seen, kv_head, columns)
 
             last = jnp.minimum(first + tiling.held, count) - 1
-            low, high = mirrored.reach(first - origin, last - origin, end - start)
+            low, high = mirrored.visible_range(first - origin, last - origin, end - start)
 
             def add_block(i: Array, totals: _Totals) -> _Totals:
                 d_k, d_v = totals

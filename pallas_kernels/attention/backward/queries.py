@@ -68,7 +68,7 @@ def vjp(
             store(sums.log2_sum, by_head, value=log2_sum)
             store(sums.mean, by_head, value=mean)
 
-            low, high = call.mask.reach(queries.oldest, queries.newest, queries.keys)
+            low, high = call.mask.visible_range(queries.oldest, queries.newest, queries.keys)
 
             def add_block(i: Array, totals: list[Array]) -> list[Array]:
                 first_key = low + i * tiling.block

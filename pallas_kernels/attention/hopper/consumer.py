@@ -24,8 +24,14 @@ from pallas_kernels.batch.schedule import for_each
 from pallas_kernels.batch.table import Batch, nan_if
 from pallas_kernels.common.indexing import cdiv, divide
 from pallas_kernels.common.maths import LOG2_E
-from pallas_kernels.mosaic_lib.fragments import ROWS, across, column_numbers, filled, row_numbers
-from pallas_kernels.mosaic_lib.gmem import store_global_column, store_global_rows
+from pallas_kernels.mosaic_lib.fragments import (
+    ROWS,
+    broadcast_column,
+    column_numbers,
+    filled,
+    row_numbers,
+)
+from pallas_kernels.mosaic_lib.gmem import store_gmem_column, store_gmem_rows
 from pallas_kernels.mosaic_lib.smem import load_tile, zero_outside
 from pallas_kernels.mosaic_lib.sync import await_turn, pass_turn, proxy_fence
 from pallas_kernels.mosaic_lib.wgmma import wgmma, wgmma_wait
@@ -157,7 +163,9 @@ class _Consumer:
         output = self._await_output(step)
         self.smem.v_ring.release(step.previous_slot)
         width = self.tiling.call.v_dim
-        output = lax.cond(raises, lambda x: x * across(shrink, width), lambda x: x, output)
+        output = lax.cond(
+            raises, lambda x: x * broadcast_column(shrink, width), lambda x: x, output
+        )
         return self._end_step(state, step, weights, output, softmax)
 
     def add_values(self, state: _State) -> tuple[Array, Array]:
@@ -185,12 +193,12 @@ class _Consumer:
                 total += nan_if(notes.failed != 0)
             gain = 1 / jnp.where(total == 0, 1, total)  # A row that sees no key gives 0.
             valid = token < notes.end
-            out = (state.output * across(gain, call.v_dim)).astype(call.dtype)
-            store_global_rows(outputs.out, jnp.where(valid, token * call.heads + head, -1), out)
+            out = (state.output * broadcast_column(gain, call.v_dim)).astype(call.dtype)
+            store_gmem_rows(outputs.out, jnp.where(valid, token * call.heads + head, -1), out)
             if outputs.lse is not None:
                 lse = state.softmax.maximum * call.scale + jnp.log(total)
                 index = jnp.where(valid, head * call.tokens + token, -1)
-                store_global_column(outputs.lse, index, lse)
+                store_gmem_column(outputs.lse, index, lse)
             smem.tile_ring.release(slot)
 
     def _start_step(self, state: _State, q: _Queries) -> _Step:
@@ -269,10 +277,10 @@ class _Consumer:
         row_token, _ = self._rows()
         column, lane_offset = column_numbers(size)
         position = notes.position + row_token
-        low, high = mask.reach(position, position, notes.end)
-        visible = column < across(high - lane_offset, size)
+        low, high = mask.visible_range(position, position, notes.end)
+        visible = column < broadcast_column(high - lane_offset, size)
         if mask.behind is not None:
-            visible &= column >= across(low - lane_offset, size)
+            visible &= column >= broadcast_column(low - lane_offset, size)
         return jnp.where(visible, scores, -jnp.inf)
 
     def _mask_holes(self, notes: KeyNotes, scores: Array) -> Array:
@@ -293,10 +301,10 @@ def write_padding(
     def fill(tile: Array) -> None:
         row = first + tile * ROWS + row_numbers()
         target = jnp.where(row < end, row, -1)
-        store_global_rows(outputs.out, target, filled(0, call.v_dim, call.dtype))
+        store_gmem_rows(outputs.out, target, filled(0, call.v_dim, call.dtype))
         if outputs.lse is not None:
             token, head = divide(row, call.heads)
             index = jnp.where(row < end, head * call.tokens + token, -1)
-            store_global_column(outputs.lse, index, filled(-jnp.inf))
+            store_gmem_column(outputs.lse, index, filled(-jnp.inf))
 
     for_each(worker, workers, cdiv(end - first, ROWS), fill)

@@ -122,9 +122,13 @@ class _Tile:
         keys = key_count(batch, request)
         oldest = keys - (end - self.token)  # The positions of the first and last queries.
         newest = jnp.minimum(oldest + tiling.tile_tokens, keys) - 1
-        low, high = call.mask.reach(oldest, newest, keys)  # Some query of the tile sees these.
-        inner_low, inner_high = call.mask.reach(newest, oldest, keys)  # All of them see these.
-        request_low, _ = call.mask.reach(keys - (end - start), keys - 1, keys)
+        low, high = call.mask.visible_range(
+            oldest, newest, keys
+        )  # Some query of the tile sees these.
+        inner_low, inner_high = call.mask.visible_range(
+            newest, oldest, keys
+        )  # All of them see these.
+        request_low, _ = call.mask.visible_range(keys - (end - start), keys - 1, keys)
         origin = div(low, tiling.copy_keys) * tiling.copy_keys if tiling.paged else low
         blocks = jnp.maximum(cdiv(jnp.maximum(high - origin, 0), size), 1)
         kv_head = div(self.head, call.group)

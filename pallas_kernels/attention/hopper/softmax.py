@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.attention.inputs import NO_MAXIMUM
-from pallas_kernels.mosaic_lib.fragments import across, any_above, filled
+from pallas_kernels.mosaic_lib.fragments import any_above, broadcast_column, filled
 
 _LOG2_HEADROOM = 8  # The log₂ of the largest weight.
 _LARGEST_OFFSET = 1024  # Below this, an offset's rounding error is at most 2⁻¹⁴.
@@ -62,14 +62,14 @@ class Softmax(NamedTuple):
             maximum=maximum,
             limit=jnp.where(is_small, maximum + _LOG2_HEADROOM / scale, -jnp.inf),
             offset=jnp.where(is_small, maximum * scale, 0),
-            sums=self.sums * across(shrink, _FOLDED_COLUMNS),
+            sums=self.sums * broadcast_column(shrink, _FOLDED_COLUMNS),
         )
         subtracted = jnp.where(is_small, 0, maximum)
-        return state, scores - across(subtracted, scores.shape[1]), shrink
+        return state, scores - broadcast_column(subtracted, scores.shape[1]), shrink
 
     def weigh(self, scores: Array, scale: Array | float) -> tuple["Softmax", Array]:
         """Returns the state with a block's weights added to its sums, and those weights."""
-        weights = jnp.exp2(scores * scale - across(self.offset, scores.shape[1]))
+        weights = jnp.exp2(scores * scale - broadcast_column(self.offset, scores.shape[1]))
         return self._replace(sums=self.sums + _fold(jnp.add, weights)), weights
 
 

@@ -17,7 +17,7 @@ from jax import Array
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.device import current_device
 from pallas_kernels.common.indexing import divide, iota, tile_size
-from pallas_kernels.common.maths import narrowed, widened
+from pallas_kernels.common.maths import cast_like, to_float32
 from pallas_kernels.common.tracing import Ref
 from pallas_kernels.delta.backward.blocks import BlockKernel, BlockTiling, Swept
 from pallas_kernels.delta.backward.channel_gate import ChannelGradients, span_tables
@@ -74,10 +74,10 @@ def gradients(
     d_output, d_final = cotangents
 
     def run(rule: Rule) -> tuple[DeltaInputs, Array]:
-        operands, d_o = widened((inputs, d_output)) if rule.wide else (inputs, d_output)
+        operands, d_o = to_float32((inputs, d_output)) if rule.wide else (inputs, d_output)
         kernel = None if rule.wide else bfloat16_kernel
         d, d_initial = _launch_all(operands, initial, batch, d_o, d_final, rule, kernel)
-        return narrowed(d, like=inputs), d_initial
+        return cast_like(d, like=inputs), d_initial
 
     return *at_enough_precision(run, inputs, batch, rule), None
 
@@ -106,7 +106,7 @@ def _launch_all(
     def vjp(activation: Callable[..., Array], d: Array, raw: Array, *parameters: Any) -> Any:
         """Takes `d` back through the activation of β or a scalar gate. Padding may hold NaN."""
         used = (iota(len(raw)) < batch.tokens)[:, None]
-        wide = widened((jnp.where(used, raw, 0), *parameters))
+        wide = to_float32((jnp.where(used, raw, 0), *parameters))
         _, activation_vjp = jax.vjp(activation, *wide)
         return activation_vjp(jnp.where(used, d, 0))
 

@@ -125,7 +125,7 @@ class _DeltaRule:
     def buffers(self) -> DeltaStageSmem:
         return DeltaStageSmem.of(self.slots, self.key_dim, self.per_channel)
 
-    def parts(self, inputs: DeltaInputs, smem: DeltaStageSmem, unit: Array) -> list[Fetch]:
+    def fetches(self, inputs: DeltaInputs, smem: DeltaStageSmem, unit: Array) -> list[Fetch]:
         """Lists the TMA copies of each chunk's keys and queries, and of a gate for each channel."""
         head = div(unit, self.units_per_head)
         key_column = div(head, self.heads_per_key) * self.key_dim
@@ -144,7 +144,7 @@ class _DeltaRule:
             A function that stores them in the slot.
         """
         head = div(stage.unit, self.units_per_head)
-        lane = warp.numbers()
+        lane = warp.lane_id()
         a_log = warp.read(inputs.A_log, head)
 
         # An entry is a row of the buffer, a first column, and a value in each lane.
@@ -153,13 +153,15 @@ class _DeltaRule:
         for first in range(0, ROWS, LANES):
             rows = stage.row + first + lane
             real = first + lane < stage.tokens
-            beta = self.rule.strength(warp.read_tokens(inputs.beta, rows, head, pipeline.AHEAD))
+            beta = self.rule.strength(
+                warp.read_tokens(inputs.beta, rows, head, pipeline.PREFETCH_TOKENS)
+            )
             by_token.append((BETA, first, jnp.where(real, beta, 0)))
             if not self.per_channel:
-                gate = warp.read_tokens(inputs.gate, rows, head, pipeline.AHEAD)
+                gate = warp.read_tokens(inputs.gate, rows, head, pipeline.PREFETCH_TOKENS)
                 g = log2_decay(self.rule, inputs, head, a_log, gate, real)
                 gamma = warp.running_sum(g, BLOCK)
-                gamma_last = warp.take(gamma, lane | (BLOCK - 1))
+                gamma_last = warp.shuffle(gamma, lane | (BLOCK - 1))
                 by_token += [(GAMMA, first, gamma), (GAMMA_TO_END, first, gamma_last - gamma)]
         if self.per_channel:
             slope, offsets = sigmoid_terms(inputs, head, a_log, lane, self.key_dim)

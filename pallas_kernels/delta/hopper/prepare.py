@@ -34,7 +34,7 @@ from pallas_kernels.delta.hopper.smem import (
 )
 from pallas_kernels.delta.inputs import Rule
 from pallas_kernels.mosaic_lib import mma
-from pallas_kernels.mosaic_lib.fragments import ROWS, across, filled, row_numbers
+from pallas_kernels.mosaic_lib.fragments import ROWS, broadcast_column, filled, row_numbers
 from pallas_kernels.mosaic_lib.mma import BLOCK, BLOCKS, Place
 from pallas_kernels.mosaic_lib.operands import STRIP
 from pallas_kernels.mosaic_lib.smem import load_column, load_row, zero_outside
@@ -54,7 +54,7 @@ def prepare_stage(smem: DeltaStageSmem, tokens: Array, rule: Rule, key_dim: int)
     per_channel = smem.gate is not None
     pl.when(tokens < ROWS)(lambda: _zero_absent_rows(smem, tokens))
 
-    t, s = mma.pairs()
+    t, s = mma.block_indices()
     if per_channel:
         qk, kk, q_squares, k_squares = _decayed_products(smem, tokens, rule, key_dim)
     else:
@@ -65,27 +65,27 @@ def prepare_stage(smem: DeltaStageSmem, tokens: Array, rule: Rule, key_dim: int)
     # The tiles lack their norms, and a scalar gate's decays. These factors supply both.
     k_factor = write_factor = k_norm
     q_factor = rule.scale * q_norm
-    pair_factor = mma.along(k_norm)
+    pair_factor = mma.broadcast_as_rows(k_norm)
     if not per_channel:
         gamma = load_column(smem.by_token.at[GAMMA])
         gamma_to_end = load_column(smem.by_token.at[GAMMA_TO_END])
         k_factor = k_factor * jnp.exp2(gamma)
         q_factor = q_factor * jnp.exp2(gamma)
         write_factor = write_factor * jnp.exp2(gamma_to_end)
-        pair_factor *= jnp.exp2(across(gamma, BLOCK) - mma.along(gamma))
+        pair_factor *= jnp.exp2(broadcast_column(gamma, BLOCK) - mma.broadcast_as_rows(gamma))
     smem.by_token[K_FACTOR] = k_factor
     smem.by_token[Q_FACTOR] = q_factor
 
     beta = load_column(smem.by_token.at[BETA])
-    inverse = _invert(across(beta * k_norm, BLOCK) * kk * pair_factor)
-    scores = jnp.where(t >= s, across(q_norm, BLOCK) * qk * pair_factor, 0)
-    scores_inverse = mma.product(scores.astype(jnp.float16), inverse.astype(jnp.float16))
+    inverse = _invert(broadcast_column(beta * k_norm, BLOCK) * kk * pair_factor)
+    scores = jnp.where(t >= s, broadcast_column(q_norm, BLOCK) * qk * pair_factor, 0)
+    scores_inverse = mma.matmul(scores.astype(jnp.float16), inverse.astype(jnp.float16))
 
     # β comes last, since a small one would underflow in float16.
-    column_beta = mma.along(beta)
+    column_beta = mma.broadcast_as_rows(beta)
     solve = inverse * column_beta
     scores_solve = scores_inverse * column_beta
-    mma.store(smem.solves.at[0], UPDATE_SOLVE, across(write_factor, BLOCK) * solve)
+    mma.store(smem.solves.at[0], UPDATE_SOLVE, broadcast_column(write_factor, BLOCK) * solve)
     mma.store(smem.solves.at[0], OUTPUT_SOLVE, rule.scale * scores_solve)
 
 
@@ -103,14 +103,14 @@ def _zero_absent_rows(smem: DeltaStageSmem, tokens: Array) -> None:
 
 def _plain_products(smem: DeltaStageSmem, key_dim: int) -> _Products:
     """Multiplies the tiles as they are, for a scalar gate. The squares come from diagonals."""
-    t, s = mma.pairs()
+    t, s = mma.block_indices()
     qk = kk = qq = filled(0, BLOCK)
     for strip in range(key_dim // STRIP):
         q = mma.load(smem.keys_queries.at[strip], QUERIES, STRIP)
         k = mma.load(smem.keys_queries.at[strip], KEYS, STRIP)
-        qk = mma.inner(q, k, qk)
-        kk = mma.inner(k, k, kk)
-        qq = mma.inner(q, q, qq)
+        qk = mma.matmul_transposed(q, k, qk)
+        kk = mma.matmul_transposed(k, k, kk)
+        qq = mma.matmul_transposed(q, q, qq)
     q_squares = jnp.sum(jnp.where(t == s, qq, 0), axis=1)
     k_squares = jnp.sum(jnp.where(t == s, kk, 0), axis=1)
     return _Products(qk, kk, q_squares, k_squares)
@@ -123,11 +123,11 @@ def _decayed_products(smem: DeltaStageSmem, tokens: Array, rule: Rule, key_dim: 
     chunk's exp Γ_last.
     """
     assert rule.lower_bound is not None
-    t, s = mma.pairs()
+    t, s = mma.block_indices()
     slope = smem.by_channel[SLOPE, 0]
     running_sum = jnp.where(s <= t, jnp.float32(1), 0).astype(jnp.float16)
     real = row_numbers() < tokens
-    bound = across(jnp.where(real, jnp.float32(rule.lower_bound * LOG2_E), 0), STRIP)
+    bound = broadcast_column(jnp.where(real, jnp.float32(rule.lower_bound * LOG2_E), 0), STRIP)
 
     def add_strip(strip: Array, sums: _Products) -> _Products:
         keys_queries_smem, gate_smem = smem.keys_queries.at[strip], smem.gate.at[strip]
@@ -137,13 +137,13 @@ def _decayed_products(smem: DeltaStageSmem, tokens: Array, rule: Rule, key_dim: 
         k = mma.load(keys_queries_smem, KEYS, STRIP).astype(jnp.float32)
 
         g = bound * reciprocal(1 + jnp.exp2(gate * slope + offset))
-        decay = jnp.exp2(mma.product(running_sum, g.astype(jnp.float16), LOG2_SHIFT))
+        decay = jnp.exp2(mma.matmul(running_sum, g.astype(jnp.float16), LOG2_SHIFT))
         q_squares = sums.q_squares + jnp.sum(q * q, axis=1)
         k_squares = sums.k_squares + jnp.sum(k * k, axis=1)
         tiles = q * decay, k * decay, k * reciprocal(decay)
         q_decayed, k_decayed, k_undecayed = (x.astype(jnp.bfloat16) for x in tiles)
-        qk = mma.inner(q_decayed, k_undecayed, sums.qk)
-        kk = mma.inner(k_decayed, k_undecayed, sums.kk)
+        qk = mma.matmul_transposed(q_decayed, k_undecayed, sums.qk)
+        kk = mma.matmul_transposed(k_decayed, k_undecayed, sums.kk)
 
         mma.store_row(smem.by_channel, strip * STRIP, decay * 2.0**-LOG2_SHIFT, BLOCK - 1)
         mma.store(keys_queries_smem, QUERIES, q_decayed)
@@ -158,7 +158,7 @@ def _decayed_products(smem: DeltaStageSmem, tokens: Array, rule: Rule, key_dim: 
 
 def _invert(m: Array) -> Array:
     """Inverts I + the part of m below its diagonal, by doubling blocks as in `delta.prepare`."""
-    t, s = mma.pairs()
+    t, s = mma.block_indices()
 
     def corner(half: int) -> Array:
         """Keeps the lower left quarter of each diagonal block of size 2·half."""
@@ -167,6 +167,6 @@ def _invert(m: Array) -> Array:
     inverse = lax.select(t == s, filled(1, BLOCK), -corner(1))
     for half in (2, 4, 8):
         known = inverse.astype(jnp.float16)
-        left = mma.product(known, corner(half).astype(jnp.float16))
-        inverse -= mma.product(left.astype(jnp.float16), known)
+        left = mma.matmul(known, corner(half).astype(jnp.float16))
+        inverse -= mma.matmul(left.astype(jnp.float16), known)
     return inverse

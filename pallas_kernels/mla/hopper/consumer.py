@@ -24,13 +24,13 @@ from pallas_kernels.mla.hopper.gather import BLOCK_KEYS
 from pallas_kernels.mla.hopper.tiling import FAILED, MORE, STATUS, VISIBLE, LatentSmem, LatentTiling
 from pallas_kernels.mosaic_lib import mma
 from pallas_kernels.mosaic_lib.fragments import (
-    across,
+    broadcast_column,
     column_numbers,
     filled,
     optimization_barrier,
     row_numbers,
 )
-from pallas_kernels.mosaic_lib.gmem import load_global_rows, store_global_rows
+from pallas_kernels.mosaic_lib.gmem import load_gmem_rows, store_gmem_rows
 from pallas_kernels.mosaic_lib.mma import Place
 from pallas_kernels.mosaic_lib.operands import STRIP
 from pallas_kernels.mosaic_lib.ring import CONSUMERS
@@ -94,9 +94,9 @@ def consume(
         output, softmax = own.await_values(block, own.start_values(block, sums))
 
         total = softmax.total + nan_if(block.status == FAILED)
-        output *= across(v_scale / jnp.where(total == 0, 1, total), width)
+        output *= broadcast_column(v_scale / jnp.where(total == 0, 1, total), width)
         rows = own.rows(tile, call.tokens)  # Padding tokens are stored too, as zeros.
-        store_global_rows(out, rows, output.astype(call.dtype), share * width)
+        store_gmem_rows(out, rows, output.astype(call.dtype), share * width)
         return block.number + 1
 
     tiling.for_each_tile(worker, attend_tile)
@@ -142,7 +142,7 @@ class _Consumer:
         rope_first = self.tiling.call.v_dim + self.share * rope_width
 
         def load(first: Array, columns: int) -> Array:
-            return load_global_rows(q_gmem, self.rows(tile, batch.tokens), first, columns)
+            return load_gmem_rows(q_gmem, self.rows(tile, batch.tokens), first, columns)
 
         q = load(held_first, held)
         q_spilled = load(spilled_first, _SPILLED_COLUMNS)
@@ -191,7 +191,9 @@ class _Consumer:
 
         def rescale(sums: _Sums, scores: Array) -> tuple[_Sums, Array]:
             softmax, scores, shrink = sums.softmax.raise_maximum(scores, scale)
-            return _Sums(sums.output * across(shrink, self.tiling.consumer_width), softmax), scores
+            return _Sums(
+                sums.output * broadcast_column(shrink, self.tiling.consumer_width), softmax
+            ), scores
 
         raises = sums.softmax.is_exceeded_by(scores)
         sums, scores = lax.cond(raises, rescale, lambda *same: same, sums, scores)
@@ -218,5 +220,5 @@ class _Consumer:
 def _mask(visible: Array, scores: Array) -> Array:
     """Sets the scores of the keys whose bits in `visible` are clear to −∞."""
     column, lane_offset = column_numbers(BLOCK_KEYS)
-    bit = (across(visible >> lane_offset, BLOCK_KEYS) >> column) & 1
+    bit = (broadcast_column(visible >> lane_offset, BLOCK_KEYS) >> column) & 1
     return jnp.where(bit == 1, scores, -jnp.inf)

@@ -9,7 +9,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common.tracing import Ref, compiling_mosaic
 from pallas_kernels.mosaic_lib.fragments import ROWS
-from pallas_kernels.mosaic_lib.ptx import assemble, shared_address, thread, vector
+from pallas_kernels.mosaic_lib.ptx import assemble, smem_address, thread, vector
 from pallas_kernels.mosaic_lib.ring import CONSUMERS
 
 _THREADS, _WARPS = 128, 4  # A warpgroup has so many.
@@ -66,7 +66,7 @@ class Exchange:
             """
 
         if compiling_mosaic():
-            mbarriers = shared_address(self.mbarriers)
+            mbarriers = smem_address(self.mbarriers)
             assemble(write, mbarriers, jnp.where(is_leader, thread(), _THREADS))
 
     def send(self, number: Array, consumer: Array, tile: Array) -> None:
@@ -140,5 +140,5 @@ class Exchange:
         """Returns this thread's address in the round's first part, and its warp's mbarrier."""
         side = number & 1
         own = thread()
-        barrier = shared_address(self.mbarriers) + 8 * (side * _WARPS + (own >> 5))
-        return shared_address(self.parts.at[side]) + 16 * own, barrier
+        barrier = smem_address(self.mbarriers) + 8 * (side * _WARPS + (own >> 5))
+        return smem_address(self.parts.at[side]) + 16 * own, barrier

@@ -12,7 +12,7 @@ from jax import Array
 from pallas_kernels.common.tracing import Ref, compiling_mosaic
 from pallas_kernels.mosaic_lib import warp
 from pallas_kernels.mosaic_lib.operands import STRIP
-from pallas_kernels.mosaic_lib.ptx import SWIZZLED, assemble, shared_address, thread, vector
+from pallas_kernels.mosaic_lib.ptx import SWIZZLED, assemble, smem_address, thread, vector
 
 BLOCK_KEYS = warp.LANES
 _STRIP_BYTES = 2 * BLOCK_KEYS * STRIP
@@ -57,7 +57,7 @@ class Gather:
         assemble(lambda _: "bar.warp.sync -1;")
         for turn in range(itemsize):  # In one turn, a warp copies 8 fp8 rows or 4 16-bit ones.
             key, piece, at = self._place(turn, target)
-            assemble(write, self.cache, warp.take(row, key), piece, self.first, at)
+            assemble(write, self.cache, warp.shuffle(row, key), piece, self.first, at)
 
     def wait(self, target: Ref) -> None:
         """Waits for this thread's copies, and widens them if they are fp8."""
@@ -113,4 +113,4 @@ class Gather:
 
 def _address(target: Ref, key: Array, piece: Array) -> Array:
     """The address of a 16-byte piece of a key's row in the first strip, after swizzling."""
-    return shared_address(target, SWIZZLED) + 128 * key + 16 * (piece ^ (key & 7))
+    return smem_address(target, SWIZZLED) + 128 * key + 16 * (piece ^ (key & 7))

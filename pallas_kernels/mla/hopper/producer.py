@@ -60,7 +60,7 @@ def produce(
 
         def look_up(i: Index) -> Array:
             """Each lane's cache row in the tile's block i, or −1 if it has none."""
-            position = low + i * BLOCK_KEYS + warp.numbers()
+            position = low + i * BLOCK_KEYS + warp.lane_id()
             row, present = warp.readable(batch).cache_rows(request, position)
             return jnp.where(present & (position < high), row, -1)
 
@@ -100,5 +100,5 @@ def _visible_keys(call: AttentionCall, batch: Batch, token: Array) -> tuple[Arra
     start, end = batch.rows(request)
     keys = key_count(batch, request)
     position = keys - (end - token)
-    low, high = call.mask.reach(position, position, keys)
+    low, high = call.mask.visible_range(position, position, keys)
     return request, low, jnp.where((start <= token) & (token < end), high, low)

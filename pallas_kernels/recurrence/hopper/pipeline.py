@@ -32,14 +32,16 @@ from pallas_kernels.common.indexing import divide
 from pallas_kernels.common.tracing import Ref
 from pallas_kernels.mosaic_lib import warp
 from pallas_kernels.mosaic_lib.fragments import ROWS, filled
-from pallas_kernels.mosaic_lib.gmem import claim, copy_to_global
+from pallas_kernels.mosaic_lib.gmem import claim, copy_to_gmem
 from pallas_kernels.mosaic_lib.launch import REGISTERS, Role, in_one_warp, launch
 from pallas_kernels.mosaic_lib.operands import operand
 from pallas_kernels.mosaic_lib.ring import Ring
 from pallas_kernels.mosaic_lib.smem import load_matrix, zero_outside
 from pallas_kernels.mosaic_lib.sync import proxy_fence, sync_warpgroup
 
-AHEAD = 2 * ROWS  # How many tokens ahead the producer prefetches each token's scalars into L2.
+PREFETCH_TOKENS = (
+    2 * ROWS
+)  # How many tokens ahead the producer prefetches each token's scalars into L2.
 _COMPUTE_WARPGROUPS = 3  # The consumers and the preparers together.
 _SHORT_TOKENS = 16  # The state of a request with at most so many tokens is not prefetched.
 
@@ -97,12 +99,12 @@ class Recurrence(Protocol):
 
     @property
     def copies(self) -> int:
-        """The number of strips in all of `parts`, each of which is one TMA copy."""
+        """The number of strips in all of `fetches`, each of which is one TMA copy."""
 
     def buffers(self) -> Any:
         """Declares the family's smem: a named tuple of Nones and of buffers, indexed by slot."""
 
-    def parts(self, inputs: Any, own: Any, unit: Array) -> list[Fetch]:
+    def fetches(self, inputs: Any, own: Any, unit: Array) -> list[Fetch]:
         """Lists what a stage fetches, beside the values."""
 
     def activate(self, inputs: Any, stage: Stage) -> Callable[[Any], None]:
@@ -308,7 +310,7 @@ def _send_stage(
     slot = smem.ring.reserve(number)
     values, own = smem.buffers(slot)
 
-    parts = recurrence.parts(gmem.inputs, own, stage.unit)
+    parts = recurrence.fetches(gmem.inputs, own, stage.unit)
     column = stage.unit * (recurrence.consumers * ROWS)
     for part in (*parts, Fetch(gmem.values, row=0, column=column, target=values)):
         rows = pl.ds(stage.row + part.row, part.target.shape[1])
@@ -398,7 +400,7 @@ def _consume(recurrence: Recurrence, smem: _Smem, gmem: _Gmem, half: Array) -> N
         stage = smem.stage(slot)  # Reading it again frees its registers during `advance`.
         sync_warpgroup()  # Each warp copies outputs that the others have stored.
         column = strip_number(stage) * ROWS
-        copy_to_global(values.at[half], gmem.y, stage.row, column, stage.tokens)
+        copy_to_gmem(values.at[half], gmem.y, stage.row, column, stage.tokens)
         smem.ring.release(slot)
 
         @pl.when(stage.target >= 0)

@@ -17,10 +17,10 @@ from jax import Array
 
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import iota
-from pallas_kernels.common.maths import narrowed, silu, widened
+from pallas_kernels.common.maths import cast_like, silu, to_float32
 from pallas_kernels.ssd.backward import across, boundaries, steps, within
 from pallas_kernels.ssd.backward.tiling import ChunkTiling
-from pallas_kernels.ssd.inputs import SSDInputs, StepSize
+from pallas_kernels.ssd.inputs import SSDInputs, StepRule
 from pallas_kernels.ssd.prefill import prefill
 
 
@@ -29,7 +29,7 @@ def gradients(
     _: None,
     cotangents: tuple[Array, Array],
     *,
-    rule: StepSize,
+    rule: StepRule,
 ) -> tuple[SSDInputs, Array, None]:
     """Returns the cotangents of the inputs and of the initial states, and None for the batch.
 
@@ -40,9 +40,9 @@ def gradients(
     dy, d_final = cotangents
     if inputs.x.dtype == jnp.float16:  # The states and the products may leave its range.
         d_wide, d_initial, _ = gradients(
-            (widened(inputs), initial, batch), None, (widened(dy), d_final), rule=rule
+            (to_float32(inputs), initial, batch), None, (to_float32(dy), d_final), rule=rule
         )
-        return narrowed(d_wide, like=inputs), d_initial, None
+        return cast_like(d_wide, like=inputs), d_initial, None
 
     # The kernels know no gate. Its vjp needs the ungated outputs, which are computed again.
     z, d_z = inputs.z, None

@@ -18,14 +18,14 @@ from pallas_kernels.common.indexing import divide, iota
 from pallas_kernels.common.maths import LOG2_DECAY_FLOOR, LOG2_E, exp2, sigmoid
 from pallas_kernels.common.tracing import Ref
 from pallas_kernels.ssd.backward.tiling import Across, ChunkTiling, StepSizes, Within
-from pallas_kernels.ssd.inputs import SSDInputs, StepSize, decay_rate
+from pallas_kernels.ssd.inputs import SSDInputs, StepRule, decay_rate
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import block, fill_rows, load, load_f32, span, store
 
 _HEADS = 16  # The heads in one program.
 
 
-def prepare(tiling: ChunkTiling, inputs: SSDInputs, batch: Batch, rule: StepSize) -> StepSizes:
+def prepare(tiling: ChunkTiling, inputs: SSDInputs, batch: Batch, rule: StepRule) -> StepSizes:
     """Finds each chunk's token rows, and its Δ and decays for every head."""
     count = len(inputs.A)
     parts = pl.cdiv(count, _HEADS)
@@ -69,7 +69,7 @@ def vjp(
     batch: Batch,
     steps: StepSizes,
     shares: tuple[Within, Across],
-    rule: StepSize,
+    rule: StepRule,
 ) -> tuple[Array, Array, Array]:
     """Returns d(dt), and each chunk's shares, `[chunks, heads]`, of dA and d(dt_bias).
 

@@ -26,7 +26,7 @@ from pallas_kernels.common.tracing import Ref
 from pallas_kernels.mosaic_lib import mma, warp
 from pallas_kernels.mosaic_lib.fragments import (
     ROWS,
-    across,
+    broadcast_column,
     column_numbers,
     optimization_barrier,
     row_numbers,
@@ -38,7 +38,7 @@ from pallas_kernels.mosaic_lib.warp import LANES
 from pallas_kernels.mosaic_lib.wgmma import wgmma, wgmma_wait
 from pallas_kernels.recurrence.hopper import pipeline
 from pallas_kernels.recurrence.hopper.pipeline import Fetch, Stage
-from pallas_kernels.ssd.inputs import SSDInputs, StepSize, decay_rate
+from pallas_kernels.ssd.inputs import SSDInputs, StepRule, decay_rate
 
 # The rows of a head's `vectors`. Four go by token: Δ, a in base 2, decay and weight. D goes by dim.
 _VECTORS = 5
@@ -54,7 +54,7 @@ class _Buffers(NamedTuple):
     vectors: Ref  # [heads, _VECTORS, 64], in float32.
 
 
-def prefill(inputs: SSDInputs, pool: Array, batch: Batch, *, rule: StepSize) -> tuple[Array, Array]:
+def prefill(inputs: SSDInputs, pool: Array, batch: Batch, *, rule: StepRule) -> tuple[Array, Array]:
     tokens, groups, width = inputs.B.shape
     heads_per_group = inputs.x.shape[1] // groups
     consumers = pipeline.count_consumers(inputs.x, batch, shared_rows=heads_per_group * ROWS)
@@ -68,7 +68,7 @@ def prefill(inputs: SSDInputs, pool: Array, batch: Batch, *, rule: StepSize) -> 
 class _Mamba2:
     """Mamba-2's part in each role of the pipeline, for states of `width` columns."""
 
-    rule: StepSize
+    rule: StepRule
     width: int
     consumers: int
     units_per_group: int
@@ -93,7 +93,7 @@ class _Mamba2:
             vectors=plgpu.SMEM((self.slots, self.consumers, _VECTORS, ROWS), jnp.float32),
         )
 
-    def parts(self, inputs: SSDInputs, own: _Buffers, unit: Array) -> list[Fetch]:
+    def fetches(self, inputs: SSDInputs, own: _Buffers, unit: Array) -> list[Fetch]:
         column = div(unit, self.units_per_group) * self.width
         return [
             Fetch(inputs.B, row=0, column=column, target=own.b),
@@ -103,10 +103,13 @@ class _Mamba2:
     def activate(self, refs: SSDInputs, stage: Stage) -> Callable[[_Buffers], None]:
         """Computes each head's vectors. A lane takes one token in each run of 32."""
         inputs = warp.readable(refs)
-        steps = [first + warp.numbers() for first in range(0, ROWS, LANES)]
+        steps = [first + warp.lane_id() for first in range(0, ROWS, LANES)]
         heads = [stage.unit * self.consumers + half for half in range(self.consumers)]
         dts = [
-            [warp.read_tokens(refs.dt, stage.row + step, head, pipeline.AHEAD) for step in steps]
+            [
+                warp.read_tokens(refs.dt, stage.row + step, head, pipeline.PREFETCH_TOKENS)
+                for step in steps
+            ]
             for head in heads
         ]
         vectors = [
@@ -133,7 +136,7 @@ class _Mamba2:
         for step, dt in zip(steps, dts, strict=True):
             delta = jnp.where(step < tokens, self.rule(dt, bias), 0)
             a = last + warp.running_sum(jnp.maximum(rate * delta, LOG2_DECAY_FLOOR))
-            last = warp.take(a, LANES - 1)
+            last = warp.shuffle(a, LANES - 1)
             deltas.append(delta)
             sums.append(a)
 
@@ -154,10 +157,10 @@ class _Mamba2:
         products = wgmma(None, [(load_tile(own.c), own.b)], transposed=True)
         (products,) = wgmma_wait(0, products)
         column, offset = column_numbers(ROWS)
-        causal = column <= across(row_numbers() - offset, ROWS)
+        causal = column <= broadcast_column(row_numbers() - offset, ROWS)
         for half in range(self.consumers):
             delta, sums = (own.vectors.at[half, kind] for kind in (_DELTA, _SUMS))
-            decay = jnp.exp2(across(load_column(sums), ROWS) - load_row(sums))
+            decay = jnp.exp2(broadcast_column(load_column(sums), ROWS) - load_row(sums))
             scores = jnp.where(causal, products * (decay * load_row(delta)), 0)
             mma.store(own.scores.at[half], Place(), scores)
 
@@ -172,7 +175,7 @@ class _Mamba2:
         (y,) = wgmma_wait(0, y)
 
         x_f32 = x.astype(jnp.float32)
-        y = y * load_row(decay) + across(load_column(skip), ROWS) * x_f32
+        y = y * load_row(decay) + broadcast_column(load_column(skip), ROWS) * x_f32
         weighted = (x_f32 * load_row(weight)).astype(x.dtype)
         y, weighted, state = optimization_barrier(y, weighted, state)
 

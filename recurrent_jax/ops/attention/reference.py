@@ -25,7 +25,7 @@ def attention(
         _, end = batch.rows(request)
         count = key_count(batch, request)
         own = count - (end - row)
-        position = mask.reach(own, own, count)[0] + iota(span)
+        position = mask.visible_range(own, own, count)[0] + iota(span)
         wanted = mask.sees(own, position) & (position < count) & (row < end)
         k, v, visible = gather(inputs, batch, request, position, wanted)
         q = keep(row < end, float32(inputs.q[row])).reshape(kv_heads, -1, qk_dim)

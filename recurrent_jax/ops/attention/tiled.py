@@ -87,7 +87,7 @@ def dense(
         @jax.checkpoint
         def attend(tile: tuple[Array, Array]) -> tuple[Array, Array]:
             q, own = tile
-            low, high = mask.reach(own[0], own[-1], keys)
+            low, high = mask.visible_range(own[0], own[-1], keys)
             first = jnp.minimum(low, keys - span)
             position = first + iota(span)
             wanted = (position >= low) & (position < high)
@@ -118,7 +118,7 @@ def documents(
         q, request, rows, valid = tile
         count = key_count(batch, request)
         own = count - (batch.rows(request)[1] - rows)
-        low, high = mask.reach(own[0], own[-1], count)
+        low, high = mask.visible_range(own[0], own[-1], count)
         position = low + iota(span)
         k, v, present = gather(inputs, batch, request, position, position < high)
         visible = mask.sees(own[:, None], position) & present & valid[:, None]
@@ -161,7 +161,7 @@ def _fill(
         valid = (rows < stop) & active
         q, count = take(inputs.q, rows, valid).astype(inputs.dtype), key_count(batch, request)
         own = count - (stop - rows)
-        low, high = mask.reach(own[0], own[-1], count)
+        low, high = mask.visible_range(own[0], own[-1], count)
         block = min(_KEYS, mask.span(size, most_keys(inputs, batch)))
 
         def fold(i: Array, softmax: _Softmax) -> _Softmax:

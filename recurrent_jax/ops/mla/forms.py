@@ -97,7 +97,7 @@ def _has_holes(batch: Batch, mask: Mask) -> Array:
     request = iota(batch.requests)[:, None]
     start, end = batch.rows(request)
     computed = batch.field(COMPUTED, request)
-    low, high = mask.reach(computed, computed + end - start - 1, computed + end - start)
+    low, high = mask.visible_range(computed, computed + end - start - 1, computed + end - start)
     most = mask.span(batch.longest, batch.pages_per_request * batch.page_size)
     position = (div(low, batch.page_size) + iota(most // batch.page_size + 2)) * batch.page_size
     return jnp.any((position < high) & ~batch.cache_rows(request, position)[1], axis=1)

@@ -122,4 +122,4 @@ def _has_tokens(inputs: Operands) -> Any:
 
 def _chunk_size(inputs: Operands) -> int:
     """Takes shorter chunks with a decay for each channel, whose work is cubic and not square."""
-    return 64 if inputs.step_sizes[1] == 1 else 16
+    return 64 if inputs.record_sizes[1] == 1 else 16

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
-from pallas_kernels.batch.commit import writes
+from pallas_kernels.batch.commit import commit_stores
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import iota
 from pallas_kernels.recurrence.backends import COMMIT
@@ -156,7 +156,7 @@ def _each_layer(body: Any, target: _Target | None, batch: Batch, accepted: Array
 
         def serve(requests: Array, pool: Array) -> Array:
             own = jax.tree.map(lambda x: x.at[i, requests].get(mode="clip"), stack)
-            places = writes(view, requests, accepted.at[requests].get(mode="clip"))
+            places = commit_stores(view, requests, accepted.at[requests].get(mode="clip"))
             return jnp.asarray(body(pool, own, view, requests, places))
 
         return over_requests(view, serve, pool)

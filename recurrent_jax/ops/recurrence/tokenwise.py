@@ -80,7 +80,7 @@ def verify(
         pairs = zip(carry[1], steps, strict=True)
         return y, Step(*(x.at[requests].set(new.swapaxes(0, 1), mode="drop") for x, new in pairs))
 
-    (_, heads, rows, columns), (key_heads, decay_size) = pool.shape, inputs.step_sizes
+    (_, heads, rows, columns), (key_heads, decay_size) = pool.shape, inputs.record_sizes
     sizes = (heads, rows), (key_heads, columns), (heads, decay_size)
     blank = Step(*(jnp.zeros((batch.requests, window, *size), jnp.float32) for size in sizes))
     return over_requests(batch, serve, (blank_output(batch, inputs.values), blank))

@@ -6,7 +6,7 @@ from jax import Array
 from jaxtyping import Float
 
 from pallas_kernels.ssd import backends
-from pallas_kernels.ssd.inputs import SSDInputs, StepSize
+from pallas_kernels.ssd.inputs import SSDInputs, StepRule
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import Shapes, flag, number
 from recurrent_jax.ops.dispatch import Backend
@@ -269,13 +269,13 @@ def _checked(shapes: Shapes, leading: str, given: SSDInputs) -> SSDInputs:
     return inputs
 
 
-def _step_size(softplus: bool, limit: tuple[float, float]) -> StepSize:
+def _step_size(softplus: bool, limit: tuple[float, float]) -> StepRule:
     if not isinstance(limit, tuple | list) or len(limit) != 2:
         raise TypeError(f"dt_limit must be a pair (low, high), got {limit!r}")
     low, high = (number("dt_limit", bound) for bound in limit)
     if low > high:
         raise ValueError(f"dt_limit must have low ≤ high, got {limit!r}")
-    return StepSize(flag("dt_softplus", softplus), low, high)
+    return StepRule(flag("dt_softplus", softplus), low, high)
 
 
 _FAMILY = Family(

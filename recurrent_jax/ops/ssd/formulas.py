@@ -7,14 +7,14 @@ from jax import Array
 from pallas_kernels.common.backends import Implementation
 from pallas_kernels.common.maths import LOG2_DECAY_FLOOR, LOG2_E
 from pallas_kernels.recurrence.step import Step
-from pallas_kernels.ssd.inputs import SSDInputs, StepSize, decay_rate
+from pallas_kernels.ssd.inputs import SSDInputs, StepRule, decay_rate
 from recurrent_jax.ops.packed import einsum, float32, keep
 from recurrent_jax.ops.recurrence.segments import segment_sums
 from recurrent_jax.ops.recurrence.tokenwise import repeat_heads
 from recurrent_jax.ops.sequence import MeshAxis
 
 
-def token(inputs: SSDInputs, state: Array, rule: StepSize) -> tuple[Array, Array, Step]:
+def token(inputs: SSDInputs, state: Array, rule: StepRule) -> tuple[Array, Array, Step]:
     b, c = (repeat_heads(x, len(inputs.A))[..., None, :] for x in (inputs.B, inputs.C))
     delta = rule(inputs.dt, inputs.dt_bias)
     update, decay = delta[..., None] * inputs.x, jnp.exp(decay_rate(inputs.A) * delta)[..., None]
@@ -22,7 +22,7 @@ def token(inputs: SSDInputs, state: Array, rule: StepSize) -> tuple[Array, Array
     return _skip_and_gate(inputs, jnp.sum(state * c, axis=-1)), state, Step(update, inputs.B, decay)
 
 
-def chunk(inputs: SSDInputs, valid: Array, state: Array, rule: StepSize) -> tuple[Array, Array]:
+def chunk(inputs: SSDInputs, valid: Array, state: Array, rule: StepRule) -> tuple[Array, Array]:
     """The maths of `pallas_kernels.ssd.chunk`.
 
     Axes: t and s are tokens, g groups, h the heads of a group, p a head's dim, n the state's.
@@ -53,7 +53,7 @@ def chunk(inputs: SSDInputs, valid: Array, state: Array, rule: StepSize) -> tupl
 
 
 def across(
-    run: Implementation, inputs: SSDInputs, initial: Array, rule: StepSize, axis: MeshAxis
+    run: Implementation, inputs: SSDInputs, initial: Array, rule: StepRule, axis: MeshAxis
 ) -> tuple[Array, Array]:
     """The state S that enters this part adds exp(Σ_{s≤t} A·Δₛ)·S Cₜ to token t, before the gate."""
     y, own = run(inputs, jnp.zeros_like(initial))

@@ -51,7 +51,7 @@ from pallas_kernels.delta.inputs import DeltaInputs, Rule
 from pallas_kernels.mosaic_lib import mma
 from pallas_kernels.mosaic_lib.fragments import (
     ROWS,
-    across,
+    broadcast_column,
     column_numbers,
     filled,
     no_hoist,
@@ -59,7 +59,7 @@ from pallas_kernels.mosaic_lib.fragments import (
     row_numbers,
     widen,
 )
-from pallas_kernels.mosaic_lib.gmem import store_global_column, store_global_rows
+from pallas_kernels.mosaic_lib.gmem import store_gmem_column, store_gmem_rows
 from pallas_kernels.mosaic_lib.mma import BLOCK, Place
 from pallas_kernels.mosaic_lib.operands import STRIP
 from pallas_kernels.mosaic_lib.smem import load_column, zero_outside
@@ -137,7 +137,7 @@ class _Stage:
         # The two reads. `reads` gathers the terms of g's gradient that count from their token on.
         d_query, d_reader, carried = self._read_state(gate)
         d_query, d_reader = self._read_writes(gate, d_query, d_reader)
-        d_own_score = across(load_column(self.smem.by_token.at[DIAGONAL + QUERY]), STRIP)
+        d_own_score = broadcast_column(load_column(self.smem.by_token.at[DIAGONAL + QUERY]), STRIP)
         # Every g decays the path from S to the state that leaves, so it counts on both sides.
         carried = widen(carried) * gate.block_decay()
         reads = carried + gate.per_gate(self._operand(READER) * d_reader)
@@ -163,8 +163,8 @@ class _Stage:
         write_factor = gate.write_factor()
         d_writer *= write_factor
         d_beta = jnp.sum(self._operand(READER) * write_factor * d_writer, axis=1)
-        store_global_column(self.out.beta, targets.partial_sums, d_beta)
-        d_units = _QK(d_q, _accumulate(d_k, across(beta, STRIP) * d_writer))
+        store_gmem_column(self.out.beta, targets.partial_sums, d_beta)
+        d_units = _QK(d_q, _accumulate(d_k, broadcast_column(beta, STRIP) * d_writer))
         pl.when(is_last)(lambda: self._store_qk(d_units, write_factor, norms))
         return d_units
 
@@ -183,12 +183,12 @@ class _Stage:
         else:
             gate = ScalarGate(smem)
         beta = load_column(smem.by_token.at[BETA])
-        q = _load_f32(smem.raw.at[RAW_Q, consumer]) * across(q_norm, STRIP)
-        k = _load_f32(smem.raw.at[RAW_K, consumer]) * across(k_norm, STRIP)
+        q = _load_f32(smem.raw.at[RAW_Q, consumer]) * broadcast_column(q_norm, STRIP)
+        k = _load_f32(smem.raw.at[RAW_K, consumer]) * broadcast_column(k_norm, STRIP)
 
         query = q * gate.read_factor
         reader = k * gate.read_factor
-        writer = k * across(beta, STRIP) * gate.write_factor()
+        writer = k * broadcast_column(beta, STRIP) * gate.write_factor()
         mma.store(smem.operands.at[QUERY, consumer], Place(), query)
         mma.store(smem.operands.at[READER, consumer], Place(), reader)
         mma.store(smem.operands.at[WRITER, consumer], Place(), writer)
@@ -221,7 +221,7 @@ class _Stage:
         d_reader = self._start_state_product(smem.d_v, smem.state)
         d_scores *= jnp.where(consumer == D_OUTPUT, jnp.float32(self.rule.scale), -1)
         s, offset = column_numbers(ROWS)
-        t = across(row_numbers() - offset, ROWS)
+        t = broadcast_column(row_numbers() - offset, ROWS)
         smem.by_token[DIAGONAL + consumer] = jnp.sum(jnp.where(s == t, d_scores, 0), axis=1)
         d_scores = jnp.where(s < t, gate.decay_scores(d_scores), 0)
         (d_scores,) = optimization_barrier(_narrow(d_scores))
@@ -295,9 +295,9 @@ class _Stage:
 
         def store(role: int, row: int, d_unit: Array, norm: Array, gmem: Ref) -> None:
             along = load_column(by_token.at[row]) + load_column(by_token.at[row + 1])
-            d = widen(d_unit) - unit_vector(role) * across(along, STRIP)
-            d *= across(norm, STRIP)
-            store_global_rows(gmem, targets.rows, d.astype(gmem.dtype), targets.column)
+            d = widen(d_unit) - unit_vector(role) * broadcast_column(along, STRIP)
+            d *= broadcast_column(norm, STRIP)
+            store_gmem_rows(gmem, targets.rows, d.astype(gmem.dtype), targets.column)
 
         share(QUERY, ALONG_Q, d_units.q)
         share(READER, ALONG_K, d_units.k)
@@ -363,9 +363,9 @@ def _load_f32(strip: Ref, row: int = 0) -> Array:
 
 def _row_squares(tile: Ref) -> Array:
     """Returns each row's sum of squares, as the diagonal of a product on the tensor cores."""
-    t, s = mma.pairs()
+    t, s = mma.block_indices()
     total = filled(0, BLOCK)
     for strip in range(_STRIPS):
         x = mma.load(tile.at[strip], Place(), STRIP)
-        total = mma.inner(x, x, total)
+        total = mma.matmul_transposed(x, x, total)
     return jnp.sum(jnp.where(t == s, total, 0), axis=1)

@@ -32,8 +32,8 @@ from pallas_kernels.delta.hopper.backward.smem import (
 from pallas_kernels.delta.hopper.gate import LOG2_SHIFT
 from pallas_kernels.delta.inputs import DeltaInputs, Rule
 from pallas_kernels.mosaic_lib import mma
-from pallas_kernels.mosaic_lib.fragments import ROWS, across, optimization_barrier
-from pallas_kernels.mosaic_lib.gmem import store_global_column, store_global_rows
+from pallas_kernels.mosaic_lib.fragments import ROWS, broadcast_column, optimization_barrier
+from pallas_kernels.mosaic_lib.gmem import store_gmem_column, store_gmem_rows
 from pallas_kernels.mosaic_lib.mma import BLOCK, BLOCKS, Place
 from pallas_kernels.mosaic_lib.operands import STRIP
 from pallas_kernels.mosaic_lib.smem import load_column, load_row
@@ -70,10 +70,10 @@ class ScalarGate:
         gamma = load_column(self._gamma_smem)
         gamma_last = self._gamma_smem[ROWS - 1]
         gamma_to_end = gamma_last - gamma
-        self.from_start = across(jnp.exp2(gamma), STRIP)
-        self.to_end = across(jnp.exp2(gamma_to_end), STRIP)
+        self.from_start = broadcast_column(jnp.exp2(gamma), STRIP)
+        self.to_end = broadcast_column(jnp.exp2(gamma_to_end), STRIP)
         self._block_decay = exp2(gamma_last)
-        return d_scores * exp2(across(gamma, ROWS) - load_row(self._gamma_smem))
+        return d_scores * exp2(broadcast_column(gamma, ROWS) - load_row(self._gamma_smem))
 
     def span_decay(self, span: int, applies: Callable[[Index, int], Any]) -> float:
         return 1.0
@@ -83,11 +83,11 @@ class ScalarGate:
 
     def per_gate(self, terms: Array) -> Array:
         """Sums the channels, into 16 copies: that is the narrowest tile that tensor cores take."""
-        return across(jnp.sum(terms, axis=1), BLOCK)
+        return broadcast_column(jnp.sum(terms, axis=1), BLOCK)
 
     def store_gradient(self, out: DeltaInputs, targets: Targets, d_g: Array) -> None:
         """Stores this consumer's part of g's gradient. XLA takes it through the activation."""
-        store_global_column(out.gate, targets.partial_sums, jnp.sum(d_g, axis=1) * (1 / BLOCK))
+        store_gmem_column(out.gate, targets.partial_sums, jnp.sum(d_g, axis=1) * (1 / BLOCK))
 
 
 class ChannelGate:
@@ -106,7 +106,7 @@ class ChannelGate:
         assert rule.lower_bound is not None
         self._by_chunk: Ref = smem.by_chunk.at[consumer]
         self._slope = smem.by_channel[SLOPE, 0]
-        t, s = mma.pairs()
+        t, s = mma.block_indices()
         self._bound = jnp.where(real, jnp.float32(rule.lower_bound), 0)
 
         raw = mma.load(smem.raw.at[RAW_GATE, consumer], Place(), STRIP).astype(jnp.float32)
@@ -115,9 +115,9 @@ class ChannelGate:
         clipped = jnp.clip(exponent, -_LOG2_SATURATED, _LOG2_SATURATED)
         (self._exponent,) = optimization_barrier(clipped.astype(jnp.float16))
 
-        g = across(LOG2_E * self._bound, STRIP) * reciprocal(1 + exp2(exponent))
+        g = broadcast_column(LOG2_E * self._bound, STRIP) * reciprocal(1 + exp2(exponent))
         running_sum = jnp.where(s <= t, jnp.float32(1), 0).astype(jnp.float16)
-        self.read_factor = exp2(mma.product(running_sum, g.astype(jnp.float16), LOG2_SHIFT))
+        self.read_factor = exp2(mma.matmul(running_sum, g.astype(jnp.float16), LOG2_SHIFT))
         mma.store_row(self._by_chunk, DECAY, self.read_factor * self.from_start, BLOCK - 1)
 
     def write_factor(self) -> Array:
@@ -146,12 +146,14 @@ class ChannelGate:
         """Takes g's gradient through the sigmoid, and stores the raw gate's and A_log's."""
         exponent = self._exponent.astype(jnp.float32)
         sigmoid = reciprocal(1 + exp2(exponent))
-        d_exponent = across(-math.log(2) * self._bound, STRIP) * sigmoid * (1 - sigmoid) * d_g
+        d_exponent = (
+            broadcast_column(-math.log(2) * self._bound, STRIP) * sigmoid * (1 - sigmoid) * d_g
+        )
         d_raw = (self._slope * d_exponent).astype(out.gate.dtype)
-        store_global_rows(out.gate, targets.rows, d_raw, targets.column)
+        store_gmem_rows(out.gate, targets.rows, d_raw, targets.column)
         if out.A_log is not None:
             d_a_log = jnp.sum(exponent * d_exponent, axis=1)
-            store_global_column(out.A_log, targets.partial_sums, d_a_log)
+            store_gmem_column(out.A_log, targets.partial_sums, d_a_log)
 
 
 def sum_paths(by_chunk: Ref, reads: Array, writes: Array) -> Array:
@@ -161,15 +163,15 @@ def sum_paths(by_chunk: Ref, reads: Array, writes: Array) -> Array:
     their totals through `by_chunk`.
     """
     dtype = writes.dtype
-    t, s = mma.pairs()
+    t, s = mma.block_indices()
     triangles = s >= t, s < t
     later, earlier = (jnp.where(x, jnp.float32(1), 0).astype(dtype) for x in triangles)
 
     # The reads must cancel one another, so they go in as two bfloat16 parts.
     high = reads.astype(dtype)
     low = (reads - high.astype(jnp.float32)).astype(dtype)
-    later_reads = mma.product(later, high) + mma.product(later, low)
-    earlier_writes = mma.product(earlier, writes)
+    later_reads = mma.matmul(later, high) + mma.matmul(later, low)
+    earlier_writes = mma.matmul(earlier, writes)
 
     mma.store_row(by_chunk, TO_EARLIER, later_reads, 0)
     mma.store_row(by_chunk, TO_LATER, earlier_writes + writes.astype(jnp.float32), BLOCK - 1)

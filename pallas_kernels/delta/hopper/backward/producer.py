@@ -46,7 +46,7 @@ def produce(
     tokens, heads = inputs.beta.shape
     key_heads = inputs.k.shape[1] // DIM
     heads_per_key = heads // key_heads
-    lane = warp.numbers()
+    lane = warp.lane_id()
 
     def activate(unit: Unit, head: Array) -> tuple[list[_Store], list[_Store]]:
         """Computes β and the gate's terms, as stores for the input ring and the state ring."""
@@ -65,7 +65,9 @@ def produce(
             with_inputs.append((smem.by_token.at[BETA], first, beta))
             if not per_channel:
                 g = log2_decay(rule, inputs, head, a_log, read_tokens(inputs.gate, first), real)
-                gamma = warp.running_sum(g) + (0 if gamma is None else warp.take(gamma, LANES - 1))
+                gamma = warp.running_sum(g) + (
+                    0 if gamma is None else warp.shuffle(gamma, LANES - 1)
+                )
                 with_state.append((smem.by_token.at[GAMMA], first, gamma))
         if per_channel:
             slope, offsets = sigmoid_terms(inputs, head, a_log, lane, DIM)
