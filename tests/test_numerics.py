@@ -223,7 +223,7 @@ def overflowing_rate(gate, time, raw):
 def test_a_rate_that_overflows_may_meet_a_closed_gate(backend, time):
     for raw, kept in ((-200, 1), (-100, np.exp(-time)), (0, 0)):
         _, state = jitted(rj.delta_rule, backend=backend)(**overflowing_rate("gdn", time, raw))
-        np.testing.assert_allclose(state, kept, 1e-4)
+        np.testing.assert_allclose(state, kept, rtol=1e-4, atol=np.finfo(F32).tiny)
 
 
 @slow

@@ -22,6 +22,11 @@ _Result = TypeVar("_Result")
 _PROJECTION = 1 + 1 / 32  # The largest β·|k̂|² that is no reflection, with room for rounded keys.
 
 
+def may_reflect(rule: Rule) -> bool:
+    """Whether the activations allow a β·|k̂|² above 1."""
+    return rule.beta_range > 1 or not (rule.activate_beta and rule.normalize)
+
+
 def is_always_wide(inputs: DeltaInputs, rule: Rule) -> bool:
     """Whether the dtype or the options call for float32, whatever the values are."""
     return inputs.v.dtype != jnp.bfloat16 or rule.beta_range > 1
@@ -37,7 +42,7 @@ def at_enough_precision(
     wide = dataclasses.replace(rule, wide=True)
     if is_always_wide(inputs, rule):
         return run(wide)
-    if rule.activate_beta and rule.normalize:
+    if not may_reflect(rule):
         return run(rule)
     result: _Result = lax.cond(_reflects(inputs, batch, rule), lambda: run(wide), lambda: run(rule))
     return result

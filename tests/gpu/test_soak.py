@@ -122,10 +122,11 @@ def gradients(key_heads, heads, *channels, **options):
 
 QKV = by_token(q=(8, 128), k=(2, 128), v=(2, 128))
 CACHED = by_token(q=(8, 128)) | dict.fromkeys(("k_cache", "v_cache"), by_page(2, 128))
+MANY_HEADS = by_token(q=(64, 128))  # Each program then takes several tiles.
 FEATURES = by_token(features=(8, 16)) | {"projection": (16, 200)}
 CASES = {
     "packed attention": (rj.packed_attention, packed_batch, QKV, {"window": 100}),
-    "paged attention": cached(rj.paged_attention, CACHED, return_lse=True),
+    "paged attention": cached(rj.paged_attention, CACHED | MANY_HEADS, return_lse=True),
     "relative logits": cached(rj.relative_attention, CACHED | by_token(rel=(8, 64)), window=300),
     "relative features": cached(relative, CACHED | FEATURES),
     "latent": latent(rj.latent_attention, 16, 512),
@@ -133,8 +134,8 @@ CASES = {
     "sparse fp8": latent(sparse, 8, 256, cache_scale=0.5),
     # With few heads the scans have one consumer and two preparers, and otherwise the reverse.
     "ssd, few heads": ssd(4),
-    "ssd": ssd(16),
-    "gdn": delta_prefill(4, 8),
+    "ssd": ssd(48),
+    "gdn": delta_prefill(8, 24),
     "kda, few heads": delta_prefill(2, 2, 128, lower_bound=-5.0),
     "kda": delta_prefill(6, 6, 128, lower_bound=-5.0),
     "gdn gradients": gradients(2, 4),

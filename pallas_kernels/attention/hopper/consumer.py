@@ -196,7 +196,9 @@ class _Consumer:
             out = (state.output * broadcast_column(gain, call.v_dim)).astype(call.dtype)
             store_gmem_rows(outputs.out, jnp.where(valid, token * call.heads + head, -1), out)
             if outputs.lse is not None:
-                lse = state.softmax.maximum * call.scale + jnp.log(total)
+                # Only one product may meet this sum. Given two, ptxas fuses a different one in each
+                # copy of this code, and the bits then depend on which tile a program takes last.
+                lse = (state.softmax.maximum * (call.scale * LOG2_E) + jnp.log2(total)) / LOG2_E
                 index = jnp.where(valid, head * call.tokens + token, -1)
                 store_gmem_column(outputs.lse, index, lse)
             smem.tile_ring.release(slot)

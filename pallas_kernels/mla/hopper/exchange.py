@@ -14,6 +14,9 @@ from pallas_kernels.mosaic_lib.ring import CONSUMERS
 
 _THREADS, _WARPS = 128, 4  # A warpgroup has so many.
 _STORE_BYTES = 16 * _THREADS  # One store by each thread fills so much of a part.
+_CLUSTER_BARRIER = "barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;"
+# A named barrier that nothing else uses, for the consumers and the producer.
+_PROGRAM_BARRIER = f"barrier.sync 10, {(CONSUMERS + 1) * _THREADS};"
 
 
 @jax.tree_util.register_dataclass
@@ -62,7 +65,7 @@ class Exchange:
                 setp.lt.s32 live, {number}, {2 * _WARPS}; mad.lo.s32 own, {number}, 8, {at};
                 @live mbarrier.init.shared.b64 [own], {CONSUMERS * 32};
                 fence.mbarrier_init.release.cluster;
-                barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;
+                {_CLUSTER_BARRIER if self.is_clustered else _PROGRAM_BARRIER}
             """
 
         if compiling_mosaic():

@@ -24,6 +24,7 @@ from recurrent_jax.ops.packed import (
     RequestTiles,
     einsum,
     every_request,
+    float32,
     keep,
     over_requests,
     put,
@@ -52,6 +53,10 @@ class _Softmax(NamedTuple):
     def add(
         self, q: Array, k: Array, v: Array, visible: Array, scale: float, extra: Array | None = None
     ) -> "_Softmax":
+        """Adds a block of keys. The products have float32's precision only if `q` is float32.
+
+        A gradient needs that: its terms cancel any offset that the keys share, and TF32's do not.
+        """
         grouped = q.reshape(len(q), k.shape[1], -1, q.shape[-1])
         scores = scale * einsum("qhgd,khd->hgqk", grouped, k, like=q)
         if extra is not None:
@@ -93,7 +98,7 @@ def dense(
             wanted = (position >= low) & (position < high)
             ks, vs = (keep(wanted, lax.dynamic_slice_in_dim(x, first, span)) for x in (k, v))
             visible = mask.sees(own[:, None], position)
-            return _Softmax.empty(q, *v.shape[1:]).add(q, ks, vs, visible, scale).result(q)
+            return _Softmax.empty(q, *v.shape[1:]).add(float32(q), ks, vs, visible, scale).result(q)
 
         tiles = split_time(q, size)
         own = (keys - time + iota(len(tiles) * size)).reshape(-1, size)
@@ -122,7 +127,7 @@ def documents(
         position = low + iota(span)
         k, v, present = gather(inputs, batch, request, position, position < high)
         visible = mask.sees(own[:, None], position) & present & valid[:, None]
-        return _Softmax.empty(q, *v.shape[1:]).add(q, k, v, visible, scale).result(q)
+        return _Softmax.empty(q, *v.shape[1:]).add(float32(q), k, v, visible, scale).result(q)
 
     out, lse = lax.map(attend, (tiling.split(inputs.q), tiling.request, tiling.rows, tiling.valid))
     lse = jnp.where(tiling.places >= 0, tiling.join(lse).T, -jnp.inf)

@@ -8,6 +8,7 @@ from jax import Array, lax
 from pallas_kernels.common.backends import Implementation
 from pallas_kernels.common.maths import LOG2_DECAY_FLOOR, LOG2_E
 from pallas_kernels.delta.inputs import DeltaInputs, Rule
+from pallas_kernels.delta.precision import may_reflect
 from pallas_kernels.recurrence.step import Step
 from recurrent_jax.ops.packed import einsum, float32, keep
 from recurrent_jax.ops.recurrence.segments import segment_sums
@@ -29,7 +30,8 @@ def chunk(inputs: DeltaInputs, valid: Array, state: Array, rule: Rule) -> tuple[
 
     Axes: h is heads, t and s tokens, c key channels, and v value channels.
     """
-    like = inputs.v
+    # A reflection would add up the errors of TF32 products; see `pallas_kernels.delta.precision`.
+    like = float32(inputs.v) if may_reflect(rule) else inputs.v
     q, k, g, beta = _activate(float32(inputs), rule)
     g = jnp.maximum(keep(valid, g), LOG2_DECAY_FLOOR / LOG2_E)
     q, k, v, g, beta = (x.swapaxes(0, 1) for x in (q, k, float32(like), g, keep(valid, beta)))
@@ -54,7 +56,7 @@ def chunk(inputs: DeltaInputs, valid: Array, state: Array, rule: Rule) -> tuple[
     state = state * jnp.exp(sums[:, -1:]) + einsum(
         "hsv,hsc->hvc", update, k * decay[:, -1], like=like
     )
-    return output.swapaxes(0, 1).astype(like.dtype), state
+    return output.swapaxes(0, 1).astype(inputs.v.dtype), state
 
 
 def across(

@@ -306,9 +306,16 @@ class _Stage:
         store(READER, ALONG_K, d_units.k, norms.k, self.out.k)
 
     def _zero_absent_rows(self, *tiles: Ref) -> None:
-        """Clears what TMA fetched past a short block's end, which may be NaN."""
-        tokens = self.unit.tokens
-        pl.when(tokens < ROWS)(lambda: zero_outside(*((tile, 0, tokens) for tile in tiles)))
+        """Clears what TMA fetched past a short block's end, which may be NaN.
+
+        Each consumer clears its own strip, and then both read all of them.
+        """
+
+        @pl.when(self.unit.tokens < ROWS)
+        def _() -> None:
+            own = pl.ds(self.consumer, 1)
+            zero_outside(*((tile.at[own], 0, self.unit.tokens) for tile in tiles))
+            self.smem.sync_consumers()
 
     def _start_state_product(self, values: Ref, state: Ref) -> Array:
         """Starts the wgmma of `[tokens, value_dim]` values by this consumer's strip of S or D."""
