@@ -1,7 +1,7 @@
 """Lists the kernels whose PTX has changed since the GPU tests last passed. It needs no GPU.
 
 A kernel that compiles to the same PTX behaves the same, so a change that lists nothing needs no GPU
-run. `make gpu-test` records the fingerprints once its tests have passed. They cover the benchmark's
+run. `make test-gpu` records the fingerprints once its tests have passed. They cover the benchmark's
 workloads on an H100, on every kernel backend, under the versions in `constraints.txt`.
 """
 

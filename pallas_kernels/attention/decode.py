@@ -71,7 +71,10 @@ def decode(
         piece_owner = jnp.sum((ends <= worker).astype(jnp.int32), dtype=jnp.int32)
 
         def run(item: Array) -> None:
-            """Takes a piece or, after those, a request. A split request only records its pieces."""
+            """Attends one item. The pieces come first, and then the requests.
+
+            The item of a request that was split only tells `merge` where its pieces are.
+            """
             is_piece = item < all_pieces
             request = jnp.where(is_piece, piece_owner, item - all_pieces)
             count = jnp.max(jnp.where(requests == request, counts, jnp.int32(0)))
@@ -138,7 +141,8 @@ def _count_pieces(call: AttentionCall, batch: Batch, requests: Array, most_piece
     """Gives each request pieces in proportion to its keys, or 0 if it would get fewer than two."""
     low, high = _visible_keys(call, batch, requests)
     lengths = (high - low).astype(jnp.float32)  # Their sum can pass 2³¹.
-    # The margin of one half keeps rounding from giving more than `most_pieces`.
+    # The counts are rounded down, and so sum to at most most_pieces + ½, give or take rounding.
+    # That sum is whole, so it cannot pass `most_pieces`.
     piece_keys = jnp.maximum(jnp.sum(lengths) / (most_pieces + 0.5), _LEAST_PIECE_KEYS)
     counts = (lengths / piece_keys).astype(jnp.int32)
     return jnp.where(counts > 1, counts, jnp.int32(0))

@@ -84,7 +84,8 @@ def attend(
         k = operands.load_keys(keys.rows)
         scores = operands.scores(k, keys.rows)
         if bias is not None:
-            # Added unscaled, it becomes the product's accumulator, which keeps the scores' layout.
+            # Divided by the scale, the bias can be the product's initial accumulator. Triton then
+            # moves the bias into the scores' register layout, and not the reverse.
             scores += bias(keys.position).astype(jnp.float32) * (1 / scale)
         scores = mask(scores, first, keys)
 

@@ -94,7 +94,7 @@ def find_probes(
                 earlier_keys = [x * g for x in decayed_keys]
                 decayed_keys = [*earlier_keys, k]
                 in_vector, factor = (1.0, total_decay) if decay_size == 1 else (total_decay, 1.0)
-                if jnp.ndim(factor):  # The gate is by channel, and there is only one channel.
+                if jnp.ndim(factor):  # A per-channel gate on keys of size 1 is a vector of one.
                     factor = jnp.sum(factor)
                 if probes.key is not None:
                     store_probe(probes.key, t, k, earlier_keys, in_vector, factor)

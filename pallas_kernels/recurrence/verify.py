@@ -151,8 +151,9 @@ def verify(
         first = number * program_rows
         stop = jnp.minimum((number + 1) * program_rows, height)
 
-        # Rows are folded, and vectors repeated, as a warp lays out a slice. Each thread then loads
-        # the very entries that it needs, and none pass through smem.
+        # A warp covers `_FOLDED_ROWS` rows of a slice at once. The rows' indices are reshaped into
+        # groups of so many, and each vector is repeated as often. A thread then loads the very
+        # entries that it needs, and none pass through smem.
         slices = [block(i, slice_columns, width) for i in range(pl.cdiv(width, slice_columns))]
         folded = _FOLDED_ROWS, slice_columns
         repeated = [rearrange(part, lambda x: jnp.broadcast_to(x, folded)) for part in slices]

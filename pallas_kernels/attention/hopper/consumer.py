@@ -287,7 +287,8 @@ class _Consumer:
 
     def _mask_holes(self, notes: KeyNotes, scores: Array) -> Array:
         """Sets the scores of the keys on missing pages to −∞."""
-        # A lane's offset is less than 8, so it never moves a column into another copy.
+        # `holes` has a bit for each TMA copy, of at least 8 keys. A lane's own offset is less than
+        # 8, so it does not change which copy a column is in.
         column, _ = column_numbers(self.tiling.keys)
         copy = column >> (self.tiling.copy_keys.bit_length() - 1)
         return jnp.where((notes.holes >> copy) & 1 == 0, scores, -jnp.inf)

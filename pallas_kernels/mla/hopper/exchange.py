@@ -124,7 +124,7 @@ class Exchange:
                 @!done bra WAIT;
                 mad.lo.s32 at, {consumer}, {-part_bytes}, {base};
             """
-            # `at` is `consumer` parts before `base`, so its part 1 is the other local consumer's.
+            # The other local consumer's part is number 1 − consumer, which is part 1 from `at`.
             others = [("at", 1)]
             others += [(base, part) for part in range(CONSUMERS, self.parts.shape[1])]
             for first in range(0, len(tile), 4):

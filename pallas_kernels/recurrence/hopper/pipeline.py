@@ -243,7 +243,8 @@ def _produce(
 
     _, sent = lax.while_loop(has_work, send_item, (program, jnp.int32(0)))
 
-    # The last stage has no copies, so the producer arrives in their place as well as in its own.
+    # A slot's mbarrier expects an arrival from each TMA copy, and one from the producer. The stage
+    # that says stop has no copies, so the producer makes all of those arrivals.
     slot = smem.ring.reserve(sent)
     smem.stages[slot, Stage._fields.index("tokens")] = jnp.int32(_STOP)
     for _ in range(_count_copies(recurrence) + 1):

@@ -138,7 +138,8 @@ class _Stage:
         d_query, d_reader, carried = self._read_state(gate)
         d_query, d_reader = self._read_writes(gate, d_query, d_reader)
         d_own_score = broadcast_column(load_column(self.smem.by_token.at[DIAGONAL + QUERY]), STRIP)
-        # Every g decays the path from S to the state that leaves, so it counts on both sides.
+        # Every g decays the path from S to the state that leaves, so that path is added to
+        # both `reads` and `writes`.
         carried = widen(carried) * gate.block_decay()
         reads = carried + gate.per_gate(self._operand(READER) * d_reader)
         reads, carried = optimization_barrier(reads, _narrow(carried))
