@@ -1,8 +1,8 @@
 """Lists the kernels whose PTX has changed since the GPU tests last passed. It needs no GPU.
 
-A kernel that compiles to the same PTX behaves the same, so a change that lists nothing needs no GPU
-run. `make test-gpu` records the fingerprints once its tests have passed. They cover the benchmark's
-workloads on an H100, on every kernel backend, under the versions in `constraints.txt`.
+A kernel that compiles to the same PTX behaves the same. `make test-gpu` records the fingerprints
+once its tests have passed. They cover the benchmark's workloads and a few of the sweeps' cases, on
+an H100, on every kernel backend, under the versions in `constraints.txt`.
 """
 
 import argparse
@@ -16,13 +16,15 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks import offline, report
+from benchmarks import offline, report, sweeps
+from benchmarks.calls import Call
 from benchmarks.workloads import Builder, workloads
 
 RECORD = report.RESULTS.with_name("fingerprints.json")
 
 Fingerprints = dict[str, list[str]]  # By a kernel's name, the hash of each of its variants.
 
+_SWEPT = "ssd/fp16, 4x2k", "gdn/negative eigenvalues, 4x2k", "attention/fp16, 4x2k"
 _MOSAIC = "_mosaic_gpu_kernel"
 _NO_CODE = re.compile(
     r"//[^\n]*|^\s*\.(?:loc|file|version)\b[^\n]*|^\$L__(?:tmp|func_)\w+:|\.section\s+\.debug.*"
@@ -30,6 +32,11 @@ _NO_CODE = re.compile(
     re.MULTILINE | re.DOTALL,
 )
 _NUMBERED = re.compile(r"(%[a-z]+|\$L__BB\d+_)(\d+)\b")
+
+
+def calls() -> dict[str, Call]:
+    """The workloads, and the sweeps' cases for code that none of those reaches."""
+    return workloads(Builder()) | {name: sweeps.cases()[name] for name in _SWEPT}
 
 
 def fingerprint(entry: offline.Entry) -> str:
@@ -55,7 +62,7 @@ def differences(recorded: Fingerprints, found: Fingerprints, *, complete: bool) 
 
 def of_workload(name: str) -> set[tuple[str, str]]:
     """The name and the fingerprint of each of our kernels that a workload can launch."""
-    call, found = workloads(Builder())[name], set()
+    call, found = calls()[name], set()
     for backend in ("auto", "pallas", "triton"):
         try:
             _, entries = offline.ptx_for(offline.H100, call.function(backend), *call.shapes())
@@ -78,7 +85,7 @@ def main(argv: list[str] | None = None) -> None:
     if reason := offline.obstacle():
         parser.error(reason)
     prefixes = tuple(arguments.prefixes)
-    if not (names := [name for name in workloads(Builder()) if name.startswith(prefixes or "")]):
+    if not (names := [name for name in calls() if name.startswith(prefixes or "")]):
         parser.error(f"no workload starts with {' or '.join(prefixes)}")
 
     found: Fingerprints = collections.defaultdict(list)

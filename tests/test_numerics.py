@@ -139,6 +139,16 @@ def test_attentions_score_gradients_may_leave_float16s_range(backend, sizes):
     assert np.isfinite(errors["k"])
 
 
+@slow
+def test_large_padding_does_not_set_that_range():
+    plan = rj.plan_batch([48], capacity=rj.Capacity(tokens=64, requests=1))
+    q, k, v, cotangent = normal(np.random.default_rng(0), 4, 64, 1, KEYS, dtype=F16)
+    v[48:] = cotangent[48:] = 6e4
+    op = functools.partial(rj.packed_attention, plan=plan)
+    errors = gradient_errors(op, "pallas", {"q": q, "k": k, "v": v}, cotangent)
+    assert max(errors.values()) < 1e-3, errors
+
+
 def shared_offset(offset):
     q, k, v, cotangent = normal(np.random.default_rng(0), 4, 1, 128, 1, KEYS, dtype=BF16)
     k[..., 0] = offset

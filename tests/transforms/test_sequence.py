@@ -1,13 +1,14 @@
 """One sequence cut over devices."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
 
 import recurrent_jax as rj
 from tests.layers.stepping import quick_jit
-from tests.support import BF16, F32, cases
+from tests.support import BF16, F16, F32, cases
 from tests.transforms.cases import CASES, assert_trees_close, loss_of
 from tests.transforms.meshes import collectives, mesh_of
 from tests.transforms.shards import cut, wide
@@ -39,6 +40,18 @@ def test_16_bit_tokens_with_no_initial_state(name, devices):
         got = quick_jit(cut(case, arrays, "pallas", mesh_of(time=devices)))(arrays)
     assert [x.dtype for x in got] == [BF16, BF16 if name == "conv" else F32]
     assert_trees_close(got, case.oracle(wide(arrays | {"initial_state": 0 * case.state})), BF16)
+
+
+def test_a_parts_own_output_may_leave_float16s_range():
+    def run(x, B, C, **options):
+        dt, A, state = jnp.ones(x.shape[:3]), jnp.full(1, -1e-3), jnp.full((1, 1, 16, 16), -2900.0)
+        return rj.ssd(x, dt, A, B, C, initial_state=state, **options)[0]
+
+    x, B = np.full((2, 1, 4, 1, 16), np.reshape([100, 10], (2, 1, 1, 1, 1)), F16)
+    C = np.broadcast_to(np.reshape([1, 1, 10, 1], (4, 1, 1)), x.shape).astype(F16)
+    parts = {"mesh": mesh_of(time=2), "in_specs": P(None, "time"), "out_specs": P(None, "time")}
+    got = quick_jit(jax.shard_map(lambda *x: run(*x, sequence_axis="time"), **parts))(x, B, C)
+    assert_trees_close(got, run(x, B, C), F16)
 
 
 @pytest.mark.parametrize("name", cases(NAMES))

@@ -41,9 +41,9 @@ def gradients(
     out, lse = results
     d_out, d_lse = cotangents
     call = AttentionCall.of(inputs, mask, scale)
-    q, out, d_out = (x.reshape(-1, x.shape[-1]) for x in (inputs.q, out, d_out))
     assert inputs.v is not None
-    gain = score_gain(inputs.v, d_out, d_lse)
+    gain = score_gain(batch, inputs.v, d_out, d_lse)
+    q, out, d_out = (x.reshape(-1, x.shape[-1]) for x in (inputs.q, out, d_out))
     operands = BackwardInputs(q=q, k=inputs.k, v=inputs.v, d_out=d_out, gain=gain)
     outputs = Outputs(out, lse.ravel())
     tilings = choose_tilings(call)

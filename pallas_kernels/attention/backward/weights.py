@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.attention.call import AttentionCall
+from pallas_kernels.batch.table import KEY_START, Batch
+from pallas_kernels.common.indexing import iota
 from pallas_kernels.common.maths import LOG2_E, dot, exp2, fma
 from pallas_kernels.common.tracing import Ref
 
@@ -33,20 +35,23 @@ class Sums(NamedTuple):
     mean: Ref  # Σⱼ Pⱼ·dPⱼ − dLSE
 
 
-def score_gain(v: Array, d_out: Array, d_lse: Array | None) -> Array | None:
+def score_gain(batch: Batch, v: Array, d_out: Array, d_lse: Array | None) -> Array | None:
     """The power of two that moves dS to the top of float16's range, if that is its dtype.
 
-    dS is a product of operands, so it could overflow or vanish although the gradients fit.
+    dS is a product of operands, so it could overflow or vanish although the gradients fit. `d_out`
+    is `[tokens, heads, v_dim]`, and `d_lse` is `[heads, tokens]`.
     """
     if v.dtype != jnp.float16:
         return None
 
-    def largest(x: Array) -> Array:
-        """The largest finite magnitude, since rows that are not in use may hold anything."""
-        return jnp.max(jnp.abs(x), where=jnp.isfinite(x), initial=0).astype(jnp.float32)
+    def largest(x: Array, rows: Array) -> Array:
+        """The largest finite magnitude in the first `rows`. The others are padding."""
+        counts = jnp.isfinite(x) & jnp.expand_dims(iota(len(x)) < rows, range(1, x.ndim))
+        return jnp.max(jnp.abs(x), where=counts, initial=0).astype(jnp.float32)
 
-    bound = 2 * v.shape[-1] * largest(v) * largest(d_out)
-    _, exponent = jnp.frexp(bound if d_lse is None else bound + largest(d_lse))
+    keys = batch.field(KEY_START, batch.requests)
+    bound = 2 * v.shape[-1] * largest(v, keys) * largest(d_out, batch.tokens)
+    _, exponent = jnp.frexp(bound if d_lse is None else bound + largest(d_lse.T, batch.tokens))
     return jnp.ldexp(jnp.ones(1, jnp.float32), jnp.clip(15 - exponent, -100, 100))
 
 

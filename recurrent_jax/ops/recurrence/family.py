@@ -84,8 +84,12 @@ class Family:
             y, state = run(inputs, initial)
         else:
             axis = MeshAxis.named(sequence_axis)
+            # A part's own output, or what it reads of a state, may leave float16's range.
+            dtype = inputs.values.dtype
+            operands = float32(inputs) if dtype == jnp.float16 else inputs
             with jax.numpy_rank_promotion("allow"):
-                y, state = self._across(run, inputs, float32(initial), rule, axis)
+                y, state = self._across(run, operands, float32(initial), rule, axis)
+            y = y.astype(dtype)
         return y, state.astype(initial.dtype)
 
     def packed(
