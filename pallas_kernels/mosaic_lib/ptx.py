@@ -51,7 +51,7 @@ def assemble(
         write: Returns the PTX. Its first argument is always a list, which is empty without a
             result.
         operands: Scalars, columns, tiles and refs.
-        like: The shape and dtype of the result, a scalar or a tile; None if there is no result.
+        like: The shape and dtype of the result, if there is one. A column has 32-bit elements.
         stores: Whether the PTX writes to the refs. Otherwise they are declared as only read.
     """
     count = 0 if like is None else _count_words(like)
@@ -68,9 +68,9 @@ def assemble(
         results = ptx(write([f"${i}" for i in range(count)], *names), *flat, results=count)
         if like is None:
             return None
-        if like.shape:
+        if len(like.shape) == 2:
             return as_tile(results, like.dtype, like.shape[1])
-        return _scalar(results[0], like.dtype)
+        return _column(results, like.dtype) if like.shape else _scalar(results[0], like.dtype)
 
     layouts = SCALAR, COLUMN, TILE  # By the number of axes.
     ref_type = PLAIN if stores else read_only(PLAIN)
@@ -79,12 +79,14 @@ def assemble(
 
 
 def _count_words(like: Any) -> int:
-    """Counts the 32-bit registers that a scalar or a tile takes in each thread."""
-    return int(like.shape[1] * like.dtype.itemsize // 8) if like.shape else 1
+    """Counts the 32-bit registers that a scalar, a column or a tile takes in each thread."""
+    if len(like.shape) == 2:
+        return int(like.shape[1] * like.dtype.itemsize // 8)
+    return 2 if like.shape else 1
 
 
 def elementwise(instruction: str, *operands: Array) -> Array:
-    """Applies one PTX instruction to each element of float32 scalars or tiles."""
+    """Applies one PTX instruction to each element of float32 scalars, columns or tiles."""
 
     def write(out: list[str], *names: Any) -> str:
         each = zip(out, *([x] if isinstance(x, str) else x for x in names), strict=True)
@@ -115,6 +117,20 @@ def smem_address(ref: Ref, kind: Any = PLAIN) -> Array:
 def _scalar(word: Any, dtype: Any) -> Any:
     value = mgpu.utils.bitcast(word, mgpu.utils.dtype_to_ir_type(dtype))
     return mgpu.FragmentedArray.splat(value, (), is_signed=mgpu.utils.is_signed(dtype))
+
+
+def _column(words: list[Any], dtype: Any) -> Any:
+    single, layout = ir.VectorType.get((1,), mgpu.utils.dtype_to_ir_type(dtype)), COLUMN.to_mgpu()
+    return _from_registers([mgpu.utils.bitcast(x, single) for x in words], (64,), layout, dtype)
+
+
+def _from_registers(values: list[Any], shape: tuple[int, ...], layout: Any, dtype: Any) -> Any:
+    held = np.empty(layout.registers_shape(shape), object)
+    for index, value in zip(np.ndindex(held.shape), values, strict=True):
+        held[index] = value
+    return mgpu.FragmentedArray(
+        _registers=held, _layout=layout, _is_signed=mgpu.utils.is_signed(dtype)
+    )
 
 
 def ptx(code: str, *operands: Any, results: int = 0, start: Sequence[Any] = ()) -> list[Any]:
@@ -189,9 +205,4 @@ def as_tile(words: list[Any], dtype: Any, width: int) -> Any:
         pairs = [mgpu.utils.vector_concat(halves[i : i + 2]) for i in range(0, len(halves), 2)]
     else:
         pairs = [mgpu.utils.bitcast(x, pair) for x in words]
-    held = np.empty(layout.registers_shape((64, width)), object)
-    for index, value in zip(np.ndindex(held.shape), pairs, strict=True):
-        held[index] = value
-    return mgpu.FragmentedArray(
-        _registers=held, _layout=layout, _is_signed=mgpu.utils.is_signed(dtype)
-    )
+    return _from_registers(pairs, (64, width), layout, dtype)

@@ -23,7 +23,7 @@ from pallas_kernels.attention.hopper.tiling import HopperTiling
 from pallas_kernels.batch.schedule import for_each
 from pallas_kernels.batch.table import Batch, nan_if
 from pallas_kernels.common.indexing import cdiv, divide
-from pallas_kernels.common.maths import LOG2_E
+from pallas_kernels.common.maths import LOG2_E, fma
 from pallas_kernels.mosaic_lib.fragments import (
     ROWS,
     broadcast_column,
@@ -196,9 +196,10 @@ class _Consumer:
             out = (state.output * broadcast_column(gain, call.v_dim)).astype(call.dtype)
             store_gmem_rows(outputs.out, jnp.where(valid, token * call.heads + head, -1), out)
             if outputs.lse is not None:
-                # Only one product may meet this sum. Given two, ptxas fuses a different one in each
-                # copy of this code, and the bits then depend on which tile a program takes last.
-                lse = (state.softmax.maximum * (call.scale * LOG2_E) + jnp.log2(total)) / LOG2_E
+                # Left to itself, ptxas fuses this sum in only one of the two copies of this code,
+                # and the last bit then depends on which tile a program takes last.
+                scale = filled(self.log2_scale)
+                lse = fma(state.softmax.maximum, scale, jnp.log2(total)) / LOG2_E
                 index = jnp.where(valid, head * call.tokens + token, -1)
                 store_gmem_column(outputs.lse, index, lse)
             smem.tile_ring.release(slot)
