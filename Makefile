@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+NOTEBOOKS ?= notebooks/*.ipynb
 # An NVIDIA GPU brings the `cuda` extra with it, or `cuda12` if its driver is older than 580.
 CUDA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
 	| awk -F. 'NR == 1 && $$1 + 0 { print ($$1 < 580 ? ",cuda12" : ",cuda") }')
@@ -41,7 +42,7 @@ lint: $(VENV)/installed-dev
 	$(VENV)/bin/mypy
 
 notebooks: $(VENV)/installed-dev
-	PATH="$(abspath $(VENV))/bin:$$PATH" jupyter execute $(ARGS) notebooks/*.ipynb
+	PATH="$(abspath $(VENV))/bin:$$PATH" jupyter execute $(ARGS) $(NOTEBOOKS)
 
 docs: $(VENV)/installed-dev
 	$(VENV)/bin/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/site

@@ -5,17 +5,14 @@ import importlib.metadata
 import json
 import platform
 import re
-import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
-from tqdm import tqdm
 
 from benchmarks import jobs, measure, report, scaling, workers
-from benchmarks.peers import fetch
+from benchmarks.peers import fetch, process
 from benchmarks.progress import Progress, save
 from benchmarks.workloads import shrink
 
@@ -52,7 +49,7 @@ def main() -> None:
     except ValueError as error:
         parser.error(str(error))
 
-    peer_versions = setting["versions"] | fetch.VERSIONS if _has_peers() else {}
+    peer_versions = setting["versions"] | fetch.VERSIONS if process.has_peers() else {}
     if arguments.keep_peers:
         recorded = json.loads(report.RESULTS.read_text(encoding="utf-8"))
         if recorded["device"] != device.device_kind:
@@ -71,6 +68,8 @@ def main() -> None:
     errors = {row["workload"]: row["error"] for row in results["rows"]}
     if wrong := [name for name, error in errors.items() if not error <= measure.max_error(name)]:
         sys.exit(f"Too far from the reference: {', '.join(wrong)}")
+    if measure.uses_profiler() and (slow := list(scaling.faults(results["scaling"]))):
+        sys.exit("\n".join(slow))
 
 
 def _peer_of(row: dict[str, Any]) -> dict[str, Any]:
@@ -83,7 +82,7 @@ def _measure(names: list[str], progress: Progress) -> dict[str, Any]:
         progress.add("planning", scaling.planning_microseconds().items())
 
     def time_peers() -> None:
-        progress.add("peers", _time_peers(progress.missing("peers", calls)))
+        progress.add("peers", process.each(progress.missing("peers", calls)))
 
     progress.add("ours", workers.each(jobs.ours, progress.missing("ours", names), time_peers))
     progress.add("peers", workers.each(jobs.cudnn_time, progress.missing("peers", calls)))
@@ -92,27 +91,6 @@ def _measure(names: list[str], progress: Progress) -> dict[str, Any]:
         "rows": [progress["ours"][name] | progress["peers"][name] for name in calls],
         "scaling": [progress["ours"][name] for name in names if name not in calls],
     }
-
-
-def _has_peers() -> bool:
-    return fetch.fetched() and measure.uses_profiler()
-
-
-def _time_peers(names: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """They get their own process, since they replace modules and autotune."""
-    if not names:
-        return
-    if not _has_peers():
-        print("No peers here (see docs/performance.md), so only our own calls are timed.")
-        return
-    command = [sys.executable, "-m", "benchmarks.peers", *names]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        lines = (line for line in process.stdout or () if line.startswith("{"))
-        for row in map(json.loads, tqdm(lines, "peers, which autotune first")):
-            tqdm.write(str(row))
-            yield row["workload"], row
-    if process.returncode:
-        sys.exit("The peers failed; their error is above.")
 
 
 def _merged(path: Path, results: dict[str, Any]) -> dict[str, Any]:

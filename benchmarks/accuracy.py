@@ -23,10 +23,10 @@ def prepare(got: Any, expected: Any) -> list[jax.stages.Compiled]:
 
 @functools.cache
 def _compiled(got: Any, expected: Any) -> jax.stages.Compiled:
-    return jax.jit(_worst_row).lower(got, expected).compile(UNTUNED)
+    return jax.jit(worst_row).lower(got, expected).compile(UNTUNED)
 
 
-def _worst_row(got: jax.Array, expected: jax.Array) -> jax.Array:
+def worst_row(got: jax.Array, expected: jax.Array) -> jax.Array:
     """Rows that are smaller than the typical one are judged against that."""
     rows = len(expected), -1
     got, expected = got.astype(jnp.float32), expected.astype(jnp.float32)

@@ -36,6 +36,8 @@ def _work(call: Call, v_dim: int) -> tuple[float, float]:
         q, rows = arrays["q"], arrays["rows"]
         read = len(np.unique(rows)) * q.shape[-1] * _bytes(stores) // math.prod(stores[0].shape)
         return read, 2 * rows.size * q.shape[1] * (q.shape[-1] + v_dim)
+    if call.op is rj.sparse_mla_indices:  # It has attention's first product alone.
+        return _attention(call, 0, _bytes(stores) // math.prod(stores[0].shape[:2]))
     if "pool" in arrays:
         plan = arrays.get("plan")
         requests = plan.capacity.requests if plan else len(arrays["checkpoint_slots"])

@@ -30,6 +30,8 @@ def ours(name: str) -> dict[str, Any]:
     if pair.trains:
         grown = round(grown - measure.microseconds(pair.base, backend), 1)
     row = {"name": name, "base_us": base, "grown_us": grown}
+    if pair.limit:
+        row["limit"] = pair.limit
     if pair.padded:
         row["zeroing_us"] = measure.zeroing_microseconds(pair.base, pair.grown)
     return row

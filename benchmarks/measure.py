@@ -48,7 +48,7 @@ def microseconds(call: Call, backend: str, run: jax.stages.Compiled | None = Non
         {"repeats": _SLOW_REPEATS} if backend == "xla" else {},
     )
     with gpu_turn():
-        return _time(run, *call.draw(), **options)
+        return time_of(run, *call.draw(), **options)
 
 
 def zeroing_microseconds(base: Call, grown: Call) -> float:
@@ -59,10 +59,12 @@ def zeroing_microseconds(base: Call, grown: Call) -> float:
     )
     zero = jax.jit(lambda state, _: (state, jnp.zeros((more - less) // 4, jnp.float32)))
     with gpu_turn():
-        return _time(zero, (), ()) if more > less else 0.0
+        return time_of(zero, (), ()) if more > less else 0.0
 
 
-def _time(run: Any, state: Any, arrays: Any, **options: Any) -> float:
+def time_of(run: Any, state: Any, arrays: Any, **options: Any) -> float:
+    """The microseconds that a compiled call takes. The caller holds the GPU's turn."""
+
     def step() -> None:
         nonlocal state
         state, _ = jax.block_until_ready(run(state, arrays))

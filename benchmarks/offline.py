@@ -1,10 +1,13 @@
 """Compiles for an NVIDIA GPU on a machine without one, and reports what each kernel uses.
 
 `compile_for` compiles a whole program. It needs JAX's CUDA plugin, the `nvidia-cuda-nvcc` package
-and `JAX_PLATFORMS=cpu`. `cubin` compiles one Triton kernel, and needs only Triton. Nothing runs.
+and `JAX_PLATFORMS=cpu`. `cubin` compiles one Triton kernel, and `allocate` only far enough to know
+its shared memory. Those two need only Triton. Nothing runs.
 `python -m benchmarks.offline [prefix ...]` prints the benchmark's kernels.
 """
 
+import contextlib
+import ctypes
 import dataclasses
 import functools
 import importlib.metadata
@@ -56,6 +59,14 @@ class Entry(NamedTuple):
     programs: int | None = None  # Known only for a Triton kernel.
 
 
+class Allocation(NamedTuple):
+    """A Triton kernel in MLIR's LLVM dialect, where its products are already PTX instructions."""
+
+    shared_bytes: int
+    tensor_columns: int  # Of Blackwell's tensor memory.
+    code: str
+
+
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     name: str
@@ -100,11 +111,14 @@ def ptx_for(
         # The arguments carry the device, so none may be dropped.
         traced = jax.jit(fn, donate_argnums=donate, keep_unused=True).trace(*specs)
         lowered = traced.lower()
-    with (
-        tempfile.TemporaryDirectory() as dump,
-        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=dump),
-    ):
-        compiled = lowered.compile({"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"})
+    with tempfile.TemporaryDirectory() as dump:
+        options = {
+            "xla_dump_to": dump,
+            "xla_dump_emitter_re": "ptx",
+            "xla_gpu_disable_gpuasm_optimizations": True,  # Its cubins are never read.
+        }
+        with _mosaic_ptx_to(Path(dump, "mosaic.log")):
+            compiled = lowered.compile(options)
         entries = list(_dumped(Path(dump)))
     for kernel in triton_kernels(traced.jaxpr):
         descriptor = compiler.describe(kernel)
@@ -120,25 +134,68 @@ def triton_kernels(jaxpr: Any) -> list[TritonKernel]:
 
 
 def cubin(kernel: TritonKernel) -> Any:
-    """Triton's own `CompiledKernel`, with the options and the stages that a launch would take."""
+    """Triton's own `CompiledKernel`, with the stages that a launch would take.
+
+    It has no line numbers, and ptxas optimises it lightly. `compile_for` reports on registers.
+    """
+    return kernel.fit(_triton_compile, lambda compiled: int(compiled.metadata.shared))
+
+
+def allocate(kernel: TritonKernel) -> Allocation:
+    """Compiles a kernel up to LLVM, in a third of the time. Too much shared memory raises."""
+    return kernel.fit(_allocate, lambda allocation: allocation.shared_bytes)
+
+
+def _triton_compile(kernel: TritonKernel) -> Any:
     import triton
     from triton.runtime.jit import mangle_type
 
-    def compile_(kernel: TritonKernel) -> Any:
-        function, constants = kernel.function(), dict(kernel.constants)
-        pointers = [mangle_type(triton.MockTensor(dtype)) for dtype in kernel.dtypes]
-        types = pointers + ["constexpr"] * len(constants)
-        signature = dict(zip(function.arg_names, types, strict=True))
-        aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(pointers))}
+    function, constants = kernel.function(), dict(kernel.constants)
+    pointers = [mangle_type(triton.MockTensor(dtype)) for dtype in kernel.dtypes]
+    types = pointers + ["constexpr"] * len(constants)
+    signature = dict(zip(function.arg_names, types, strict=True))
+    aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(pointers))}
+    options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "ptx_options": "-O1"}
+    with mock.patch.dict(os.environ, TRITON_DISABLE_LINE_INFO="1"):
+        os.environ.pop("TRITON_CACHE_DIR", None)  # jax-triton 0.3 blanks it, which Triton refuses.
         return triton.compile(
             triton.compiler.ASTSource(function, signature, constants, aligned),
             triton.backends.compiler.GPUTarget("cuda", kernel.device.capability, 32),
-            compiler.options(kernel) | {"num_warps": kernel.warps, "num_stages": kernel.stages},
+            compiler.options(kernel) | options,
         )
 
-    with mock.patch.dict(os.environ):
-        os.environ.pop("TRITON_CACHE_DIR", None)  # jax-triton 0.3 blanks it, which Triton refuses.
-        return kernel.fit(compile_, lambda compiled: int(compiled.metadata.shared))
+
+class _Allocated(Exception):
+    """Ends a compilation early."""
+
+
+@functools.cache
+def _allocate(kernel: TritonKernel) -> Allocation:
+    """Runs Triton's own passes, as far as the one that converts to the LLVM dialect."""
+    from triton.backends.nvidia.compiler import CUDABackend, nvidia
+
+    make_llir, add_conversion = CUDABackend.make_llir, nvidia.passes.ttgpuir.add_to_llvmir
+
+    def convert(backend: Any, module: Any, *arguments: Any) -> None:
+        def add_and_run(manager: Any, *options: Any) -> None:
+            add_conversion(manager, *options)
+            nvidia.passes.ttnvgpuir.add_nvgpu_to_llvm(manager)  # For Hopper's products.
+            manager.run(module, "allocate")
+            shared, columns = map(module.get_int_attr, ("ttg.shared", "ttg.tensor_memory_size"))
+            raise _Allocated(Allocation(shared, columns, module.str_nodebug()))
+
+        with mock.patch.object(nvidia.passes.ttgpuir, "add_to_llvmir", add_and_run):
+            make_llir(backend, module, *arguments)
+
+    try:
+        with (
+            mock.patch.object(CUDABackend, "make_llir", convert),
+            mock.patch.dict(os.environ, TRITON_ALWAYS_COMPILE="1"),
+        ):
+            _triton_compile(kernel)
+    except _Allocated as stop:
+        return Allocation(*stop.args[0])
+    raise RuntimeError("this version of Triton converts to LLVM in another way")
 
 
 def tracing_for(target: Target) -> Any:
@@ -147,6 +204,7 @@ def tracing_for(target: Target) -> Any:
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
 
 
+@functools.lru_cache(maxsize=64)
 def assemble(target: Target, name: str, ptx: str, shared_bytes: int | None) -> Kernel:
     """Runs ptxas on one entry point, since neither XLA nor Triton keeps its report."""
     ptxas = importlib.metadata.distribution("nvidia-cuda-nvcc").locate_file("nvidia/cu13/bin/ptxas")
@@ -185,12 +243,28 @@ def devices(target: Target, count: int = 1) -> Any:
     return topologies.get_topology_desc(target.kind, "cuda", **options).devices
 
 
+@contextlib.contextmanager
+def _mosaic_ptx_to(path: Path) -> Iterator[None]:
+    """Has Mosaic print its PTX, into a file. Given a folder, it would also dump every pass."""
+    flush = functools.partial(ctypes.CDLL(None).fflush, None)
+    flush()
+    stdout = os.dup(1)
+    with path.open("wb") as file, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTX="1"):
+        os.dup2(file.fileno(), 1)
+        try:
+            yield
+        finally:
+            flush()
+            os.dup2(stdout, 1)
+            os.close(stdout)
+
+
 def _dumped(dump: Path) -> Iterator[Entry]:
     """XLA's own kernels and Mosaic's."""
     thunks = "".join(path.read_text() for path in dump.glob("*.thunk_sequence.txt"))
     shared = dict(re.findall(r"(\w+) grid: .*shared_memory: (\d+) bytes", thunks))
-    for path in sorted(dump.glob("*.ptx")):
-        ptx = path.read_text()
+    mosaic = re.split(r"(?m)^(?=\.version )", (dump / "mosaic.log").read_text())
+    for ptx in [*mosaic, *(path.read_text() for path in sorted(dump.glob("*.ptx")))]:
         for name in re.findall(r"\.entry (\w+)", ptx):
             yield Entry(name, ptx, int(shared[name]) if name in shared else None)
 

@@ -45,3 +45,9 @@ def save(path: Path, text: str) -> None:
     draft = path.with_name(path.name + ".new")
     draft.write_text(text + "\n", encoding="utf-8")
     draft.replace(path)
+
+
+def save_rows(path: Path, rows: dict[str, Any]) -> None:
+    """Saves JSON with a line for each row."""
+    lines = (f" {json.dumps(name)}: {json.dumps(row)}" for name, row in rows.items())
+    save(path, "{\n" + ",\n".join(lines) + "\n}")

@@ -6,12 +6,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchmarks.cliffs.limits import LARGE_US, MAX_RATIO
 from benchmarks.peers.quoted import QUOTED
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results" / "h100.json"
 LAYER_RESULTS = RESULTS.with_name("h100-layers.json")
 SWEEP_RESULTS = RESULTS.with_name("h100-sweeps.json")
+CLIFF_RESULTS = RESULTS.with_name("h100-cliffs.json")
 PAGE = ROOT / "docs" / "performance.md"
 BEGIN, END = "<!-- begin: python -m benchmarks.report -->\n", "<!-- end -->\n"
 
@@ -107,13 +109,13 @@ def markdown(results: dict[str, Any]) -> str:
 def page(results: dict[str, Any]) -> str:
     before, rest = PAGE.read_text(encoding="utf-8").split(BEGIN)
     layers = _layers(json.loads(LAYER_RESULTS.read_text(encoding="utf-8")))
-    tables = markdown(results) + _quoted() + _sweeps() + layers
+    tables = markdown(results) + _quoted() + _sweeps() + _cliffs() + layers
     return before + BEGIN + tables + END + rest.split(END)[1]
 
 
-def _families() -> dict[str, dict[str, Any]]:
+def _families(path: Path) -> dict[str, dict[str, Any]]:
     families: dict[str, dict[str, Any]] = {}
-    text = SWEEP_RESULTS.read_text(encoding="utf-8") if SWEEP_RESULTS.exists() else "{}"
+    text = path.read_text(encoding="utf-8") if path.exists() else "{}"
     for name, row in json.loads(text).items():
         family, case = name.split("/")
         families.setdefault(family, {})[case] = row
@@ -135,16 +137,50 @@ def _sweeps() -> str:
             f"{large[worst]:.0%}: {worst}" if worst else "",
         )
 
-    if not _families():
+    if not _families(SWEEP_RESULTS):
         return "\n## Sweeps\n\nNone is recorded.\n"
     header = "Family", "Cases", "`auto` ÷ best, at most", "`xla` ÷ `auto`, at least"
     table = _table(
         (*header, "Median share of floor", "Least share"),
-        (summary(*family) for family in _families().items()),
+        (summary(*family) for family in _families(SWEEP_RESULTS).items()),
     )
     return (
         f"\n## Sweeps\n\n![Each case's time against its floor](sweeps.png)\n\n{table}\n"
         f"The shares are of cases whose floor is {_LARGE_US} µs or more.\n"
+    )
+
+
+def _cliffs() -> str:
+    def summary(kind: str, rows: dict[str, Any]) -> tuple[str, ...]:
+        ratios = {name: row["us"] / row["peer_us"] for name, row in rows.items()}
+        worst = max(ratios, key=ratios.__getitem__)
+        return (
+            kind,
+            str(len(rows)),
+            str(sum(ratio > MAX_RATIO for ratio in ratios.values())),
+            f"{statistics.median(ratios.values()):.2f}",
+            f"{ratios[worst]:.2f}: `{worst}`",
+        )
+
+    title = "\n## Attention beside FlashAttention-3\n\n"
+    timed = {
+        kind: {name: row for name, row in rows.items() if {"us", "peer_us"} <= row.keys()}
+        for kind, rows in _families(CLIFF_RESULTS).items()
+    }
+    if not (every := [row for rows in timed.values() for row in rows.values()]):
+        return f"{title}No sweep is recorded.\n"
+    large = {
+        kind: {name: row for name, row in rows.items() if row["us"] > LARGE_US}
+        for kind, rows in timed.items()
+    }
+    table = _table(
+        ("Batches", f"Cases over {LARGE_US} µs", f"Over {MAX_RATIO}", "Median", "Worst"),
+        (summary(kind, rows) for kind, rows in large.items() if rows),
+    )
+    return (
+        f"{title}Each figure is our time ÷ FlashAttention-3's.\n\n{table}\n"
+        f"Over all {len(every)} cases, the error is at most {max(x['error'] for x in every):.0e}, "
+        f"and temporary memory {max(x['temp_bytes'] for x in every) / 2**20:.1f} MiB.\n"
     )
 
 
@@ -187,7 +223,7 @@ def main() -> None:
     compared = ((row, fastest_peer(results, row)) for row in results["rows"])
     speedups = {row["workload"]: (peer[0], peer[1] / row["us"]) for row, peer in compared if peer}
     plots.speedups(speedups, results["device"], PAGE.with_name("speedups.png"))
-    if families := _families():
+    if families := _families(SWEEP_RESULTS):
         plots.sweeps(families, PAGE.with_name("sweeps.png"))
 
 

@@ -1,7 +1,9 @@
 """Pairs of calls whose times should stay in step, and the cost of planning."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +11,7 @@ import numpy as np
 
 import recurrent_jax as rj
 from benchmarks.builders.training import forward_only
-from benchmarks.calls import Call
+from benchmarks.calls import Call, Random
 from benchmarks.lengths import LENGTHS
 from benchmarks.timing import wall_microseconds
 from benchmarks.workloads import Builder, workloads
@@ -22,6 +24,7 @@ class Pair(NamedTuple):
     padded: bool = False  # `grown` has the same work, and only more output rows to zero.
     grown_backend: str | None = None  # If it differs.
     trains: bool = False  # `grown` is `base` and then its backward pass, which alone counts.
+    limit: float | None = None  # The benchmark fails if `grown` takes over so many times as long.
 
 
 def pairs(make: Builder) -> dict[str, Pair]:
@@ -57,7 +60,19 @@ def pairs(make: Builder) -> dict[str, Pair]:
         for name, call in workloads(make).items()
         if name.startswith("backward/")
     }
+    attention = {
+        "prefill-4x2k": make.paged([2048] * 4, 2048),
+        "decode-b32": make.paged(decodes, 8192),
+    }
     return {
+        **{
+            f"sinks/paged_attention, {name}": Pair(call, _with_sinks(call), limit=1.02)
+            for name, call in attention.items()
+        },
+        **{
+            f"soft cap/paged_attention, {name}": Pair(call, _with_soft_cap(call), limit=1.25)
+            for name, call in attention.items()
+        },
         **{
             f"features for logits/Inkling {kind} layer, {name}": Pair(
                 make.inkling(*batch, kind, logits=True), make.inkling(*batch, kind, logits=False)
@@ -74,6 +89,18 @@ def pairs(make: Builder) -> dict[str, Pair]:
         **{
             f"xla for auto/{name}, with backward": Pair(call, call, grown_backend="xla")
             for name, call in training.items()
+        },
+        **{
+            f"64× page table/sparse_mla_indices, {name}": Pair(
+                make.indexer(lengths, 8192), make.indexer(lengths, 8192, wider=64), limit=1.1
+            )
+            for name, lengths in {"prefill": [2048], "decode": [1] * 128}.items()
+        },
+        **{
+            f"indexer for sparse layer/{name}": Pair(
+                make.sparse_layer(lengths, 8192), make.indexer(lengths, 8192), limit=0.15
+            )
+            for name, lengths in {"1x8k": [8192], "2k after 6k": [2048]}.items()
         },
         "64× context/latent_attention": Pair(
             make.mla_decode(16), make.mla_decode(16, context=131072)
@@ -101,6 +128,22 @@ def pairs(make: Builder) -> dict[str, Pair]:
             for backend in ("auto", "xla")
         },
     }
+
+
+def _with_sinks(call: Call) -> Call:
+    sinks = Random(call.arrays["q"].shape[1:2], np.float32)
+    return dataclasses.replace(call, arrays=call.arrays | {"sinks": sinks})
+
+
+def _with_soft_cap(call: Call) -> Call:
+    return dataclasses.replace(call, options=call.options | {"soft_cap": 50.0})
+
+
+def faults(rows: Iterable[dict[str, Any]]) -> Iterator[str]:
+    """The measured pairs that pass their limits."""
+    for row in rows:
+        if (ratio := row["grown_us"] / row["base_us"]) > row.get("limit", math.inf):
+            yield f"{row['name']}: takes {ratio:.3f} times as long, and may take {row['limit']}"
 
 
 def planning_microseconds() -> dict[str, float]:

@@ -74,8 +74,8 @@ def cases(less: int = 1) -> dict[str, Call]:
     found |= _reflecting(make)
     for size in (24, 40, 80, 128):
         found[f"mla/b{size}"] = make.mla_decode(size)
-    found["mla/64x32"] = make.mla_prefill([32] * 64, 1024)
-    found["mla/64x33"] = make.mla_prefill([33] * 64, 1024)  # The shortest that are expanded.
+    for new in (32, 33, 64, 80):  # On both sides of the crossover between the forms.
+        found[f"mla/64x{new}"] = make.mla_prefill([new] * 64, 1024)
     found["mla/eighth, b512"] = eighth.mla_decode(512)
     for size in (8, 64):
         found[f"mla/no window, b{size}"] = make.mla_decode(size, 1, 4096, DEEPSEEK)
@@ -131,6 +131,11 @@ def main(argv: list[str] | None = None) -> None:
         help="time nothing, and record what `auto` would now choose on an H100",
     )
     parser.add_argument("--resume", action="store_true", help="skip the cases that the file holds")
+    parser.add_argument(
+        "--keep-xla",
+        action="store_true",
+        help="keep the file's times of `xla`, and compare `mosaic` with `pallas` instead",
+    )
     arguments = parser.parse_args(argv)
     workers.share_the_gpu()
     path, wanted = arguments.output, tuple(arguments.prefixes) or ""
@@ -139,10 +144,7 @@ def main(argv: list[str] | None = None) -> None:
     rows = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
 
     def save() -> None:
-        lines = (
-            f" {json.dumps(name)}: {json.dumps(rows[name])}" for name in cases() if name in rows
-        )
-        progress.save(path, "{\n" + ",\n".join(lines) + "\n}")
+        progress.save_rows(path, {name: rows[name] for name in cases() if name in rows})
 
     if arguments.choices:
         if not rows:
@@ -155,7 +157,11 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("the recorded sweeps are an H100's; give --output")
     else:
         left = [name for name in names if not (arguments.resume and name in rows)]
-        for name, row in workers.each(_row, left):
+        if arguments.keep_xla and (new := [name for name in left if name not in rows]):
+            parser.error(f"{path} has no time of `xla` for {new[0]}")
+        for name, row in workers.each(functools.partial(_row, keep_xla=arguments.keep_xla), left):
+            if "xla" not in row["us"]:
+                row["us"]["xla"] = rows[name]["us"]["xla"]
             rows[name] = row
             save()
     if path == report.SWEEP_RESULTS:
@@ -169,23 +175,26 @@ def faults(rows: dict[str, Any]) -> Iterator[str]:
     for name, row in rows.items():
         auto, times = row["auto"], row["us"]
         if not row["error"] <= measure.max_error(name):
-            yield f"{name}: a kernel is {row['error']} from xla"
+            yield f"{name}: a kernel is {row['error']} from the last backend"
         if auto not in times:
             yield f"{name}: auto takes {auto}, which was not timed"
         elif times[auto] > min(_MARGIN * min(times.values()), times["xla"]):
             yield f"{name}: auto takes {auto}, and the times are {times}"
 
 
-def _row(name: str) -> dict[str, Any]:
-    call, programs = cases(shrink())[name], {}
+def _row(name: str, keep_xla: bool) -> dict[str, Any]:
+    """Times a case. `xla` runs in any event if there are not two kernels to compare."""
+    call = cases(shrink())[name]
+    programs: dict[str, jax.stages.Compiled] = {}
     for backend in _BACKENDS if jax.default_backend() == "gpu" else _BACKENDS[1:]:
+        if backend == "xla" and keep_xla and len(programs) > 1:
+            continue
         try:
             programs[backend] = call.prepare(backend)
         except NotImplementedError:
             continue
-    errors = [
-        measure.error(call, run, programs["xla"]) for k, run in programs.items() if k != "xla"
-    ]
+    *others, standard = programs.values()
+    errors = [measure.error(call, run, standard) for run in others]
     times = {key: measure.microseconds(call, key, run) for key, run in programs.items()}
     return {
         "auto": call.backend(),

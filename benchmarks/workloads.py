@@ -6,12 +6,14 @@ import jax.numpy as jnp
 from benchmarks.builders.attention import Attention
 from benchmarks.builders.mla import MLA
 from benchmarks.builders.recurrent import Recurrent
+from benchmarks.builders.shaped import Shaped
 from benchmarks.builders.training import Training
 from benchmarks.calls import Call, retyped
 from benchmarks.lengths import LENGTHS
+from benchmarks.shapes import SHAPES
 
 
-class Builder(Recurrent, Attention, MLA, Training):
+class Builder(Recurrent, Attention, MLA, Shaped, Training):
     """Makes the calls of every family."""
 
 
@@ -47,7 +49,6 @@ def workloads(make: Builder) -> dict[str, Call]:
         "paged_attention/prefill-4x2k": make.paged([2048] * 4, 2048),
         "paged_attention/decode-b32": make.paged([1] * 32, 8192),
         "paged_attention/decode-b2-128k": make.paged([1] * 2, 131072),
-        "paged_attention/decode-b32-fp8": make.paged([1] * 32, 8192, fp8=True),
         "write_kv_cache/8x2k": make.cache_write(even, 2048),
         "mla_prefill/8x2k": make.mla_prefill(even),
         "mla_prefill/mixed": make.mla_prefill([1] * 50 + [2048] + [1] * 50, 4096),
@@ -56,10 +57,13 @@ def workloads(make: Builder) -> dict[str, Call]:
         "mla_decode/b128x2": make.mla_decode(128, 2),
         "mla_decode/b128x1-projected": make.mla_absorbed(128),
         "write_latent_cache/8x2k": make.latent_write(even),
+        **{name: make.shaped(shape) for name, shape in SHAPES.items()},
         "sparse_mla/b128": make.sparse(128),
         "sparse_mla/b4": make.sparse(4),
         "sparse_mla/prefill-1k": make.sparse(1024, requests=1),
         "sparse_mla_rows/b128": make.sparse_rows(128),
+        "sparse_mla_indices/prefill-2k": make.indexer([2048], 8192),
+        "sparse_mla_indices/decode-b128": make.indexer([1] * 128, 8192),
         "qkvr_prep/decode-b32": make.qkvr([1] * 32, 101),
         "qkvr_prep/prefill-4x2k": make.qkvr([2048] * 4, 2048),
         "rel_attention/prefill-4x2k": make.relative([2048] * 4, 2048),

@@ -13,6 +13,7 @@ from recurrent_jax.ops.attention.api import (
     relative_attention,
 )
 from recurrent_jax.ops.attention.cache import write_kv_cache
+from recurrent_jax.ops.attention.drop_in import dot_product_attention, flax_attention
 from recurrent_jax.ops.conv.api import (
     causal_conv,
     conv_decode,
@@ -30,6 +31,7 @@ from recurrent_jax.ops.delta.api import (
 from recurrent_jax.ops.dispatch import Backend, backends_of
 from recurrent_jax.ops.fallback import FallbackWarning
 from recurrent_jax.ops.mla.api import latent_attention, mla_decode, mla_prefill, write_latent_cache
+from recurrent_jax.ops.mla.indexer import sparse_mla_indices
 from recurrent_jax.ops.mla.sparse import sparse_latent_attention, sparse_mla, sparse_mla_rows
 from recurrent_jax.ops.norm import gated_rms_norm
 from recurrent_jax.ops.qkvr.api import log_scaling_factors, qkvr_prep
@@ -82,7 +84,9 @@ __all__ = [
     "delta_rule_decode",
     "delta_rule_prefill",
     "delta_rule_verify",
+    "dot_product_attention",
     "export_checkpoints",
+    "flax_attention",
     "gated_rms_norm",
     "join_plans",
     "latent_attention",
@@ -109,6 +113,7 @@ __all__ = [
     "relative_attention",
     "sparse_latent_attention",
     "sparse_mla",
+    "sparse_mla_indices",
     "sparse_mla_rows",
     "ssd",
     "ssd_decode",

@@ -5,6 +5,9 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
+# Importing and tracing make many objects that stay, and the collector would visit them repeatedly.
+gc.set_threshold(300_000)
+
 # Test processes share one GPU, so each gives memory back as soon as it is free.
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -76,11 +79,6 @@ def pytest_collection_modifyitems(config, items):
             if config.getoption("--require-compiler"):
                 raise pytest.UsageError(reason)
             item.add_marker(pytest.mark.skip(reason=reason))
-
-
-def pytest_collection_finish():
-    """Tracing makes many objects that stay, and the collector would visit them again and again."""
-    gc.set_threshold(100_000)
 
 
 @pytest.fixture

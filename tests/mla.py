@@ -32,12 +32,15 @@ class Model:
 
 
 def check(backend, batch, model, window, chunks=None):
-    """`mla_prefill` with `chunks` as the planner's options; `mla_decode` without."""
+    """`mla_prefill` with `chunks` as the planner's options, if any; `mla_decode` with None."""
     q, up, cache, rows = model.arrays(batch, window)
     options = {"rope_dim": model.rope, "window": window, "cache_scale": model.cache_scale}
     op, plans = rj.mla_decode, [batch.plan()]
     if chunks is not None:
-        op, plans = rj.mla_prefill, [*plans, batch.chunks(window=window, **chunks)]
+        op, plans = (
+            rj.mla_prefill,
+            [*plans, batch.chunks(window=window, **chunks) if chunks else None],
+        )
     out = jitted(op, backend=backend, **options)(batch.padded(q), up, cache, *plans)
 
     def oracle(request, own, present):

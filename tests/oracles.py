@@ -59,11 +59,26 @@ def delta_rule(q, k, v, gate, beta, state, *, A_log=None, dt_bias=None, **option
     return o, state
 
 
-def attention(q, k, v, *, causal=True, window=None, scale=None, present=None, rel=None):
+def attention(
+    q,
+    k,
+    v,
+    *,
+    causal=True,
+    window=None,
+    scale=None,
+    present=None,
+    rel=None,
+    sinks=None,
+    soft_cap=None,
+):
     """The output and the LSE `[heads, queries]`. Keys that a query does not see may hold NaN."""
-    q, k, v = f64(q, k, v)
+    q, k, v, sinks = f64(q, k, v, sinks)
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
-    out, lse = np.zeros((*q.shape[:2], v.shape[-1])), np.full(q.shape[:2], -np.inf)
+    out, lse = (
+        np.zeros((*q.shape[:2], v.shape[-1])),
+        np.full(q.shape[:2], -np.inf if sinks is None else sinks),
+    )
     for i in range(len(q)):
         d = i + len(k) - len(q) - np.arange(len(k))
         seen = (np.abs(d) < (window or np.inf)) & ((d >= 0) | (not causal))
@@ -71,9 +86,11 @@ def attention(q, k, v, *, causal=True, window=None, scale=None, present=None, re
             seen &= present
         if seen.any():
             scores = np.einsum("hd,khd->kh", q[i], k[seen]) * (scale or q.shape[-1] ** -0.5)
+            if soft_cap is not None:
+                scores = soft_cap * np.tanh(scores / soft_cap)
             if rel is not None:
                 scores += np.pad(*f64(rel[i]), [(0, 0), (0, len(k))])[:, d[seen]].T
-            lse[i] = np.logaddexp.reduce(scores, axis=0)
+            lse[i] = np.logaddexp(lse[i], np.logaddexp.reduce(scores, axis=0))
             out[i] = np.einsum("kh,khd->hd", np.exp(scores - lse[i]), v[seen])
     return out, lse.T
 

@@ -96,7 +96,7 @@ def _checkpoint_export(inputs, params, backend):
     arrays |= _given(inputs, "checkpoint", "pool", "checkpoint_offsets", "checkpoint_slots")
     arrays["conv_pool"] = inputs["conv_pool"].swapaxes(1, 2)
     arrays["cu_seqlens"] = np.concatenate([[0], np.cumsum(inputs["lengths"])])
-    options = _given(params, "state_len")
+    options = _given(params, "state_len") | {"keep_stale_history": True}
     pool, conv_pool = _run(rj.export_checkpoints, backend, arrays, null_slot=0, **options)
     return {"conv_pool": conv_pool.swapaxes(1, 2), "pool": pool}
 

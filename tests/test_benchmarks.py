@@ -2,11 +2,16 @@ import json
 import subprocess
 import sys
 
+import jax
 import pytest
 
-from benchmarks import floors, report, sweeps, timing, workers
+from benchmarks import floors, report, scaling, sweeps, timing, workers
+from benchmarks.cliffs import check, limits
+from benchmarks.cliffs.__main__ import main as time_cliffs
+from benchmarks.cliffs.cases import CASES
 from benchmarks.peers.quoted import QUOTED
 from benchmarks.progress import Progress
+from benchmarks.shapes import Heads, Shape
 from benchmarks.workloads import Builder, workloads
 
 
@@ -56,6 +61,11 @@ def test_a_speed_up_is_against_the_fastest_peer_timed_or_quoted():
         ("ssd_prefill/ragged", 375),
         ("flash_attention/swa4096-1x16k", 1207),
         ("paged_attention/decode-b32", 353),
+        ("paged_attention/verify-b64x4-4k", 355),
+        ("paged_attention/chunk-b1x512-64k", 172),
+        ("paged_attention/decode-skewed", 88),
+        ("paged_attention/fp8-b4x2048-8k", 1207),
+        ("latent_attention/b128x1-4k-h128", 189),
         ("mla_prefill/8x2k", 1316),
         ("mla_decode/b128x2", 70),
         ("sparse_mla/b128", 111),
@@ -102,14 +112,24 @@ def test_a_job_that_fails_loses_no_other_result():
         ({"us": {"pallas": 106, "mosaic": 100, "xla": 200}}, "auto takes pallas, and"),
         ({"us": {"pallas": 101, "xla": 100}}, "auto takes pallas, and"),
         ({"auto": "triton"}, "auto takes triton, which was not timed"),
-        ({"error": 0.03}, "a kernel is 0.03 from xla"),
-        ({"error": float("nan")}, "a kernel is nan from xla"),
+        ({"error": 0.03}, "a kernel is 0.03 from the last backend"),
+        ({"error": float("nan")}, "a kernel is nan from the last backend"),
     ],
 )
 def test_a_sweep_names_its_faults(change, fault):
     row = {"auto": "pallas", "error": 0.01, "us": {"pallas": 104, "mosaic": 100, "xla": 200}}
     found = sweeps.faults({"case": row | change})
     assert [x.startswith(f"case: {fault}") for x in found] == [True] * bool(fault)
+
+
+def test_a_pair_is_held_to_its_limit_if_it_has_one():
+    row = {"base_us": 100, "grown_us": 103}
+    rows = [
+        row | {"name": "a"},
+        row | {"name": "b", "limit": 1.02},
+        row | {"name": "c", "limit": 2},
+    ]
+    assert list(scaling.faults(rows)) == ["b: takes 1.030 times as long, and may take 1.02"]
 
 
 def test_the_sweeps_table(tmp_path, monkeypatch):
@@ -137,3 +157,54 @@ def test_a_sweep_times_each_backend_and_records_the_choice(tmp_path, monkeypatch
         sweeps.main(["--choices", "--output", str(path)])
     assert json.loads(path.read_text())["gdn/b8"]["auto"] == "pallas"
     assert row["error"] < 1e-2
+
+
+_CLIFF = {"us": 114, "peer_us": 100, "error": 0.01, "temp_bytes": 2**26}
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        ({}, None),
+        ({"us": 30, "peer_us": 10}, None),
+        ({"us": 116}, "takes 116 µs, 1.16 times"),
+        ({"error": float("nan")}, "is nan from the formula"),
+        ({"temp_bytes": 65 * 2**20}, "takes 65.0 MiB"),
+    ],
+)
+def test_the_sweep_beside_the_peer_names_its_faults(change, fault):
+    found = limits.faults({"case": _CLIFF | change})
+    assert [x.startswith(f"case: {fault}") for x in found] == [True] * bool(fault)
+
+
+def test_the_table_beside_the_peer_counts_large_cases_that_both_sides_ran(tmp_path, monkeypatch):
+    rows = {
+        "a/level": _CLIFF | {"us": 100},
+        "a/slow": _CLIFF | {"us": 200},
+        "a/small": _CLIFF | {"us": 9, "peer_us": 1},
+        "b/untimed": {"peer_us": 50},
+    }
+    monkeypatch.setattr(report, "CLIFF_RESULTS", tmp_path / "cliffs.json")
+    report.CLIFF_RESULTS.write_text(json.dumps(rows))
+    assert "| a | 2 | 1 | 1.50 | 2.00: `slow` |\n\nOver all 3 cases" in report._cliffs()
+
+
+@pytest.mark.slow
+def test_the_sweeps_check_sees_a_wrong_window():
+    shape = Shape([3, 1], [40, 90], Heads(4, 2, 16), window=33)
+    call = Builder().shaped(shape)
+    state, arrays = call.draw()
+    (out,) = call.compile("xla")(state, arrays)[1]
+    assert jax.jit(lambda *x: check.error(call, shape, *x))(arrays, out) < 1e-2
+    wider = Builder().shaped(shape._replace(window=34))
+    assert jax.jit(lambda *x: check.error(wider, shape, *x))(arrays, out) > 2e-2
+
+
+@pytest.mark.slow
+def test_the_sweep_beside_the_peer_can_keep_its_times(tmp_path, monkeypatch):
+    name, path = next(x for x in CASES if x.startswith("latent/b1x1")), tmp_path / "new.json"
+    monkeypatch.setattr(report, "CLIFF_RESULTS", tmp_path / "recorded.json")
+    report.CLIFF_RESULTS.write_text(json.dumps({name: {"peer_us": 1e9}}))
+    time_cliffs([name, "--keep-peers", "--output", str(path)])
+    (row,) = json.loads(path.read_text()).values()
+    assert 0 < row["us"] < row["peer_us"] == 1e9

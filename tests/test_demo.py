@@ -48,6 +48,8 @@ def test_fails_on_a_wrong_result(monkeypatch, capsys, factor):
 
     monkeypatch.setattr(rj, "gated_rms_norm", wrong)
     monkeypatch.setattr(run.arrays, "FULL", run.arrays.SMALL)
+    for family in ("_attention", "_mla", "_inkling"):
+        monkeypatch.setattr(run.Step, family, lambda *_: None)
     prefill = run._phases(run.arrays.SMALL)[:1]
     monkeypatch.setattr(run, "_phases", lambda _: prefill)
     assert run.main() == 1

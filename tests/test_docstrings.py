@@ -105,10 +105,11 @@ def test_every_family_of_ops_has_an_example():
 
 @pytest.mark.parametrize("name", [name for name in LAYERS if name != "sliding MLA"])
 def test_a_layer_lists_its_weights_and_its_cache(name):
-    flags = [field.name for field in dataclasses.fields(LAYERS[name]) if field.type is bool]
+    flags = [field.name for field in dataclasses.fields(LAYERS[name]) if "bool" in str(field.type)]
+    flags = [flag for flag in flags if flag != "full_rank_gate"]  # That one takes a weight away.
     layer = dataclasses.replace(LAYERS[name], **dict.fromkeys(flags, True))
-    assert entries(type(layer), "Weights").keys() == layer._parameters().keys()
-    assert entries(type(layer), "Cache").keys() == layer._cache_shapes().keys()
+    assert entries(type(layer), "Weights").keys() == layer.parameters().keys()
+    assert entries(type(layer), "Cache").keys() == layer.cache_shapes().keys()
 
 
 def test_shared_text_is_nested_and_indented():

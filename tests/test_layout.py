@@ -3,6 +3,7 @@
 import ast
 import collections
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -48,6 +49,13 @@ def test_importing_the_library_imports_neither_mosaic_nor_triton():
     modules = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
     assert "pallas_kernels.ssd.backends" in modules
     assert not {"triton", "jax_triton", "jax.experimental.pallas.mosaic_gpu"} & set(modules)
+
+
+def test_no_test_imports_another():
+    sources = {path: path.read_text(encoding="utf-8") for path in (ROOT / "tests").rglob("*.py")}
+    pattern = re.compile(r"^(from|import) tests\S*\.test_", re.MULTILINE)
+    assert sources
+    assert [path.name for path, text in sources.items() if pattern.search(text)] == []
 
 
 def test_no_two_classes_of_the_kernels_share_a_name():

@@ -194,17 +194,33 @@ def test_equal_scores_of_any_size_give_the_mean(backend):
 @every_backend
 @pytest.mark.parametrize("form", ["paged", "latent"])
 def test_and_so_they_do_in_a_decode_whose_keys_are_split(backend, form):
-    capacity = rj.Capacity(tokens=1, requests=1, pages=40, page_size=16, pages_per_request=40)
-    plan = rj.plan_batch([1], computed=[599], page_table=[range(38)], capacity=capacity)
     for score in SCORES:
-        q, k, _ = equal_scores(score, 640, 192 if form == "latent" else KEYS)
-        k[512:, :, 1] = 1  # The value of the last 88 keys.
-        cache, options = k.reshape(40, 16, 1, -1), {"scale": 1 / 8, "backend": backend}
-        if form == "paged":
-            out = jitted(rj.paged_attention, **options)(q[:1], cache, cache, plan)
-        else:
-            out = jitted(rj.latent_attention, rank=128, **options)(q[:1], cache[:, :, 0], plan)
-        assert float(out[0, 0, 1]) == pytest.approx(88 / 600, rel=2**-7)
+        q, k, _ = equal_scores(score, 2560, 192 if form == "latent" else KEYS)
+        k[2048:, :, 1] = 1  # The value of the last 352 keys.
+        out = long_decode(backend, form, q[:1], k, scale=1 / 8)
+        assert float(out[1]) == pytest.approx(352 / 2400, rel=2**-7)
+
+
+@every_backend
+@pytest.mark.parametrize("form", ["paged", "latent"])
+def test_large_scores_that_differ_a_little_are_weighed_across_pieces(backend, form):
+    """The last 352 keys score 2²³ + 1 and the others 2²³, which float32 holds exactly."""
+    q, k = np.zeros((2, 2560, 1, 192 if form == "latent" else KEYS), BF16)
+    q[..., 0], k[..., 0] = 2**11, 2**12
+    q[..., 1] = k[2048:, :, 1] = 1
+    later = 352 * np.exp(0.5)
+    out = long_decode(backend, form, q[:1], k, scale=0.5)
+    assert float(out[1]) == pytest.approx(later / (2048 + later), rel=2**-7)
+
+
+def long_decode(backend, form, q, k, scale):
+    """One query over the first 2400 rows of `k`, which are also the values."""
+    capacity = rj.Capacity(tokens=1, requests=1, pages=160, page_size=16, pages_per_request=160)
+    plan = rj.plan_batch([1], computed=[2399], page_table=[range(150)], capacity=capacity)
+    cache, options = k.reshape(160, 16, 1, -1), {"scale": scale, "backend": backend}
+    if form == "paged":
+        return jitted(rj.paged_attention, **options)(q, cache, cache, plan)[0, 0]
+    return jitted(rj.latent_attention, rank=128, **options)(q, cache[:, :, 0], plan)[0, 0]
 
 
 @known_to_fail("the backward kernels rebuild the weights from a rounded LSE")

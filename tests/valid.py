@@ -66,6 +66,13 @@ VALID = {
     rj.latent_attention: LATENT | {"plan": PLAN},
     rj.mla_decode: PROJECTED | {"plan": PLAN},
     rj.mla_prefill: PROJECTED | {"plan": PLAN, "chunks": CHUNKS},
+    rj.sparse_mla_indices: {
+        "q": ones(6, 4, 8),
+        "weights": ones(6, 4),
+        "cache": ones(3, 4, 9),
+        "plan": PLAN,
+        "top_k": 2,
+    },
     rj.sparse_mla_rows: {"indices": [[0, 1]], "owners": [0], "page_table": [[2]], "page_size": 4},
     rj.sparse_latent_attention: LATENT | ROWS,
     rj.sparse_mla: PROJECTED | ROWS,

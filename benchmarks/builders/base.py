@@ -29,12 +29,16 @@ class Base:
         page_size: int,
         pool: int = 1,
         conv_table: np.ndarray | None = None,
+        wider: int = 1,
         **room: Any,
     ) -> rj.Plan:
-        """Requests of `totals` tokens, their new ones included. `pool` multiplies the pages."""
+        """Requests of `totals` tokens, their new ones included.
+
+        `pool` multiplies the pages, and `wider` the page table's width.
+        """
         width = -(-max(totals) // page_size)
         pages = len(lengths) * width * pool + 1
-        paging = {"pages": pages, "page_size": page_size, "pages_per_request": width}
+        paging = {"pages": pages, "page_size": page_size, "pages_per_request": width * wider}
         return rj.plan_batch(
             lengths,
             computed=np.subtract(totals, lengths),

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -63,14 +64,11 @@ class MLA(Base):
         totals, size = [computed + n for n in lengths], room.pop("page_size", _PAGE_SIZE)
         plan = self._paged_plan(lengths, totals, size, **room)
         cache, options = self._latent_cache(plan, model, fp8)
-        chunks = rj.plan_mla_chunks(
-            lengths,
-            computed=[computed] * len(lengths),
-            window=options["window"],
-            workspace=workspace,
-            capacity=plan.capacity,
-        )
-        arrays = {"cache": cache, "plan": plan, "chunks": chunks}
+        arrays: dict[str, Any] = {"cache": cache, "plan": plan}
+        if workspace:
+            arrays["chunks"] = rj.plan_mla_chunks(
+                [], window=options["window"], workspace=workspace, capacity=plan.capacity
+            )
         arrays |= self._projected(plan.capacity.tokens, model)
         return Call(rj.mla_prefill, arrays, options=options | {"rope_dim": model.rope_dim})
 
@@ -103,6 +101,38 @@ class MLA(Base):
             .astype(np.int32),
         }
         return Call(rj.sparse_mla_rows, arrays, options={"page_size": _PAGE_SIZE})
+
+    def indexer(self, lengths: Sequence[int], context: int, **room: Any) -> Call:
+        """DeepSeek-V3.2's indexer. Each request has `context` keys, its new ones included."""
+        lengths = [self._less(n) for n in lengths]
+        totals, size = [self._less(context)] * len(lengths), room.pop("page_size", _PAGE_SIZE)
+        plan = self._paged_plan(lengths, totals, size, **room)
+        rows = plan.capacity.tokens, self._heads(64)
+        arrays = {"q": Random((*rows, 128)), "weights": Random(rows), "plan": plan}
+        arrays["cache"] = Random((plan.capacity.pages or 0, size, 128))
+        return Call(rj.sparse_mla_indices, arrays, options={"top_k": self._less(2048)})
+
+    def sparse_layer(self, lengths: Sequence[int], context: int, **room: Any) -> Call:
+        """A step of DeepSeek-V3.2's attention layer, on the batch of `indexer`."""
+        plan, rope = self.indexer(lengths, context, **room).arrays["plan"], rj.layers.Rope(dim=64)
+        indexer = rj.layers.Indexer(
+            heads=self._heads(64), dim=128, top_k=self._less(2048), rope=rope
+        )
+        sizes = DEEPSEEK._replace(heads=self._heads(DEEPSEEK.heads))._asdict()
+        layer = rj.layers.MLA(hidden=7168, q_rank=1536, rope=rope, indexer=indexer, **sizes)
+
+        def step(index: Any, latent: Any, **arguments: Any) -> Any:
+            return layer.step(cache={"index": index, "latent": latent}, **arguments)
+
+        def random(x: Any) -> Random:
+            is_gain = x.ndim == 1
+            return Random(x.shape, x.dtype, mean=is_gain, spread=0.02 if x.ndim < 3 else 1)
+
+        weights = jax.eval_shape(lambda: layer.init_weights(jax.random.key(0), dtype=jnp.bfloat16))
+        cache = jax.eval_shape(lambda: layer.init_cache(plan.capacity, dtype=jnp.bfloat16))
+        weights, cache = jax.tree.map(random, (weights, cache))
+        x = Random((plan.capacity.tokens, layer.hidden))
+        return Call(step, {"weights": weights, "x": x, "plan": plan}, cache)
 
     def _projected(self, tokens: int, model: Model) -> dict[str, Any]:
         heads = self._heads(model.heads)

@@ -42,9 +42,8 @@ def alone(program: Program) -> Program:
 
 
 def _is_part(eqn: Any) -> bool:
-    """A layer's only loop is the indexer's choice of keys, which stands in for a kernel."""
     is_op = str(eqn.params.get("name")).startswith("recurrent_jax.")
-    return is_op or eqn.primitive.name in ("dot_general", "while")
+    return is_op or eqn.primitive.name == "dot_general"
 
 
 def _pools(jaxpr: Any, count: int) -> set[Any]:

@@ -121,19 +121,15 @@ def tiny() -> Workloads:
 
 
 def layer_program(layer: Layer, batch: Batch) -> Program:
-    arguments, options = batch.arguments(conv=isinstance(layer, Inkling)), {}
-    plan = rj.plan_batch(**arguments)
-    if isinstance(layer, MLA) and not layer.indexer and batch.new > 1:
-        sizes = {name: arguments[name] for name in ("lengths", "computed", "capacity")}
-        options["chunks"] = rj.plan_mla_chunks(**sizes, window=layer.window)
+    plan = rj.plan_batch(**batch.arguments(conv=isinstance(layer, Inkling)))
 
-    def step(cache: Any, arrays: Any, plans: Any) -> tuple[Any, Any]:
-        y, cache = layer.step(arrays[0], arrays[1], cache, plans[0], **plans[1])
+    def step(cache: Any, arrays: Any, plan: rj.Plan) -> tuple[Any, Any]:
+        y, cache = layer.step(arrays[0], arrays[1], cache, plan)
         return cache, y
 
     cache = jax.eval_shape(lambda: layer.init_cache(plan.capacity, dtype=_DTYPE))
     x = jax.ShapeDtypeStruct((plan.capacity.tokens, layer.hidden), _DTYPE)
-    return Program(step, cache, (_weights(layer), x), (plan, options))
+    return Program(step, cache, (_weights(layer), x), plan)
 
 
 def stack_program(work: Workloads, batch: Batch, backend: rj.Backend, scan: bool) -> Program:

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from benchmarks.cliffs.cases import CASES
 from benchmarks.lengths import LENGTHS
 from benchmarks.peers.attention import (
     mla_decode,
@@ -25,8 +26,10 @@ from benchmarks.peers.recurrent import (
     ssd_prefill,
     state_passing,
 )
+from benchmarks.peers.shaped import on_flash_attention_3, on_flash_mla
 from benchmarks.peers.tensors import Run
 from benchmarks.peers.training import delta_rule
+from benchmarks.shapes import SHAPES
 
 _EVEN, _LONG, _RAGGED = LENGTHS["8x2k"], LENGTHS["1x16k"], LENGTHS["ragged"]
 
@@ -62,6 +65,11 @@ PEERS: dict[str, tuple[str, Callable[[], Run]]] = {
     "backward/kda-8x2k": ("fla", partial(delta_rule, "bounded")),
     "backward/kda-8x2k-softplus": ("fla", partial(delta_rule, "softplus")),
     "backward/gdn-8x2k": ("fla", partial(delta_rule, "scalar")),
+    **{name: ("fa3", partial(on_flash_attention_3, x)) for name, x in (SHAPES | CASES).items()},
+}
+# Where two peers are timed, the faster counts.
+SECOND_PEERS: dict[str, tuple[str, Callable[[], Run]]] = {
+    name: ("flashmla", partial(on_flash_mla, x)) for name, x in SHAPES.items() if x.is_latent
 }
 
 

@@ -22,7 +22,6 @@ QUOTED = {
     "flash_attention/swa513-8x2k": Quote(*_FA4, 840),
     "flash_attention/swa4096-1x16k": Quote(*_FA4, 1394),
     "flash_attention/causal-8x2k": Quote("flash-attn3-jax", "0.2.3", 479),
-    "paged_attention/decode-b32-fp8": Quote("FlashAttention-3", "vLLM 0.35.0", 199, "fp8 queries"),
     "backward/ssd-8x2k": Quote(*_JLA, 3851, _ACTIVATED),
     "backward/kda-8x2k": Quote("cuDNN", "frontend 1.35.1", 3511, "given activated inputs"),
     "backward/kda-8x2k-softplus": Quote(*_JLA, 8218, _ACTIVATED),

@@ -1,6 +1,7 @@
 """The backends of attention and of cache writes: their limits, and when each is preferred."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from jax import Array
@@ -9,17 +10,19 @@ from pallas_kernels.attention import forward
 from pallas_kernels.attention.backward.gradients import gradients, keep_results
 from pallas_kernels.attention.backward.tuning import choose_tilings
 from pallas_kernels.attention.cache_write import write_caches
-from pallas_kernels.attention.call import AttentionCall, Outputs
-from pallas_kernels.attention.inputs import AttentionInputs, Mask
+from pallas_kernels.attention.call import Outputs
+from pallas_kernels.attention.inputs import AttentionInputs, Mask, most_keys
 from pallas_kernels.attention.tuning import choose_tiling
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common import fp8
 from pallas_kernels.common.backends import Backends, Backward, Kernels
 from pallas_kernels.common.device import current_device
+from pallas_kernels.common.indexing import tile_size
 
 _MAX_HEAD_DIM = 512
 _MAX_RANK = 1024
-_HOPPER_TILE_ROWS = 128  # A row is a (token, head) pair.
+_FEW_ROWS = 64  # A row is a (token, head) pair.
+_FEW_KEYS, _FEW_BIASED_KEYS = 1280, 256
 
 
 def obstacle(inputs: AttentionInputs, batch: Batch | None = None, **_: Any) -> str | None:
@@ -38,20 +41,28 @@ def obstacle(inputs: AttentionInputs, batch: Batch | None = None, **_: Any) -> s
 
 
 def hopper_obstacle(inputs: AttentionInputs, batch: Batch | None = None, **_: Any) -> str | None:
-    """Says why the Hopper kernel, or the Triton kernels that do its decodes, cannot take a call."""
+    """Says why the Hopper kernel, or the Triton kernels beside it, cannot take a call."""
     from pallas_kernels.attention.hopper import bias
     from pallas_kernels.attention.hopper.tiling import HopperTiling
 
+    if inputs.terms is not None:
+        return "it takes no bias or mask for each score"
     call = forward.sizes(inputs)
-    page_size = 0 if batch is None else batch.page_size
-    tiling = HopperTiling.of(call, page_size)
-    operands = (inputs.q, inputs.k, inputs.v, inputs.shared_k, inputs.rel)
+    page_size, longest = (
+        (0, inputs.q.shape[-3]) if batch is None else (batch.page_size, batch.longest)
+    )
+    tiling = HopperTiling.of(call, page_size, max(longest, 1))
+    cached = [x for x in (inputs.k, inputs.v) if x is not None]
+    is_fp8 = all(x.dtype == fp8.E4M3 for x in cached)
+    operands = (inputs.q, inputs.shared_k, inputs.rel, *([] if is_fp8 else cached))
     dtypes = {str(x.dtype) for x in operands if x is not None}
     if dtypes not in ({"bfloat16"}, {"float16"}):
-        return f"it takes bfloat16 or float16 throughout, got {' and '.join(sorted(dtypes))}"
-    sizes = (call.own_dim, call.qk_dim, call.v_dim)
-    if any(size % 64 for size in sizes) or call.qk_dim > 256 or call.v_dim > 128:
-        return f"it takes heads of 64·n, up to 256 and 128; got {call.qk_dim} and {call.v_dim}"
+        got = " and ".join(sorted(dtypes))
+        return f"it takes bfloat16 or float16 throughout, but for an fp8 cache; got {got}"
+    if any(size % 16 or size > 256 for size in (call.qk_dim, call.v_dim)):
+        return f"it takes heads of 16·n, up to 256; got {call.qk_dim} and {call.v_dim}"
+    if inputs.shared_k is not None and call.own_dim % 64:
+        return f"beside a shared key, it takes keys of 64·n; got {call.own_dim}"
     if tiling.copy_keys < 8:
         return f"it takes pages of a multiple of 8 tokens, got {page_size}"
     if call.features not in (0, bias.FEATURES) or (call.extent % 8 and not call.features):
@@ -72,33 +83,37 @@ def _write_obstacle(_: Sequence[Array], caches: Sequence[Array], *__: Any) -> st
     return fp8.obstacle(*caches)
 
 
-def _prefers_hopper(inputs: AttentionInputs, batch: Batch | None = None, **_: Any) -> bool:
-    """The Hopper kernel never splits a request's keys, so a request should fill half of a tile."""
+def _prefers_hopper(
+    inputs: AttentionInputs, batch: Batch | None = None, *, mask: Mask, **_: Any
+) -> bool:
+    """Triton runs several programs on an SM, and so is quicker on small tiles that see few keys."""
+    call = forward.sizes(inputs)
     longest = inputs.q.shape[-3] if batch is None else batch.longest
-    group_rows = longest * inputs.q.shape[-2] // inputs.k.shape[-2]
-    return longest > 1 and group_rows > _HOPPER_TILE_ROWS // 2
+    if longest * call.group > _FEW_ROWS:
+        return True
+    if call.extent and call.group != tile_size(call.group):  # Hopper would read keys repeatedly.
+        return False
+    keys = inputs.k.shape[-3] if batch is None else most_keys(inputs, batch)
+    is_small = max(call.qk_dim, call.v_dim) <= 128 and call.kv_dtype == call.dtype
+    return not is_small or mask.span(longest, keys) > (
+        _FEW_BIASED_KEYS if call.extent else _FEW_KEYS
+    )
 
 
-def hopper_prefill(*arguments: Any) -> Outputs:
-    """Runs the Hopper kernel as a `forward.Prefill`, and imports Mosaic only then."""
+def hopper_kernel(*arguments: Any) -> Outputs:
+    """Runs the Hopper kernel as a `forward.Kernel`, and imports Mosaic only then."""
     from pallas_kernels.attention.hopper import kernel
 
-    return kernel.prefill(*arguments)
-
-
-def _hopper_attention(
-    inputs: AttentionInputs, batch: Batch, *, mask: Mask, scale: float, with_lse: bool
-) -> tuple[Array, Array | None]:
-    """Runs the Hopper kernel, except on a mixed batch's decodes, whose keys Triton splits."""
-    call = AttentionCall.of(inputs, mask, scale)
-    splits = batch.longest > 1 and forward.splits_keys(call, inputs, batch)
-    return forward.prefill_and_decode(hopper_prefill, call, inputs, batch, with_lse, splits)
+    return kernel.attend(*arguments)
 
 
 _BACKWARD = Backward(run=gradients, obstacle=_backward_obstacle, forward=keep_results)
 ATTENTION: Backends = {
     "mosaic": Kernels(
-        _hopper_attention, hopper_obstacle, is_preferred=_prefers_hopper, backward=_BACKWARD
+        partial(forward.attention_by, hopper_kernel),
+        hopper_obstacle,
+        is_preferred=_prefers_hopper,
+        backward=_BACKWARD,
     ),
     "pallas": Kernels(forward.attention, obstacle, backward=_BACKWARD),
 }

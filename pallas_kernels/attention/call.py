@@ -31,6 +31,7 @@ class Tiling:
     # If not 0, scores are summed over slices of so many columns, and the queries are loaded again
     # for each. Wide float32 queries do not fit beside their three bfloat16 parts.
     depth: int = 0
+    resident: int = 1  # About how many such programs an SM runs at once.
 
 
 class ColumnRange(NamedTuple):
@@ -54,6 +55,7 @@ class AttentionCall:
 
     mask: Mask
     scale: float
+    soft_cap: float | None
     dtype: np.dtype
     kv_dtype: np.dtype  # The keys and values have this dtype in memory.
     tokens: int
@@ -73,6 +75,7 @@ class AttentionCall:
         return cls(
             mask=mask,
             scale=scale,
+            soft_cap=inputs.soft_cap,
             dtype=inputs.dtype,
             kv_dtype=inputs.k.dtype,
             tokens=tokens,
@@ -95,6 +98,11 @@ class AttentionCall:
     @property
     def itemsize(self) -> int:
         return max(self.dtype.itemsize, self.kv_dtype.itemsize)
+
+    @property
+    def hopper_dtype(self) -> np.dtype:
+        """The dtype of the Hopper kernels' products. fp8 widens fastest to float16."""
+        return np.dtype(jnp.float16) if self.kv_dtype.itemsize == 1 else self.dtype
 
     @property
     def v_width(self) -> int:
@@ -171,6 +179,11 @@ class QueryTile(NamedTuple):
             newest=jnp.minimum(origin + div(first + size - 1, call.group), keys - 1),
             keys=keys,
         )
+
+    @property
+    def places(self) -> tuple[Array, Array, Array]:
+        """Each row's token and head, and whether it is valid."""
+        return self.token, self.head, self.valid
 
     def rows(self, call: AttentionCall) -> Axis:
         """The tile's rows in an array of `tokens · heads` rows."""

@@ -1,6 +1,8 @@
 """What an attention call computes: its operands, and which keys each query sees."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,31 @@ from pallas_kernels.common.indexing import Index
 
 # A running maximum starts finite, so that rows with no visible key yet never take −∞ − −∞.
 NO_MAXIMUM = -3e38
+
+
+class ScoreTerms(NamedTuple):
+    """A bias and a mask for each score of a dense batch, in which request i is row i.
+
+    Each broadcasts to `[batch, heads, time, key_time]`. The kernels give them no gradient.
+
+    Attributes:
+        bias: It is added to the scaled scores.
+        shift: Each query's largest visible bias, which is then subtracted. Otherwise a bias such as
+            −10⁹ would swamp the LSE, from which the backward pass rebuilds the weights.
+        allowed: int8, and 0 where a key is hidden.
+    """
+
+    bias: Any
+    shift: Any
+    allowed: Any
+
+    def apply(self, logits: Array, read: Callable[[Any], Array]) -> Array:
+        """Returns some logits with their terms, where `read` gives a term's entry for each."""
+        if self.bias is not None:
+            logits = (logits + read(self.bias).astype(logits.dtype)) - read(self.shift)
+        if self.allowed is not None:
+            logits = jnp.where(read(self.allowed).astype(jnp.int32) != 0, logits, -jnp.inf)
+        return logits
 
 
 @jax.tree_util.register_dataclass
@@ -28,6 +55,9 @@ class AttentionInputs:
         k_scale, v_scale: The factors that restore the keys and values of an fp8 cache.
         shared_k: The last columns of the key, where they are the same for all heads.
         rel: A bias for each distance below the extent; or features, which `rel_proj` turns into it.
+        sinks: A logit for each head, which joins its softmax as it is and has no value.
+        terms: They do not go together with a soft cap or an fp8 cache.
+        soft_cap: With a cap c, a scaled score s becomes c·tanh(s/c).
     """
 
     q: Float[Array, "tokens heads qk_dim"]
@@ -38,7 +68,10 @@ class AttentionInputs:
     shared_k: Float[Array, "rows 1 shared_dim"] | None = None
     rel: Float[Array, "tokens heads _extent_or_features"] | None = None
     rel_proj: Float[Array, "features extent"] | None = None
+    sinks: Float[Array, " heads"] | None = None
+    terms: ScoreTerms | None = None
     values: tuple[int, int] = dataclasses.field(default=(0, 0), metadata={"static": True})
+    soft_cap: float | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def dtype(self) -> np.dtype:

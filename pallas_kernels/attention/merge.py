@@ -1,107 +1,126 @@
-"""Merges the pieces into which `decode` has split the keys of long requests.
+"""Merges the pieces into which `schedule` has split the keys of some requests.
 
 With Oᵢ, mᵢ and lᵢ the normalised output, the maximum and the total of piece i:
 
-    wᵢ = lᵢ·2^(mᵢ − maxⱼ mⱼ)        O = Σ wᵢ·Oᵢ / Σ wᵢ
+    wᵢ = lᵢ·exp(scale·(mᵢ − maxⱼ mⱼ))        O = Σ wᵢ·Oᵢ / Σ wᵢ
 
-A program takes some heads of each of its worker's requests.
+An item is a few (token, head) rows of one request.
 """
 
-from typing import NamedTuple
+import dataclasses
+import functools
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.attention.call import AttentionCall, Outputs
+from pallas_kernels.attention import logits
+from pallas_kernels.attention.call import Outputs
+from pallas_kernels.attention.inputs import AttentionInputs
 from pallas_kernels.attention.results import write_rows
+from pallas_kernels.attention.schedule import (
+    FEW_PIECES,
+    MERGE_ITEMS,
+    REQUESTS,
+    Cut,
+    MergeTile,
+    Partials,
+    Schedule,
+)
 from pallas_kernels.attention.softmax import RunningSoftmax
-from pallas_kernels.batch.schedule import count_workers, for_each
+from pallas_kernels.batch.schedule import Lanes, count_workers, search
 from pallas_kernels.batch.table import Batch
-from pallas_kernels.common.indexing import cdiv, divide
+from pallas_kernels.common.indexing import cdiv, divide, iota
 from pallas_kernels.common.maths import exp2
-from pallas_kernels.common.tracing import Ref
 from pallas_kernels.triton_lib.launch import launch
-from pallas_kernels.triton_lib.tiles import block, load, span
+from pallas_kernels.triton_lib.tiles import Axis, block, load
 
-_PIECES_PER_STEP = 16
-_TILE_ELEMENTS = 256  # A program takes as many heads as have so many output elements.
-_PROGRAMS_PER_SM = 8
+_PROGRAMS_PER_SM = 5
 
 
-class Pieces(NamedTuple):
-    """The workspace: each worker's piece of a split request, and which pieces each request has."""
-
-    out: Ref  # [pieces, heads, v_dim]
-    # These two are not joined into one LSE, in which a large maximum would swamp the total.
-    maximum: Ref  # [pieces, heads]
-    total: Ref  # [pieces, heads]
-    first: Ref  # [requests]: the request's first piece.
-    counts: Ref  # [requests]: its number of pieces, or 0 if it was not split.
-
-    @classmethod
-    def of(cls, call: AttentionCall, pieces: int, requests: int) -> "Pieces":
-        """Describes the workspace, for a launch to allocate."""
-        return cls(
-            out=jax.ShapeDtypeStruct((pieces, call.heads, call.v_dim), jnp.float32),
-            maximum=jax.ShapeDtypeStruct((pieces, call.heads), jnp.float32),
-            total=jax.ShapeDtypeStruct((pieces, call.heads), jnp.float32),
-            first=jax.ShapeDtypeStruct((requests,), jnp.int32),
-            counts=jax.ShapeDtypeStruct((requests,), jnp.int32),
-        )
-
-    @staticmethod
-    def capacity(call: AttentionCall, requests: int, budget_bytes: int) -> int:
-        """How many pieces fit in a budget, with 1 KiB to spare."""
-        piece_bytes = 4 * call.heads * (call.v_dim + 2)
-        return (budget_bytes - 8 * requests - 1024) // piece_bytes
-
-
-def merge(call: AttentionCall, batch: Batch, pieces: Pieces, outputs: Outputs) -> Outputs:
+def merge(
+    cut: Cut,
+    inputs: AttentionInputs,
+    batch: Batch,
+    schedule: Schedule,
+    partials: Partials,
+    outputs: Outputs,
+) -> Outputs:
     """Writes the rows of the split requests into `outputs`, in place."""
-    tile_heads = max(1, _TILE_ELEMENTS // call.v_width)
-    tiles = pl.cdiv(call.heads, tile_heads)
-    workers = count_workers(batch.requests, tiles, _PROGRAMS_PER_SM)
+    call, (tall, deep) = cut.call, cut.merge_tiles
+    most_items = pl.cdiv(min(call.tokens * call.heads, len(partials.total) // 2), deep.rows)
+    programs = count_workers(most_items, 1, _PROGRAMS_PER_SM)
 
-    def kernel(program: Array, batch: Batch, pieces: Pieces, outputs: Outputs) -> None:
-        worker, tile = divide(program, tiles)
-        heads = block(tile, tile_heads, call.heads)
+    def kernel(
+        program: Array,
+        inputs: AttentionInputs,
+        batch: Batch,
+        schedule: Schedule,
+        partials: Partials,
+        outputs: Outputs,
+    ) -> None:
+        scale = logits.log2_scale(call, inputs.k_scale)
         columns = block(0, call.v_width, call.v_dim)
 
-        def run(request: Array) -> None:
-            first, count = pieces.first[request], pieces.counts[request]
+        def owner(item: Array) -> tuple[Array, Array]:
+            """An item's request, and that request's first item."""
+            requests, lanes = schedule.counts[REQUESTS], Lanes.of_tile(batch.requests)
+            return search(schedule.first_merge_item, requests, item, lanes)
+
+        def run(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            item, request, first = carry
+            # All that both branches need is fetched in one trip.
+            found = *batch.rows(request), schedule.pieces[request], schedule.first_token[request]
+            merge_as = functools.partial(merge_rows, item - first, *found)
+            lax.cond(found[2] <= FEW_PIECES, lambda: merge_as(tall), lambda: merge_as(deep))
+            return item + programs, *owner(item + programs)
+
+        def merge_rows(
+            number: Array, start: Array, end: Array, pieces: Array, token: Array, tile: MergeTile
+        ) -> None:
+            (step, size), piece_rows = tile, (end - start) * call.heads
+            row = number * size + iota(size)
+            valid = row < piece_rows
+            first_rows = token * call.heads + row
 
             def add_pieces(i: Array, softmax: RunningSoftmax) -> RunningSoftmax:
-                some = span(first + i * _PIECES_PER_STEP, _PIECES_PER_STEP, first + count)
-                maxima = load(pieces.maximum, some, heads, other=-jnp.inf)
-                totals = load(pieces.total, some, heads)
-                outs = load(pieces.out, some, heads, columns)
+                piece = (i * step + iota(step))[:, None]
+                some = Axis(first_rows[None, :] + piece * piece_rows, (piece < pieces) & valid)
+                maxima = load(partials.maximum, some, other=-jnp.inf)
+                totals = load(partials.total, some)
+                outs = load(partials.out, some, columns)
                 maximum = jnp.maximum(softmax.maximum, jnp.max(maxima, axis=0))
-                weights = totals * exp2(maxima - maximum)
-                shrink = exp2(softmax.maximum - maximum)
+                weights = totals * exp2((maxima - maximum) * scale)
+                shrink = exp2((softmax.maximum - maximum) * scale)
                 output = softmax.output * shrink[:, None]
                 output += jnp.sum(weights[:, :, None] * outs, axis=0)
                 total = softmax.total * shrink + jnp.sum(weights, axis=0)
                 return RunningSoftmax(output, maximum, total)
 
-            @pl.when(count > 0)
-            def _() -> None:
-                empty = RunningSoftmax.empty(tile_heads, call.v_width)
-                steps = cdiv(count, _PIECES_PER_STEP)
-                softmax = lax.fori_loop(jnp.int32(0), steps, add_pieces, empty)
-                token, _ = batch.rows(request)
-                valid = heads.index < call.heads
-                write_rows(call, outputs, token, heads.index, valid, softmax.normalised())
+            empty = RunningSoftmax.empty(size, call.v_width)
+            softmax = lax.fori_loop(jnp.int32(0), cdiv(pieces, step), add_pieces, empty)
+            token, head = divide(row, call.heads)
+            write_rows(call, inputs, outputs, start + token, head, valid, softmax.normalised())
 
-        for_each(worker, workers, batch.count, run)
+        # The tables have left L2, so the first search does not wait to see whether it is needed.
+        items = schedule.counts[MERGE_ITEMS]
+        lax.while_loop(lambda carry: carry[0] < items, run, (program, *owner(program)))
 
+    unread: dict[str, Any] = dict.fromkeys(
+        ("q", "k", "v", "v_scale", "shared_k", "rel", "rel_proj")
+    )
     results = launch(
         kernel,
         name="attention_merge",
-        inputs={"batch": batch, "pieces": pieces},
+        inputs={
+            "inputs": dataclasses.replace(inputs, **unread),
+            "batch": batch,
+            "schedule": schedule,
+            "partials": partials,
+        },
         outputs={"outputs": outputs},
-        programs=workers * tiles,
+        programs=programs,
         warps=4,
     )
     return Outputs(*results["outputs"])

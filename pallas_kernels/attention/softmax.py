@@ -1,4 +1,4 @@
-"""The online softmax (arXiv:1805.02867) that the Triton prefill and decode kernels share.
+"""The online softmax (arXiv:1805.02867) of the Triton attention kernel.
 
 A tile of queries keeps a maximum m, a total l and an output O. For each block of keys:
 
@@ -15,13 +15,15 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.attention import logits
 from pallas_kernels.attention.bias import Bias, relative_bias
 from pallas_kernels.attention.call import AttentionCall, ColumnRange, KeyBlock, QueryTile, Tiling
 from pallas_kernels.attention.inputs import NO_MAXIMUM, AttentionInputs, failed
+from pallas_kernels.attention.terms import with_tile_terms
 from pallas_kernels.batch.table import Batch, nan_if
 from pallas_kernels.common.fp8 import widen
 from pallas_kernels.common.indexing import Index, cdiv, div
-from pallas_kernels.common.maths import LOG2_E, dot, exp2
+from pallas_kernels.common.maths import dot, exp2
 from pallas_kernels.triton_lib.tiles import Axis, block, load, span, sum_over
 
 
@@ -54,13 +56,12 @@ def attend(
 ) -> RunningSoftmax:
     """The normalised softmax of a tile over its visible keys in [low, high).
 
-    Its maximum is scaled, and in units of log₂. Keys outside the range are never read, so NaN there
-    is harmless.
+    Keys outside the range are never read, so NaN there is harmless.
     """
     size = tiling.keys
     operands = _Operands(call, tiling, inputs, queries)
-    scale = call.scale * (1.0 if inputs.k_scale is None else inputs.k_scale[0])
-    log2_scale = scale * LOG2_E
+    scale = logits.product_scale(call, inputs.k_scale)
+    log2_scale = logits.log2_scale(call, inputs.k_scale)
     # Every query of the tile sees the inner keys, so blocks among them need no mask.
     inner_low, inner_high = call.mask.visible_range(queries.newest, queries.oldest, queries.keys)
     inner_low, inner_high = jnp.maximum(inner_low, low), jnp.minimum(inner_high, high)
@@ -87,7 +88,8 @@ def attend(
             # Divided by the scale, the bias can be the product's initial accumulator. Triton then
             # moves the bias into the scores' register layout, and not the reverse.
             scores += bias(keys.position).astype(jnp.float32) * (1 / scale)
-        scores = mask(scores, first, keys)
+        scores = with_tile_terms(call, inputs.terms, batch, scores, queries, keys)
+        scores = mask(logits.capped(call, scores, scale), first, keys)
 
         # The maximum stays unscaled, so that it cancels exactly, however large it is.
         maximum = jnp.maximum(softmax.maximum, jnp.max(scores, axis=1))
@@ -111,7 +113,7 @@ def attend(
         bias = relative_bias(call, inputs, queries, batch.longest)
         softmax = lax.fori_loop(unbiased, blocks, functools.partial(add_block, bias=bias), softmax)
     v_scale = 1.0 if inputs.v_scale is None else inputs.v_scale[0]
-    return softmax._replace(maximum=softmax.maximum * log2_scale).normalised(v_scale)
+    return softmax.normalised(v_scale)
 
 
 class _Operands:

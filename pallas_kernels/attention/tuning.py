@@ -32,13 +32,20 @@ def choose_tiling(call: AttentionCall, longest: int) -> Tiling | None:
     options = (_float32_tilings if is_float32 else _half_tilings)(call, rows)
     shared_bytes = _float32_shared_bytes if is_float32 else _half_shared_bytes
 
+    def needed_bytes(t: Tiling) -> int:
+        return shared_bytes(call, t, feature_width(call, t.rows, longest))
+
     def fits(t: Tiling) -> bool:
         in_registers = t.rows * call.v_width <= _ACCUMULATOR_REGISTERS * 32 * t.warps
-        needed = shared_bytes(call, t, feature_width(call, t.rows, longest))
-        return in_registers and needed <= current_device().shared_bytes
+        return in_registers and needed_bytes(t) <= current_device().shared_bytes
 
     sized = (dataclasses.replace(t, rows=tile_size(rows, 16, t.rows)) for t in options)
-    return next(filter(fits, sized), None)
+    tiling = next(filter(fits, sized), None)
+    if tiling is None:
+        return None
+    by_memory = current_device().shared_bytes // needed_bytes(tiling)
+    by_registers = (12 if tiling.rows < 64 else 8) // tiling.warps
+    return dataclasses.replace(tiling, resident=max(1, min(by_memory, by_registers)))
 
 
 def _half_tilings(call: AttentionCall, rows: int) -> tuple[Tiling, ...]:

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.attention import logits
 from pallas_kernels.attention.call import AttentionCall, KeyBlock, Outputs, QueryTile
 from pallas_kernels.attention.inputs import NO_MAXIMUM, AttentionInputs
 from pallas_kernels.attention.results import write_padding
@@ -26,7 +27,7 @@ from pallas_kernels.batch.schedule import Tiles
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.fp8 import widen
 from pallas_kernels.common.indexing import cdiv, divide, iota, tile_size
-from pallas_kernels.common.maths import LOG2_E, dot, exp2
+from pallas_kernels.common.maths import dot, exp2, rounded
 from pallas_kernels.common.tracing import Ref
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import Axis, block, load, span, store
@@ -77,6 +78,18 @@ def two_pass(
     return _values_pass(call, passes, tiles, inputs, batch, workspace)
 
 
+def _whole_and_rest(score: Array, scale: Array) -> tuple[Array, Array]:
+    """Writes score·scale as a whole number plus a rest, which keeps what rounding would lose.
+
+    The products of the factors' leading 8 bits are exact. From 2²⁵ on, the rest is dropped.
+    """
+    whole = jnp.ceil(jnp.maximum(score * scale, NO_MAXIMUM))
+    high, high_scale = rounded(score, jnp.bfloat16), rounded(scale, jnp.bfloat16)
+    low, low_scale = score - high, scale - high_scale
+    rest = high * high_scale - whole + low * high_scale + high * low_scale + low * low_scale
+    return whole, jnp.where(jnp.abs(whole) < 2.0**25, rest, 0)
+
+
 def _weights_pass(
     call: AttentionCall, passes: TwoPassTiling, tiles: Tiles, inputs: AttentionInputs, batch: Batch
 ) -> Weights:
@@ -85,7 +98,7 @@ def _weights_pass(
     def kernel(program: Array, inputs: AttentionInputs, batch: Batch, workspace: Weights) -> None:
         worker, key_block = divide(program, blocks)
         # Each pass loads its scale first: after the products, it would wait for memory again.
-        k_scale = 1.0 if inputs.k_scale is None else inputs.k_scale[0]
+        scale = jnp.float32(logits.log2_scale(call, inputs.k_scale))
 
         def run(request: Array, first_row: Array) -> None:
             queries = QueryTile.locate(call, batch, request, jnp.int32(0), first_row, passes.rows)
@@ -105,10 +118,10 @@ def _weights_pass(
                 zeros = jnp.zeros((passes.rows, size), jnp.float32)
                 slices = jnp.int32(pl.cdiv(call.qk_dim, width))
                 scores = lax.fori_loop(jnp.int32(0), slices, add_slice, zeros)
-                visible = keys.seen_by(call, queries)
-                scores = jnp.where(visible, scores * (call.scale * LOG2_E * k_scale), -jnp.inf)
-                maximum = jnp.ceil(jnp.maximum(jnp.max(scores, axis=1), NO_MAXIMUM))
-                weights = exp2(scores - maximum[:, None])
+                scores = jnp.where(keys.seen_by(call, queries), scores, -jnp.inf)
+                largest = jnp.maximum(jnp.max(scores, axis=1), NO_MAXIMUM)
+                maximum, rest = _whole_and_rest(largest, scale)
+                weights = exp2((scores - largest[:, None]) * scale + rest[:, None])
                 store(workspace.weights, rows, Axis(key_block * size + iota(size)), value=weights)
                 store(workspace.maxima, key_block, rows, value=maximum)
                 store(workspace.totals, key_block, rows, value=jnp.sum(weights, axis=1))

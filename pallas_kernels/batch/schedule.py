@@ -6,7 +6,9 @@ extra programs, and programs find their request from the batch's table with no t
 """
 
 import dataclasses
+import operator
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -15,6 +17,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.batch.table import START, Batch
 from pallas_kernels.common.device import current_device
 from pallas_kernels.common.indexing import Index, cdiv, div, divide, iota, tile_size
+from pallas_kernels.common.tracing import Ref
 
 _SEARCH_WIDTH = 256  # One round of `find_request` probes so many requests.
 
@@ -47,11 +50,8 @@ def find_request(batch: Batch, first_item: Callable[[Array, Array], Array], item
     `first_item` must never decrease. Each round of the search probes a whole vector of requests.
     """
     width = tile_size(batch.requests, 2, _SEARCH_WIDTH)
-    strides = [1]
-    while strides[-1] * width < batch.requests:
-        strides.append(strides[-1] * width)
     found = jnp.int32(0)
-    for stride in reversed(strides):
+    for stride in _strides(batch.requests, width):
         probes = found + stride * iota(width)
         request = jnp.minimum(probes, batch.requests)
         reached = first_item(request, batch.field(START, request)) <= item
@@ -66,6 +66,54 @@ def bisect_request(batch: Batch, first_item: Callable[[Array, Array], Array], it
         probe = jnp.minimum(found + (1 << bit), batch.requests - 1)
         found = jnp.where(first_item(probe, batch.field(START, probe)) <= item, probe, found)
     return found
+
+
+class Lanes(NamedTuple):
+    """The probes that a kernel makes at once: the elements of a tile, or the lanes of a warp.
+
+    Attributes:
+        width: How many there are.
+        read: Takes a table and each lane's index, and returns each lane's entry.
+        number: Each lane's number.
+        count_set: Counts the lanes whose flag is set.
+    """
+
+    width: int
+    read: Callable[[Ref, Array], Array]
+    number: Array
+    count_set: Callable[[Array], Array]
+
+    @classmethod
+    def of_tile(cls, entries: int) -> "Lanes":
+        """The lanes with which a Triton kernel searches a table of so many entries."""
+        width = tile_size(entries, 2, _SEARCH_WIDTH)
+
+        def count_set(flags: Array) -> Array:
+            return jnp.sum(flags.astype(jnp.int32), dtype=jnp.int32)
+
+        return cls(width, operator.getitem, iota(width), count_set)
+
+
+def search(table: Ref, used: Array, value: Array, lanes: Lanes) -> tuple[Array, Array]:
+    """Returns the index and the entry of the last of a table's `used` entries that is ≤ `value`.
+
+    The entries must start at 0, and never decrease. With none in use, the index is 0.
+    """
+    found = jnp.int32(0)
+    for stride in _strides(len(table), lanes.width):
+        probes = found + stride * lanes.number
+        entries = lanes.read(table, jnp.minimum(probes, len(table) - 1))
+        reached = ((entries <= value) & (probes < used)) | (lanes.number == 0)
+        found += stride * (lanes.count_set(reached) - 1)
+    return found, table[found]
+
+
+def _strides(entries: int, width: int) -> list[int]:
+    """The distances between the probes of each round of a search, from the first round."""
+    strides = [1]
+    while strides[0] * width < entries:
+        strides.insert(0, strides[0] * width)
+    return strides
 
 
 def tile_workers(whole_tiles: int, partial_tiles: int) -> int:
@@ -123,13 +171,11 @@ class Tiles:
         worker: Array,
         body: Callable[[Array, Array], None],
         *,
-        shortest: int = 1,
         backwards: bool = False,
     ) -> None:
         """Calls `body(request, first row)` on this worker's tiles.
 
-        The row counts from the request's first. Requests of fewer than `shortest` tokens are
-        skipped, and `backwards` starts from the batch's last tile.
+        The row counts from the request's first. `backwards` starts from the batch's last tile.
         """
         if self.per_request:
             skipped = jnp.int32(0)
@@ -146,7 +192,7 @@ class Tiles:
                 request, tile = find_tile(batch, skipped + item, self.size, self.rows_per_token)
             start, end = batch.rows(request)
             first = tile * self.size
-            wanted = (end - start >= shortest) & (first < (end - start) * self.rows_per_token)
+            wanted = first < (end - start) * self.rows_per_token
             pl.when(wanted)(lambda: body(request, first))
 
         for_each(worker, self.workers, items, run, most=self.workers if self.per_request else None)

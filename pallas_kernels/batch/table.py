@@ -31,6 +31,7 @@ CHECKPOINT_SLOT = 11
 FIELDS = 12
 
 OVERFLOWED = -2  # The null TARGET of a request that has outrun its tables; see `Plan.overflowed`.
+FINISHED = -3  # That of a request that a loop has retired; see `Plan.finished`.
 CHECKPOINT_ALIGNMENT = 16  # Checkpoint offsets are multiples of this.
 
 

@@ -19,7 +19,8 @@ class Backward(NamedTuple):
 
     Attributes:
         run: (arrays, kept, the results' cotangents, **options) → the arrays' cotangents, with None
-            for integers.
+            for integers. A parameter's is in float32, and has a leading axis to sum over: that of
+            the `RowSums` which packed kernels take as `sums`.
         obstacle: The limits that these kernels add to those of the forward ones.
         forward: (`Kernels.run`, *arrays, **options) → (results, kept), where `kept` is what `run`
             needs beside the arrays.

@@ -35,3 +35,15 @@ def fma(a: Array, b: Array, c: Array) -> Array:
 def approximate_log2(x: Array) -> Array:
     """log₂ x. On a GPU it is one instruction, whose absolute error near 1 is 2⁻²²."""
     return jnp.log2(x)
+
+
+@intrinsic
+def approximate_tanh(x: Array) -> Array:
+    """tanh x. On a GPU it is one instruction, whose relative error is under 2⁻¹¹."""
+    return jnp.tanh(x)
+
+
+@intrinsic
+def relu(x: Array) -> Array:
+    """max(x, 0), which keeps NaN. On a CPU, XLA's maximum can lose it next to a matrix product."""
+    return jnp.where(x < 0, 0, x)

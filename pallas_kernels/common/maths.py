@@ -63,9 +63,11 @@ def intermediate_dtype(dtype: DTypeLike) -> DTypeLike:
     return jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
 
 
-def to_float32(tree: _Tree) -> _Tree:
-    """Casts a pytree of float arrays to float32."""
-    wide: _Tree = jax.tree.map(lambda x: x.astype(jnp.float32), tree)
+def widened(tree: _Tree) -> _Tree:
+    """Casts a pytree of float arrays to float32. The reference's float64 stays as it is."""
+    wide: _Tree = jax.tree.map(
+        lambda x: x if x.dtype == jnp.float64 else x.astype(jnp.float32), tree
+    )
     return wide
 
 
@@ -104,6 +106,14 @@ def reciprocal(x: Array) -> Array:
 
 def sigmoid(x: Array) -> Array:
     return reciprocal(1 + exp2(-LOG2_E * x)) if compiling_mosaic() else jax.nn.sigmoid(x)
+
+
+def tanh(x: Array, exact: bool) -> Array:
+    """tanh x. Unless `exact`, a kernel takes one instruction, which suits 16-bit inputs."""
+    if compiling_mosaic():
+        assert not exact, "Hopper's kernels take no float32 inputs"
+        return mosaic_instruction("tanh.approx.f32", x)
+    return jnp.tanh(x) if exact else intrinsics.approximate_tanh(x)
 
 
 def silu(x: Array) -> Array:

@@ -1,6 +1,6 @@
 """The operands of the causal depthwise convolution, and its filter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ from jax import Array
 from jaxtyping import Float
 
 from pallas_kernels.common.indexing import tile_size
-from pallas_kernels.common.maths import activate
+from pallas_kernels.common.maths import activate, widened
 from pallas_kernels.triton_lib.tiles import Axis, load_f32, span
 
 
@@ -18,6 +18,13 @@ class ConvInputs(NamedTuple):
     x: Float[Array, "*tokens channels"]
     weight: Float[Array, "channels taps"]
     bias: Float[Array, " channels"] | None
+
+    @property
+    def values(self) -> Array:
+        return self.x
+
+    def map_tokens(self, fn: Callable[[Array], Array]) -> "ConvInputs":
+        return self._replace(x=fn(self.x))
 
 
 class Filter(NamedTuple):
@@ -40,9 +47,9 @@ class Filter(NamedTuple):
 
     def __call__(self, window: Sequence[Array]) -> Array:
         """Returns one token's output in float32, given an input for each tap, oldest first."""
-        total = self.taps[0] * window[0].astype(jnp.float32)
+        total = self.taps[0] * widened(window[0])
         if self.bias is not None:
             total += self.bias
         for tap, tile in zip(self.taps[1:], window[1:], strict=True):
-            total += tap * tile.astype(jnp.float32)
+            total += tap * widened(tile)
         return activate(total, self.activation)

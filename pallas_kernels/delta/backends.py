@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.batch.sums import WHOLE, RowSums
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.backends import Backends, Backward, Kernels
 from pallas_kernels.common.device import current_device
@@ -72,12 +73,14 @@ def _hopper_prefill(*arrays: Any, rule: Rule) -> tuple[Array, Array]:
     return prefill.prefill(*arrays, rule=rule)
 
 
-def _hopper_gradients(arrays: Any, kept: None, cotangents: Any, *, rule: Rule) -> Any:
+def _hopper_gradients(
+    arrays: Any, kept: None, cotangents: Any, *, rule: Rule, sums: RowSums = WHOLE
+) -> Any:
     from pallas_kernels.delta.hopper.backward.kernel import BLOCK_KERNEL
 
     inputs, _, _ = arrays
     kernel = BLOCK_KERNEL if _fits_hopper_backward(inputs) else None
-    return gradients(arrays, kept, cotangents, rule=rule, bfloat16_kernel=kernel)
+    return gradients(arrays, kept, cotangents, rule=rule, sums=sums, bfloat16_kernel=kernel)
 
 
 PREFILL: Backends = {

@@ -74,6 +74,14 @@ class Chunking:
     def first_item(self, batch: Batch, request: Array) -> Array:
         return first_tile(request, batch.rows(request)[0], self.size, self._spare)
 
+    def request_starts(self, batch: Batch, tokens: int) -> Array:
+        """Returns the first row of each item's request, outside a kernel."""
+        requests, items = iota(batch.requests), iota(self.capacity(batch, tokens))
+        later = jnp.searchsorted(
+            self.first_item(batch, requests), items, "right", method="scan_unrolled"
+        )
+        return batch.rows(later - 1)[0]
+
     def origin(self, batch: Batch, request: Array) -> Array:
         """Returns the row at which a request's first chunk would start if it were whole."""
         start, _ = batch.rows(request)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.common.indexing import iota
-from pallas_kernels.common.maths import LOG2_DECAY_FLOOR, LOG2_E, fma, to_float32
+from pallas_kernels.common.maths import LOG2_DECAY_FLOOR, LOG2_E, fma, widened
 from pallas_kernels.delta.inputs import DeltaInputs, RawGate, Rule
 from pallas_kernels.triton_lib.tiles import Axis, load_f32
 
@@ -69,7 +69,7 @@ class Chunk:
 
 def row_products(left: list[Array], right: list[Array]) -> Array:
     """Returns Σⱼ aᵢⱼ·bᵢⱼ, for two matrices that are cut into parts of their columns."""
-    (a, b), *rest = (to_float32(pair) for pair in zip(left, right, strict=True))
+    (a, b), *rest = (widened(pair) for pair in zip(left, right, strict=True))
     terms = a * b
     for a, b in rest:
         terms = fma(a, b, terms)

@@ -52,17 +52,13 @@ class MLASteps(NamedTuple):
         absorb: Takes queries into the latents' space, as `absorb.absorb` does.
         attend: Attends to the cache, as `attention.forward.attention` does.
         project: Takes attended latents to values, as `absorb.project` does.
-        blank: Allocates the expanded form's output, as `attention.forward.blank_output` does.
-        expand: Projects latents into keys and values, as `expand.expand` does.
-        attend_into: Attends to those in place, as `attention.forward.attention_into` does.
+        expanded: Runs the expanded form on some requests, as `expanded.expanded` does.
     """
 
-    absorb: Callable[[Array, Array, int], Array]
+    absorb: Callable[..., Array]
     attend: Callable[..., tuple[Array, Any]]
-    project: Callable[[Array, Array, int], Array]
-    blank: Callable[[AttentionInputs, Batch], Array]
-    expand: Callable[[Array, Array, Array], Array]
-    attend_into: Callable[..., Array]
+    project: Callable[..., Array]
+    expanded: Callable[..., Array]
 
 
 def latent_inputs(q: Array, cache: Array, scale: Array | None, rank: int) -> AttentionInputs:

@@ -16,14 +16,14 @@ from pallas_kernels.common.backends import Backends, Implementation, Kernels
 from pallas_kernels.common.device import current_device
 from pallas_kernels.mla.absorb import absorb, project
 from pallas_kernels.mla.absorbed import PROGRAM_RANK, MLAInputs, MLASteps, absorbed
-from pallas_kernels.mla.expand import expand
+from pallas_kernels.mla.expanded import expanded
 from pallas_kernels.mla.sparse_rows import select_rows
 
 _HOPPER_RANKS = (128, 256, 512, 1024)
 _HOPPER_ROPE_DIM = 64
-_HOPPER_TILE_HEADS = 64
-_LONG_DECODE_KEYS = 8192
-_LEAST_BUSY_SM_FRACTION = 0.42
+_HOPPER_TILE_ROWS = 64
+_FEW_KEYS = 2048
+_FEW_KEYS_PER_SM = 160
 
 
 def _hopper_latent_obstacle(inputs: AttentionInputs, *_: Any, **__: Any) -> str | None:
@@ -57,13 +57,12 @@ def _hopper_mixed_obstacle(operands: MLAInputs, batch: Batch, *_: Any, **__: Any
 
 
 def _prefers_hopper(inputs: AttentionInputs, batch: Batch, *, mask: Mask, **_: Any) -> bool:
-    """The Hopper kernel never splits a token's keys, so it needs many tokens and no long decode."""
+    """Two passes on `pallas` start sooner, which wins only where there are few keys in all."""
     tokens, heads, _width = inputs.q.shape
-    tiles = tokens * math.ceil(heads / _HOPPER_TILE_HEADS)
+    tiles = max(math.ceil(tokens * heads / _HOPPER_TILE_ROWS), min(tokens, batch.requests))
     programs = tiles * math.ceil(inputs.v_dim / PROGRAM_RANK)
     keys = mask.span(1, batch.pages_per_request * batch.page_size)
-    is_balanced = batch.longest > 1 or keys <= _LONG_DECODE_KEYS
-    return is_balanced and programs >= _LEAST_BUSY_SM_FRACTION * current_device().sm_count
+    return keys > _FEW_KEYS or programs * keys > _FEW_KEYS_PER_SM * current_device().sm_count
 
 
 def _prefers_hopper_absorbed(operands: MLAInputs, batch: Batch, **options: Any) -> bool:
@@ -82,10 +81,10 @@ def _expanded(operands: MLAInputs) -> AttentionInputs:
     return operands.expanded(operands.up, rope_keys)
 
 
-def _hopper_latent(inputs: AttentionInputs, batch: Batch, **options: Any) -> tuple[Array, None]:
+def _hopper_latent(inputs: AttentionInputs, batch: Batch, **options: Any) -> tuple[Array, Any]:
     from pallas_kernels.mla.hopper import kernel
 
-    return kernel.attention(inputs, batch, **options)
+    return forward.attention_by(kernel.attend, inputs, batch, **options)
 
 
 def _fastest_latent(inputs: AttentionInputs, batch: Batch, **options: Any) -> tuple[Array, Any]:
@@ -100,9 +99,7 @@ _STEPS = MLASteps(
     absorb=absorb,
     attend=forward.attention,
     project=project,
-    blank=forward.blank_output,
-    expand=expand,
-    attend_into=partial(forward.attention_into, forward.triton_prefill),
+    expanded=partial(expanded, forward.triton_kernel),
 )
 
 LATENT: Backends = {
@@ -121,10 +118,10 @@ SPARSE_ROWS: Backends = {"pallas": Kernels(select_rows)}
 
 
 def mixed_backends(mixed: Implementation) -> Backends:
-    """Lists prefill's backends. `mixed` follows a plan of chunks, with the steps given to it."""
+    """Lists prefill's backends. `mixed` gives each request a form, and takes the steps."""
     hopper = _STEPS._replace(
         attend=_fastest_latent,
-        attend_into=partial(forward.attention_into, attention.hopper_prefill),
+        expanded=partial(expanded, attention.hopper_kernel),
     )
     return {
         "mosaic": Kernels(partial(mixed, hopper), _hopper_mixed_obstacle),

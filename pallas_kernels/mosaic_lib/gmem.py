@@ -63,28 +63,18 @@ def copy_to_gmem(strip: Ref, ref: Ref, row: Array, first: Array, count: Array) -
     assemble(write, ref, at, row + own_row, first + 8 * piece, count - own_row, stores=True)
 
 
-def load_gmem_rows(ref: Ref, row: Array, first: Array, width: int) -> Array:
-    """Gathers `ref[row, first:][:width]` from gmem, as a 16-bit tile.
-
-    `row` is a column of row numbers, and a negative one gives zeros. Each thread loads its own
-    fragment through the read-only cache, so the kernel must not write `ref`.
-    """
+def load_gmem_column(ref: Ref, index: Array) -> Array:
+    """Gathers `ref[index]` from a float32 array in gmem, which the kernel must not write."""
     if not compiling_mosaic():
-        return jnp.where(row[:, None] >= 0, ref[:, pl.ds(first, width)][row], 0)
+        return jnp.asarray(ref[...][index])
 
-    def write(out: list[str], memory: str, rows: list[str], column: str) -> str:
-        code = ".reg .pred live; .reg .b64 at;"
-        for half, row in enumerate(rows):
-            code += f"""
-                setp.ge.s32 live, {row}, 0; mad.wide.s32 at, {row}, {2 * ref.shape[1]}, {memory};
-                mad.wide.s32 at, {column}, 2, at;
-            """
-            for i, word in enumerate(out[half::2]):
-                code += f"mov.b32 {word}, 0; @live ld.global.nc.b32 {word}, [at + {16 * i}];"
-        return code
+    def write(out: list[str], memory: str, indices: list[str]) -> str:
+        return ".reg .b64 at;" + "".join(
+            f"mad.wide.s32 at, {i}, 4, {memory}; ld.global.nc.b32 {word}, [at];"
+            for word, i in zip(out, indices, strict=True)
+        )
 
-    like = jax.ShapeDtypeStruct((ROWS, width), ref.dtype)
-    return jnp.asarray(assemble(write, ref, row, first + 2 * (thread() & 3), like=like))
+    return jnp.asarray(assemble(write, ref, index, like=jax.ShapeDtypeStruct((ROWS,), jnp.float32)))
 
 
 def store_gmem_rows(ref: Ref, row: Array, tile: Array, first: Array | int = 0) -> None:
@@ -122,6 +112,28 @@ def store_gmem_rows(ref: Ref, row: Array, tile: Array, first: Array | int = 0) -
             ptx(code, address(memory), index, *registers(first), *pairs)
 
     inline(emit, [PLAIN, SCALAR, COLUMN, TILE])(ref, jnp.int32(first), row, tile)
+
+
+def store_gmem_float_rows(ref: Ref, row: Array, tile: Array, first: Array | int = 0) -> None:
+    """Does what `store_gmem_rows` does, for float32. Four threads fill a 32-byte sector."""
+    if not compiling_mosaic():
+        store_gmem_rows(ref, row, tile, first)
+        return
+
+    def write(_: list[str], memory: str, rows: list[str], column: str, tile: list[str]) -> str:
+        code = ".reg .pred live; .reg .b64 at;"
+        for half, row in enumerate(rows):
+            code += f"""
+                setp.ge.s32 live, {row}, 0; mad.wide.s32 at, {row}, {4 * ref.shape[1]}, {memory};
+                mad.wide.s32 at, {column}, 4, at;
+            """
+            for i in range(0, len(tile), 4):
+                code += (
+                    f"@live st.global.v2.b32 [at + {8 * i}], {vector(tile[i + 2 * half :][:2])};"
+                )
+        return code
+
+    assemble(write, ref, row, first + 2 * (thread() & 3), tile, stores=True)
 
 
 def store_gmem_column(ref: Ref, index: Array, column: Array) -> None:

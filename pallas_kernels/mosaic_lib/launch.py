@@ -33,9 +33,14 @@ class Role(NamedTuple):
     registers: int
 
 
-def in_one_warp(body: Callable[[], None]) -> None:
-    """Runs `body` in the warpgroup's first warp alone."""
-    plgpu.warp_map(lambda warp: pl.when(warp == 0)(body))
+def in_one_warp(*bodies: Callable[[], None]) -> None:
+    """Runs each of the bodies in one warp of the warpgroup, side by side."""
+
+    def run(warp: Array) -> None:
+        for number, body in enumerate(bodies):
+            pl.when(warp == number)(body)
+
+    plgpu.warp_map(run)
 
 
 def launch(
@@ -87,8 +92,11 @@ def launch(
             """Branches to this warpgroup's role. `role` starts at warpgroup number `first`."""
 
             def run_role() -> None:
-                more = role.registers > REGISTERS // warpgroups
-                plgpu.set_max_registers(role.registers, action="increase" if more else "decrease")
+                if warpgroups > 2:  # Fewer already have as many registers as a thread can name.
+                    action: Any = (
+                        "increase" if role.registers > REGISTERS // warpgroups else "decrease"
+                    )
+                    plgpu.set_max_registers(role.registers, action=action)
                 role.run(program, group - first, memory, **named)
 
             end = first + role.warpgroups

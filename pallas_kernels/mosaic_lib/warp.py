@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.batch.schedule import Lanes
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import Index, cdiv, iota
 from pallas_kernels.common.tracing import Ref, compiling_mosaic
@@ -57,6 +58,14 @@ def shuffle(value: Array, lane: Index) -> Array:
     return jnp.asarray(assemble(write, value, jnp.int32(lane), like=value))
 
 
+def uniform(value: Array) -> Array:
+    """Returns a scalar that all lanes share, in a way that lets ptxas know that they do.
+
+    What is computed from it can then stay in uniform registers, where wgmma wants its descriptors.
+    """
+    return shuffle(value, 0) if compiling_mosaic() else value
+
+
 def running_sum(value: Array, width: int = LANES) -> Array:
     """Returns the inclusive prefix sum within each group of `width` lanes, a power of two."""
     lane = lane_id()
@@ -75,6 +84,19 @@ def ballot(flag: Array) -> Array:
         return f".reg .pred p; setp.ne.s32 p, {flag}, 0; vote.sync.ballot.b32 {out[0]}, p, -1;"
 
     return jnp.asarray(assemble(write, jnp.where(flag, jnp.int32(1), jnp.int32(0)), like=WORD))
+
+
+def lanes() -> Lanes:
+    """Returns the warp's lanes, for a `search`."""
+
+    def count(flag: Array) -> Array:
+        if not compiling_mosaic():
+            return jnp.sum(flag, dtype=jnp.int32)
+        return jnp.asarray(
+            assemble(lambda out, x: f"popc.b32 {out[0]}, {x};", ballot(flag), like=WORD)
+        )
+
+    return Lanes(LANES, lambda table, index: readable(table)[index], lane_id(), count)
 
 
 def prefetch(ref: Ref) -> None:

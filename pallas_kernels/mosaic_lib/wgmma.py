@@ -56,6 +56,7 @@ def wgmma(
     pairs: Sequence[tuple[Array | Columns, Ref | Columns]],
     *,
     transposed: bool = False,
+    most_width: int = 256,
 ) -> Array:
     """Starts total + Σ a·b over the pairs (a, b), or total + Σ a·bᵀ if `transposed`.
 
@@ -67,6 +68,8 @@ def wgmma(
         pairs: Each a is a 16-bit tile, or `Columns` in smem. Each b is an operand, or `Columns` of
             one.
         transposed: Whether to contract the columns of b, rather than its rows.
+        most_width: The most columns of an untransposed b in one instruction, a multiple of 64.
+            ptxas refuses one whose operands need more registers than a thread starts with.
     """
     terms = [
         (a, b if isinstance(b, Columns) else Columns(b, 0, STRIP * b.shape[0])) for a, b in pairs
@@ -77,7 +80,13 @@ def wgmma(
         return _interpret(total, terms, transposed)
     sums = width // 2  # A thread's registers of the accumulator, which are the first operands.
     kind = ptx_type(right.operand.dtype)
-    head = f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {numbered(0, sums)}"
+    assert width <= most_width or not transposed
+
+    def head(column: int) -> str:
+        """Writes the start of the instruction for the accumulator's columns from this one on."""
+        n = min(most_width, width - column)
+        name = f"wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{kind}.{kind}"
+        return f"{name} {numbered(column // 2, n // 2)}"
 
     def emit(*operands: Any) -> Any:
         code = ".reg .b32 left, right, low; .reg .b64 a, b; wgmma.fence.sync.aligned;"
@@ -115,14 +124,17 @@ def wgmma(
                     low = step // 4 * stride + step % 4 * 2
                 else:  # A step is 16 rows, and the descriptor also holds the strips' stride.
                     low = step * 128 + (stride << 16)
-                code += describe("b", "right", low)
-                # The flags are: add to the accumulator, the signs of a and b, transpose a (only in
-                # smem), and transpose b. To the hardware, a·bᵀ is the untransposed form.
-                if isinstance(a, Columns):
-                    code += f"{describe('a', 'left', 2 * step)} {head}, a, b, {int(adds)}, 1, 1, 0,"
-                else:
-                    code += f"{head}, {numbered(first + 4 * step, 4)}, b, {int(adds)}, 1, 1,"
-                code += f" {int(not transposed)};\n"
+                for column in range(0, width, most_width):
+                    code += describe("b", "right", low + column // STRIP * stride)
+                    # The flags are: add to the accumulator, the signs of a and b, transpose a (only
+                    # in smem), and transpose b. To the hardware, a·bᵀ is the untransposed form.
+                    if isinstance(a, Columns):
+                        code += f"{describe('a', 'left', 2 * step)} {head(column)}, a, b,"
+                        code += f" {int(adds)}, 1, 1, 0,"
+                    else:
+                        code += f"{head(column)}, {numbered(first + 4 * step, 4)}, b,"
+                        code += f" {int(adds)}, 1, 1,"
+                    code += f" {int(not transposed)};\n"
                 adds = True
         start = [] if total is None else words(next(given))
         results = ptx(code + "wgmma.commit_group.sync.aligned;", *values, results=sums, start=start)

@@ -45,18 +45,20 @@ class ExportSizes:
     null_slot: int  # A request with this slot exports nothing.
     layers: int
     per_layer: int  # The slots in each layer.
+    keep_stale_history: bool  # Whether a history that a request's tokens do not cover is skipped.
 
     def locate(self, inputs: ExportInputs, request: Index) -> tuple[Array, Array, Array, Array]:
         """Returns a request's pool row, its first row of `raw`, and which copies it makes.
 
-        The two flags are for its state and for its history, which needs enough tokens before the
-        checkpoint.
+        The two flags are for its state and for its history. With too few tokens before the
+        checkpoint, the history to write is NaN.
         """
         slot, offset, start = inputs.slots[request], inputs.offsets[request], inputs.starts[request]
         row, valid = in_stack(slot, self.per_layer, inputs.layer, self.layers)
         inside = within_request(offset, start, inputs.starts[request + 1], inputs.raw.shape[0])
         saves = valid & (slot != self.null_slot) & inside
-        return row, start + offset - self.history, saves, saves & (offset >= self.history)
+        saves_history = saves & (offset >= self.history) if self.keep_stale_history else saves
+        return row, start + offset - self.history, saves, saves_history
 
 
 def within_request(offset: Array, start: Array, end: Array, tokens: int) -> Array:
@@ -90,7 +92,9 @@ def export(
         def _() -> None:
             row, part = divide(jnp.maximum(number - state_blocks, 0), conv_blocks)
             columns = block(part, TILE, channels)
-            store(conv_pool, slot, row, columns, value=load(inputs.raw, first + row, columns))
+            covered = inputs.offsets[request] >= sizes.history
+            history = load(inputs.raw, first + row, columns, where=covered)
+            store(conv_pool, slot, row, columns, value=jnp.where(covered, history, jnp.nan))
 
     results = launch(
         kernel,

@@ -27,6 +27,7 @@ def checkpoint_export(
     NULL_SLOT: tl.constexpr,
     LAYERS: tl.constexpr,
     PER_LAYER: tl.constexpr,
+    KEEP_STALE_HISTORY: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """Copies one tile of a request's state or of its history."""
@@ -48,12 +49,15 @@ def checkpoint_export(
         tl.store(pool + slot * SIZE + columns, state.to(tl.float32), mask=mask)
     else:
         start = tl.load(starts + request).to(tl.int64)
-        inside = (start >= 0) & (offset >= HISTORY) & (start + offset <= TOKENS)
+        inside, covered = (start >= 0) & (start + offset <= TOKENS), offset >= HISTORY
+        if KEEP_STALE_HISTORY:
+            inside = inside & covered
         row = (number - state_blocks) // conv_blocks
         columns = (number - state_blocks) % conv_blocks * TILE + tl.arange(0, TILE)
         mask = saves & inside & (columns < CHANNELS)
-        x = tl.load(raw + (start + offset - HISTORY + row) * CHANNELS + columns, mask=mask)
-        tl.store(conv_pool + (slot * WIDTH + row) * CHANNELS + columns, x.to(tl.float32), mask=mask)
+        x = tl.load(raw + (start + offset - HISTORY + row) * CHANNELS + columns, mask & covered)
+        x = tl.where(covered, x.to(tl.float32), float("nan"))
+        tl.store(conv_pool + (slot * WIDTH + row) * CHANNELS + columns, x, mask=mask)
 
 
 def export(
@@ -81,6 +85,7 @@ def export(
             "NULL_SLOT": sizes.null_slot,
             "LAYERS": 0 if inputs.layer is None else sizes.layers,
             "PER_LAYER": sizes.per_layer,
+            "KEEP_STALE_HISTORY": sizes.keep_stale_history,
             "TILE": TILE,
         },
         programs=requests * blocks,

@@ -17,7 +17,7 @@ from jax import Array
 from jaxtyping import Float
 
 from pallas_kernels.common.indexing import div
-from pallas_kernels.common.maths import softplus
+from pallas_kernels.common.maths import softplus, widened
 from pallas_kernels.triton_lib.tiles import Axis, load_f32
 
 MAX_STATE = 512  # The most columns in a state, since one tile may have to span them all.
@@ -61,9 +61,9 @@ class StepRule:
     high: float
 
     def __call__(self, dt: Array, bias: Array | None) -> Array:
-        delta = dt.astype(jnp.float32)
+        delta = widened(dt)
         if bias is not None:
-            delta += bias.astype(jnp.float32)
+            delta += widened(bias)
         if self.softplus:
             delta = softplus(delta)
         # The clamp uses selects, since a GPU's min and max would swallow a NaN.
@@ -76,7 +76,7 @@ def decay_rate(A: Array) -> Array:
 
     A·Δ is then 0 wherever Δ is, even if exp(A_log) has overflowed.
     """
-    return jnp.maximum(A.astype(jnp.float32), _LEAST_RATE)
+    return jnp.maximum(widened(A), _LEAST_RATE)
 
 
 class Head(NamedTuple):

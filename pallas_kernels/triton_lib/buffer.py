@@ -61,6 +61,10 @@ class Buffer:
         """Orders every thread's loads before the stores that follow, for an update in place."""
         _barrier(self.ref)
 
+    def finish_writes(self) -> None:
+        """Orders every thread's stores before the loads that follow, within one program."""
+        _barrier(self.ref)
+
     def _checked(self, index: tuple[Any, ...]) -> list[Any]:
         if len(index) != self.ndim or any(i is ... or isinstance(i, slice) for i in index):
             raise IndexError(

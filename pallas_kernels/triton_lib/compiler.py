@@ -14,6 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from pallas_kernels.triton_lib import cache
 from pallas_kernels.triton_lib.kernel import Kernel
@@ -22,6 +24,14 @@ from pallas_kernels.triton_lib.kernel import Kernel
 _KERNEL = (1, 1)
 _SHARED_BYTES = 3
 _PTX = 4
+
+# It hides a call until that is lowered. JAX 0.12.2 would fail in jax-triton 0.4.1's rule for
+# removing dead code, which takes the arguments of older releases.
+_OPAQUE = Primitive("opaque_call")
+_OPAQUE.def_abstract_eval(lambda *operands, call: jax.make_jaxpr(call)(*operands).out_avals[0])
+mlir.register_lowering(
+    _OPAQUE, mlir.lower_fun(lambda *operands, call: call(*operands), multiple_results=False)
+)
 
 
 def options(kernel: Kernel) -> dict[str, Any]:
@@ -112,7 +122,8 @@ def _compile(kernel: Kernel) -> bytes:
         **versioned,
         **dict(kernel.constants),
     )
-    module: Any = jax.jit(call).trace(*operands).lower(lowering_platforms=("cuda",)).compiler_ir()
+    hidden = jax.jit(functools.partial(_OPAQUE.bind, call=call))
+    module: Any = hidden.trace(*operands).lower(lowering_platforms=("cuda",)).compiler_ir()
     operations = module.body.operations[0].body.blocks[0].operations
     (launch,) = (x.attributes for x in operations if "call_target_name" in x.attributes)
     found = (

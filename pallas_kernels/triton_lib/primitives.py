@@ -39,7 +39,7 @@ def minimum(a, b):
     return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL).to(a.dtype)
 """
 
-_FLOAT32, _INT32, _INT64 = map(np.dtype, (np.float32, np.int32, np.int64))
+_FLOAT32, _INT32, _INT64 = np.dtype(np.float32), np.dtype(np.int32), np.dtype(np.int64)
 _LEAST_DOT_SIZE = 16  # Tensor cores take no smaller dimension.
 
 
@@ -115,9 +115,9 @@ def _special(template: str, eqn: Equation, x: Value) -> Value:
     return eqn.result(eqn.narrowed(template.format(wide)), x.shape)
 
 
-def _ptx(instruction: str, operand: str = "{0}") -> str:
+def _ptx(instruction: str, operand: str = "{0}", suffix: str = "ftz.f32") -> str:
     """Returns the template of one float32 instruction. libdevice would add several around it."""
-    text = f'"{instruction}.ftz.f32 $0, $1;", "=f,f", [{operand}]'
+    text = f'"{instruction}.{suffix} $0, $1;", "=f,f", [{operand}]'
     return f"tl.inline_asm_elementwise({text}, tl.float32, is_pure=True, pack=1)"
 
 
@@ -156,6 +156,12 @@ def _convert(eqn: Equation, x: Value) -> Value:
     if eqn.dtype.itemsize == 1 and _is_float(eqn.dtype):
         raise Untranslatable("Triton saturates a cast to fp8, where JAX gives NaN")
     return eqn.result(f"{x.as_tensor()}.to({type_name(eqn.dtype)})", x.shape)
+
+
+def _bitcast(eqn: Equation, x: Value) -> Value:
+    if x.dtype.itemsize != eqn.dtype.itemsize:
+        raise Untranslatable(f"it takes dtypes of one size, got {x.dtype} and {eqn.dtype}")
+    return eqn.result(f"{x.as_tensor()}.to({type_name(eqn.dtype)}, bitcast=True)", x.shape)
 
 
 def _place(x: Value, axes: Sequence[int], rank: int) -> Value:
@@ -276,10 +282,12 @@ _OPERATORS = {
 }
 _ELEMENTWISE = {name: f"{{0}} {symbol} {{1}}" for name, symbol in _OPERATORS.items()} | {
     "not": "~{0}",
+    "shift_right_arithmetic": "{0} >> {1}",
     "abs": "tl.abs({0})",
     "max": "tl.maximum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     "min": "tl.minimum({0}, {1}, propagate_nan=tl.PropagateNan.ALL)",
     f"{PREFIX}fma": "tl.fma({0}, {1}, {2})",
+    f"{PREFIX}relu": "tl.maximum({0}, 0.0, propagate_nan=tl.PropagateNan.ALL)",
 }
 _SPECIAL = {
     "ceil": "tl.ceil({0})",
@@ -290,7 +298,9 @@ _SPECIAL = {
     "log2": "libdevice.log2({0})",
     "logistic": _ptx("rcp.approx", "1 + " + _ptx("ex2.approx", f"{{0}} * {-math.log2(math.e)}")),
     "rsqrt": "tl.rsqrt({0})",
+    "tanh": "libdevice.tanh({0})",
     f"{PREFIX}approximate_log2": _ptx("lg2.approx"),
+    f"{PREFIX}approximate_tanh": _ptx("tanh.approx", suffix="f32"),
 }
 _REDUCTIONS = {
     "reduce_sum": "tl.sum({0}, {1})",
@@ -301,6 +311,7 @@ RULES: dict[str, Translation] = {
     **{name: functools.partial(_elementwise, text) for name, text in _ELEMENTWISE.items()},
     **{name: functools.partial(_special, text) for name, text in _SPECIAL.items()},
     **{name: functools.partial(_reduce, text) for name, text in _REDUCTIONS.items()},
+    "bitcast_convert_type": _bitcast,
     "broadcast_in_dim": _broadcast_in_dim,
     "broadcast_to": _broadcast_to,
     "convert_element_type": _convert,

@@ -61,6 +61,7 @@ class Binding:
         decode: bool = False,
         speculative: bool = False,
         stacked: bool = False,
+        backend: object = None,
     ) -> None:
         self.batch = batch_of(plan)
         self.capacity = plan.capacity
@@ -72,7 +73,7 @@ class Binding:
         if speculative:
             require_speculation(plan)
             self.batch = self.batch.speculative
-        self.shapes = Shapes()
+        self.shapes = Shapes(backend=backend)
         self.shapes.fix("tokens", plan.capacity.tokens, "plan.capacity.tokens")
         self._stacks = Stacks(self.shapes, layer, stacked=stacked)
 

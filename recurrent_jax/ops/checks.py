@@ -11,8 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from pallas_kernels.common.fp8 import E4M3
+from recurrent_jax.ops.dims import can_split
 from recurrent_jax.plans.metadata import is_traced
 
+FP8 = E4M3  # The dtype of a quantised cache.
 FLOATS = tuple(map(jnp.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
 INTEGERS = tuple(jnp.dtype(f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64))
 
@@ -21,9 +24,17 @@ _T = TypeVar("_T")
 
 
 class Shapes:
-    """Checks the arrays of one call. The first to name a dimension fixes its size for the rest."""
+    """Checks the arrays of one call. The first to name a dimension fixes its size for the rest.
 
-    def __init__(self) -> None:
+    Args:
+        on_mesh: Whether explicit mesh axes may split the dimensions that `can_split` names.
+        backend: That of a differentiable op, whose `reference` takes float64 too.
+    """
+
+    def __init__(self, *, on_mesh: bool = False, backend: object = None) -> None:
+        is_exact = isinstance(backend, str) and backend == "reference"
+        self.floats = (*FLOATS, jnp.dtype(jnp.float64)) if is_exact else FLOATS
+        self._on_mesh = on_mesh
         self._known: dict[str, tuple[int, str]] = {}
 
     def __getitem__(self, dim: str) -> int:
@@ -39,7 +50,8 @@ class Shapes:
 
         `dims` names its dimensions, and only the one named by `empty` may be 0.
         """
-        array = as_array(name, value, dtypes)
+        dtypes = self.floats if dtypes is FLOATS else dtypes
+        array = as_array(name, value, dtypes, on_mesh=self._on_mesh)
         names = dims.split()
         if array.ndim != len(names):
             raise ValueError(f"{name} must have shape {self._describe(names)}, got {array.shape}")
@@ -52,6 +64,12 @@ class Shapes:
                 )
         if any(size == 0 and dim != empty for dim, size in zip(names, array.shape, strict=True)):
             raise ValueError(f"{name} must not be empty, got shape {array.shape}")
+        for dim, axes in zip(names, jax.typeof(array).sharding.spec, strict=False):
+            if axes and "batch" in names and not can_split(dim):
+                raise ValueError(
+                    f"{name} has its `{dim}` split over the mesh axis {axes!r}, and only the batch "
+                    "and the heads can stay split: reshard it first"
+                )
         return array
 
     def optional(self, name: str, value: Any, dims: str, empty: str = "") -> Array | None:
@@ -71,10 +89,10 @@ class Shapes:
         return f"[{', '.join(f'{n}={self[n]}' if n in self._known else n for n in names)}]"
 
 
-def as_array(name: str, value: Any, dtypes: Sequence[Any]) -> Array:
+def as_array(name: str, value: Any, dtypes: Sequence[Any], *, on_mesh: bool = False) -> Array:
     check_array(name, value, dtypes)
-    array = jnp.asarray(value)
-    if any(spec := jax.typeof(array).sharding.spec):
+    array = value if isinstance(value, Array) else jnp.asarray(value)
+    if not on_mesh and any(spec := jax.typeof(array).sharding.spec):
         raise ValueError(
             f"{name} is split over explicit mesh axes, as {spec}: call this inside jax.shard_map"
         )
@@ -87,6 +105,11 @@ def check_array(name: str, value: Any, dtypes: Sequence[Any]) -> None:
     if jax.dtypes.canonicalize_dtype(value.dtype) not in dtypes:
         wanted = "an integer type" if dtypes is INTEGERS else " or ".join(map(str, dtypes))
         raise TypeError(f"{name} must have dtype {wanted}, got {value.dtype}")
+
+
+def broadcasts_to(shape: Sequence[int], whole: Sequence[int]) -> bool:
+    sizes = zip(reversed(shape), reversed(whole), strict=False)
+    return len(shape) <= len(whole) and all(own in (1, size) for own, size in sizes)
 
 
 def float_dtype(name: str, value: Any) -> np.dtype:

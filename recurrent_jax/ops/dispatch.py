@@ -1,27 +1,30 @@
 """Chooses the backend of a call, runs it, and reports the choice."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias, get_args
 
 import jax
+import jax.numpy as jnp
 
 from pallas_kernels.common import versions
 from pallas_kernels.common.backends import Backends, Backward, Implementation
 from pallas_kernels.common.device import current_device
 from recurrent_jax.ops.checks import one_of
+from recurrent_jax.ops.dims import Dims
+from recurrent_jax.ops.eager import on_device_of
+from recurrent_jax.ops.explicit import in_auto_mode, result_specs
 from recurrent_jax.ops.fallback import ACCEPT, guarded_backward, unless_broken, warn_once
+from recurrent_jax.ops.partitioning import may_be_split, partitioned, watched
 from recurrent_jax.ops.transforms import (
-    MapBatch,
     usual_promotion,
     with_backward,
     with_derivatives,
+    with_names,
     with_vmap,
     without_derivatives,
 )
 from recurrent_jax.ops.varying import unmarked, vary
-from recurrent_jax.plans.metadata import is_traced
 
 Backend: TypeAlias = Literal["auto", "reference", "xla", "pallas", "triton", "mosaic"]
 
@@ -40,7 +43,12 @@ class Op:
         derivative: The formula through which the op is differentiated where it has no backward
             kernels, on every backend but `reference`. For an op that only serves, the name of the
             call to use instead.
-        map_batch: Finds the arrays that have a batch axis, into which `vmap` merges its own.
+        dims: For a dense op, names the dimensions of a call's arrays. `vmap` then merges its axis
+            into the batch, and a mesh can split the batch and the heads.
+        splits_anywhere: Whether XLA can split the formulas along every dimension with no gather.
+        names: Those of the results, for the policies of `jax.checkpoint`.
+        complete: (results, *arrays, **options) → the same results, with any derivatives that the
+            backward kernels leave out.
     """
 
     def __init__(
@@ -51,17 +59,23 @@ class Op:
         kernels: Backends,
         *,
         derivative: Implementation | str,
-        map_batch: MapBatch | None = None,
+        dims: Callable[..., Dims] | None = None,
+        splits_anywhere: bool = False,
+        names: tuple[str, ...] = (),
+        complete: Implementation = lambda results, *_, **__: results,
     ) -> None:
         self._name, self._kernels = name, kernels
         self._implementations = {"reference": reference, "xla": xla}
         self._implementations |= {backend: x.run for backend, x in kernels.items()}
-        self._derivative, self._map_batch = derivative, map_batch
+        self._derivative, self._dims, self._names = derivative, dims, names
+        self._splits_anywhere, self._complete = splits_anywhere, complete
         self._jitted = functools.lru_cache(maxsize=256)(self._jit)
 
     def __call__(self, backend: str, *arrays: Any, **options: Any) -> Any:
         one_of("backend", backend, BACKENDS)
-        with _on_device_of(arrays):
+        if backend == "reference" and any(x.dtype == jnp.float64 for x in jax.tree.leaves(arrays)):
+            arrays = jax.tree.map(_in_float64, arrays)
+        with on_device_of(arrays):
             if backend == "auto":
                 return self._run_fastest(self._candidates(arrays, options), arrays, options)
             if reason := self._obstacle(backend, arrays, options):
@@ -151,6 +165,37 @@ class Op:
             unfused: Why the backend's backward kernels cannot take the call, if they cannot.
             guarded: Whether a gradient gives way to `pallas` if Mosaic's kernels do not build.
         """
+
+        def transformed(dims: Dims | None, *arrays: Any) -> Any:
+            is_split = dims is not None and may_be_split(arrays, seen=backend in _PORTABLE)
+            if dims and is_split and backend in _PORTABLE and not self._splits_anywhere:
+                arrays = watched(self._name, arrays, dims.arrays)
+            # Mosaic's interpreter calls back into Python, which a partitioned program cannot.
+            is_split &= backend == "pallas" or (
+                backend not in _PORTABLE and current_device().is_nvidia
+            )
+            return self._with_rules(backend, unfused, guarded, options, dims, is_split)(*arrays)
+
+        def call(*arrays: Any) -> Any:
+            dims = self._dims(*arrays) if self._dims else None
+            specs = result_specs(dims, arrays) if dims else jax.P()
+            with usual_promotion():
+                run = functools.partial(transformed, dims)
+                return in_auto_mode(run, specs, *vary(arrays, like=arrays))
+
+        call.__name__ = call.__qualname__ = f"{_PREFIX}{self._name}.{backend}"
+        return jax.jit(call)
+
+    def _with_rules(
+        self,
+        backend: str,
+        unfused: str | None,
+        guarded: bool,
+        options: Mapping[str, Any],
+        dims: Dims | None,
+        is_split: bool,
+    ) -> Implementation:
+        """Gives a backend its rules for meshes, then for `vmap`, and then for derivatives."""
         implementation = self._implementations[backend]
 
         def bound(function: Implementation, *arrays: Any) -> Any:
@@ -164,38 +209,41 @@ class Op:
                 warn_once(problem, ACCEPT)
             return derivative(*arrays, **options)
 
-        def mappable(function: Implementation, map_batch: MapBatch | None) -> Implementation:
-            kernel = functools.partial(bound, function)
-            return with_vmap(kernel, map_batch, lambda *x: not self._obstacle(backend, x, options))
+        def mappable(function: Implementation, part: str = "") -> Implementation:
+            kernel: Implementation = functools.partial(bound, function)
+            own = getattr(dims, part) if dims and part else dims
 
-        plain: Implementation = functools.partial(bound, implementation)
-        run, mapped = plain, mappable(implementation, self._map_batch)
+            def fits(*merged: Any) -> bool:
+                return not self._obstacle(
+                    backend, merged[0] if part == "backward" else merged, options
+                )
+
+            kernel = with_vmap(kernel, own, fits)
+            key = self._name, backend, part, options, current_device()
+            return partitioned(self._name, kernel, own, key) if own and is_split else kernel
+
+        run: Implementation = functools.partial(bound, implementation)
         if (kernels := self._backward(backend)) and not unfused:
             if guarded:
                 kernels = guarded_backward(self._name, self._kernels)
-            forward = functools.partial(kernels.forward, implementation)
-            # Merging entries would sum their parameters' gradients.
-            backward = mappable(kernels.run, None)
+            forward = mappable(functools.partial(kernels.forward, implementation), "forward")
+            backward = mappable(kernels.run, "backward")
             reason = (
                 f"{self._name} on {backend!r} has first derivatives in reverse mode only; "
                 'for forward mode or higher derivatives, pass backend="xla"'
             )
-            run = with_backward(mapped, mappable(forward, self._map_batch), backward, reason)
-        elif isinstance(self._derivative, str):
-            run = without_derivatives(
-                plain if backend in _PORTABLE else mapped,
+            fused = with_backward(mappable(implementation), forward, backward, reason, self._names)
+            return lambda *arrays: self._complete(fused(*arrays), *arrays, **options)
+        if isinstance(self._derivative, str):
+            return without_derivatives(
+                run if backend in _PORTABLE else mappable(implementation),
                 f"{self._name} is for inference, and has no derivative; "
                 f"train with {self._derivative}",
             )
-        elif backend != "reference" and implementation is not self._derivative:
-            run = with_derivatives(mapped, functools.partial(formula, self._derivative))
-
-        def call(*arrays: Any) -> Any:
-            with usual_promotion():
-                return _with_auto_axes(run)(*vary(arrays, like=arrays))
-
-        call.__name__ = call.__qualname__ = f"{_PREFIX}{self._name}.{backend}"
-        return jax.jit(call)
+        if backend != "reference" and implementation is not self._derivative:
+            derivative = functools.partial(formula, self._derivative)
+            run = with_derivatives(mappable(implementation), derivative)
+        return (lambda *arrays: with_names(run(*arrays), self._names)) if self._names else run
 
 
 def backends_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[tuple[str, str]]:
@@ -226,15 +274,5 @@ def backends_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[tu
     return [(op, backend) for _, op, backend in parts]
 
 
-def _with_auto_axes(run: Implementation) -> Implementation:
-    """No argument is split over an explicit mesh axis, and the backends state no shardings."""
-    axes = jax.sharding.get_abstract_mesh().explicit_axes
-    return jax.sharding.auto_axes(run, axes=axes, out_sharding=jax.P()) if axes else run
-
-
-def _on_device_of(arrays: tuple[Any, ...]) -> contextlib.AbstractContextManager[Any]:
-    """Outside `jit`, a call runs where its arrays are committed, which may not be the default."""
-    for leaf in jax.tree.leaves(arrays):
-        if not is_traced(leaf) and leaf.committed and leaf.is_fully_addressable:
-            return jax.default_device(min(leaf.devices(), key=lambda device: device.id))
-    return contextlib.nullcontext()
+def _in_float64(x: Any) -> Any:
+    return x.astype(jnp.float64) if jnp.issubdtype(x.dtype, jnp.floating) else x

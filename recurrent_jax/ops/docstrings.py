@@ -36,6 +36,15 @@ COMMON = {
         plan: From `plan_batch`, with a `page_table`. It says which rows belong to which request,
             and which pages hold its tokens. `tokens` and `page_size` are those of its capacity.
     """,
+    "segment_ids": """
+        segment_ids: Integers `[batch, time]`, which may be traced. Each run of equal ids is a
+            document, which is computed as if it were alone. So padding is one more run, and an id
+            may come back. None by default, for one document in each row.
+    """,
+    "document_states": """
+        $segment_ids
+            The initial state enters a row's first document, and the final state leaves its last.
+    """,
     "sequence_axis": """
         sequence_axis: Inside `jax.shard_map`, the mesh axis over which time is cut. The initial and
             final states are then the whole sequence's, the same on every device. None by default.

@@ -1,21 +1,29 @@
 """Gated RMSNorm."""
 
-from typing import Literal
+import functools
+from typing import Any, Literal
 
-from jax import Array
+import jax
+from jax import Array, lax
 from jaxtyping import Float
 
+from pallas_kernels.common.backends import Implementation
+from pallas_kernels.common.maths import widened
 from pallas_kernels.norm import kernel as kernels
 from pallas_kernels.norm.backends import NORM
-from recurrent_jax.ops.checks import FLOATS, Shapes, as_array, flag, number, one_of
+from recurrent_jax.ops.checks import Shapes, as_array, flag, number, one_of
+from recurrent_jax.ops.dims import Dims
 from recurrent_jax.ops.dispatch import Backend, Op
 from recurrent_jax.ops.docstrings import COMMON
-from recurrent_jax.ops.packed import float32
+from recurrent_jax.ops.eager import jitted_when_eager
+from recurrent_jax.ops.explicit import in_auto_mode
+from recurrent_jax.ops.partitioning import may_be_split, watched
 from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import integer
 
 
 @documented(COMMON)
+@jitted_when_eager
 def gated_rms_norm(
     x: Float[Array, "*rows channels"],
     gate: Float[Array, "*rows channels"],
@@ -61,8 +69,8 @@ def gated_rms_norm(
         Zhang and Sennrich, "Root Mean Square Layer Normalization", 2019.
         https://arxiv.org/abs/1910.07467
     """
-    shapes = Shapes()
-    rank = as_array("x", x, FLOATS).ndim
+    shapes = Shapes(on_mesh=True, backend=backend)
+    rank = as_array("x", x, shapes.floats, on_mesh=True).ndim
     dims = " ".join([*(f"axis{i}" for i in range(rank - 1)), "channels"])
     x, gate = shapes.array("x", x, dims), shapes.array("gate", gate, dims)
     weight = shapes.array("weight", weight, "channels")
@@ -77,22 +85,42 @@ def gated_rms_norm(
     )
     if form.eps < 0:
         raise ValueError(f"eps must not be negative, got {eps}")
-    groups = (channels // size, size)
-    rows = x.reshape(-1, *groups), gate.reshape(-1, *groups)
-    y: Array = _NORM(backend, *rows, weight.reshape(groups), form=form)
-    return y.reshape(x.shape)
+
+    def run(x: Array, gate: Array, weight: Array) -> Array:
+        if size < channels and may_be_split(x, seen=True):  # The reshape may have to gather.
+            names = " ".join(["batch"] * (rank > 1) + dims.split()[1:-1] + ["heads"])
+            x, gate = watched("gated_rms_norm", (x, gate), (names, names), groups=channels // size)
+        grouped = (*(x.shape[:-1] or (1,)), channels // size, size)
+        arrays = x.reshape(grouped), gate.reshape(grouped), weight.reshape(grouped[-2:])
+        y: Array = _NORM(backend, *arrays, form=form)
+        return y.reshape(x.shape)
+
+    y: Array = in_auto_mode(run, jax.typeof(x).sharding.spec, x, gate, weight)
+    return y
 
 
 def _formula(x: Array, gate: Array, weight: Array, *, form: kernels.NormOptions) -> Array:
-    x32, gate, weight = float32((x, gate, weight))
+    x32, gate, weight = widened((x, gate, weight))
     return kernels.formula(x32, gate, weight, x.shape[-1], form).astype(x.dtype)
+
+
+def _on_rows(run: Implementation, x: Array, gate: Array, weight: Array, **options: Any) -> Array:
+    rows = (lax.collapse(u, 0, -2) for u in (x, gate))
+    y: Array = run(*rows, weight, **options)
+    return y.reshape(x.shape)
+
+
+def _dims(x: Array, *_: Array) -> Dims:
+    rows = " ".join(["batch", *(f"axis{i}" for i in range(1, x.ndim - 2)), "groups group_size"])
+    return Dims((rows, rows, "groups group_size"), rows)
 
 
 _NORM = Op(
     "gated_rms_norm",
     _formula,
     _formula,
-    NORM,
+    {name: x._replace(run=functools.partial(_on_rows, x.run)) for name, x in NORM.items()},
     derivative=_formula,
-    map_batch=lambda fn, x, gate, weight: (fn(x), fn(gate), weight),
+    dims=_dims,
+    splits_anywhere=True,
 )

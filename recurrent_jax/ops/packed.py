@@ -9,15 +9,16 @@ from jax import Array, lax
 
 from pallas_kernels.batch.table import Batch, Slots, owners
 from pallas_kernels.common.indexing import cdiv, iota
+from pallas_kernels.common.maths import widened
 from recurrent_jax.ops.varying import vary
 
 _Carry = TypeVar("_Carry")
 _GROUP = 8
 
 
-def keep(mask: Array, x: Array) -> Array:
-    """Zeroes `x` where `mask`, over its leading axes, is false. A product would keep NaN."""
-    return jnp.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), x, 0)
+def keep(mask: Array, x: Array, otherwise: Array | int = 0) -> Array:
+    """Zeroes or replaces `x` where `mask`, over its leading axes, is false. A product keeps NaN."""
+    return jnp.where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), x, otherwise)
 
 
 def with_nan(out: Array, rows: Array | None) -> Array:
@@ -74,6 +75,11 @@ def scan_some(
         return body(carry, jax.tree.unflatten(structure, merged))
 
     return lax.scan(step, carry, pieces)
+
+
+def has_tokens(inputs: Any) -> Any:
+    """Flags the operands of a recurrence that have token axes, as opposed to the parameters."""
+    return jax.tree.map(lambda _: False, inputs).map_tokens(lambda _: True)
 
 
 def over_requests(batch: Batch, body: Callable[[Array, _Carry], _Carry], carry: _Carry) -> _Carry:
@@ -142,12 +148,12 @@ def split_time(x: Array, size: int) -> Array:
 
 
 def _precision(like: Array) -> lax.Precision:
-    return lax.Precision.HIGHEST if like.dtype == jnp.float32 else lax.Precision.DEFAULT
+    return lax.Precision.HIGHEST if like.dtype.itemsize >= 4 else lax.Precision.DEFAULT
 
 
 def einsum(formula: str, *operands: Array, like: Array) -> Array:
     """Multiplies in float32. A GPU may use TF32 only if `like` is a 16-bit array."""
-    return jnp.einsum(formula, *float32(operands), precision=_precision(like))
+    return jnp.einsum(formula, *widened(operands), precision=_precision(like))
 
 
 def narrow_einsum(formula: str, a: Array, b: Array) -> Array:
@@ -162,9 +168,5 @@ def narrow_einsum(formula: str, a: Array, b: Array) -> Array:
         return jnp.einsum(formula, a, b, precision=precision, preferred_element_type=jnp.float32)
 
     return lax.platform_dependent(
-        a, b, cpu=lambda *both: multiply(*float32(both)), default=multiply
+        a, b, cpu=lambda *both: multiply(*widened(both)), default=multiply
     )
-
-
-def float32(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x.astype(jnp.float32), tree)

@@ -2,20 +2,20 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from pallas_kernels.common.backends import Implementation
+from recurrent_jax.ops.dims import Dims, has_batch, present
 from recurrent_jax.ops.packed import scan_some
-
-# (fn, *arrays) → the arrays, with `fn` applied to those whose first axis is the batch.
-MapBatch: TypeAlias = Callable[..., tuple[Any, ...]]
 
 
 @contextlib.contextmanager
@@ -26,21 +26,42 @@ def usual_promotion() -> Iterator[None]:
 
 
 def with_backward(
-    run: Implementation, forward: Implementation, backward: Implementation, reason: str
+    run: Implementation,
+    forward: Implementation,
+    backward: Implementation,
+    reason: str,
+    names: Sequence[str],
 ) -> Implementation:
     """Gives `run` a custom VJP from the two halves of a `Backward`.
 
     All three must come from `with_vmap`. Forward mode and higher derivatives raise, with `reason`.
+    With `names`, `forward` keeps all its results, which get those names for `jax.checkpoint`.
     """
     forward, backward = (without_derivatives(half, reason) for half in (forward, backward))
 
     def save(*arrays: Any) -> tuple[Any, Any]:
         results, kept = forward(*arrays)
+        if names:  # The results come from the named arrays, so that saving those spares the kernel.
+            kept = with_names(kept, names)
+            results = tuple(x if x is None else own for x, own in zip(results, kept, strict=True))
         return results, (arrays, kept)
 
+    def total(cotangent: Array | None, x: Array) -> Array | None:
+        if cotangent is None or cotangent.ndim == x.ndim:
+            return cotangent
+        return cotangent.sum(axis=0).astype(x.dtype)
+
+    def restore(saved: Any, cotangents: Any) -> Any:
+        results = tuple(backward(*saved, cotangents))
+        return jax.tree.map(total, results, saved[0], is_leaf=lambda x: x is None)
+
     wrapped = jax.custom_vjp(lambda *arrays: run(*arrays))
-    wrapped.defvjp(save, lambda saved, cotangents: tuple(backward(*saved, cotangents)))
+    wrapped.defvjp(save, restore)
     return lambda *arrays: wrapped(*jax.tree.map(lambda x: _reverse_only(x, reason), arrays))
+
+
+def with_names(results: Sequence[Array | None], names: Sequence[str]) -> tuple[Any, ...]:
+    return tuple(map(checkpoint_name, results, names))
 
 
 def with_derivatives(run: Implementation, formula: Implementation) -> Implementation:
@@ -67,14 +88,14 @@ def without_derivatives(run: Implementation, reason: str) -> Implementation:
 
 
 def with_vmap(
-    kernel: Implementation, map_batch: MapBatch | None, fits: Callable[..., bool]
+    kernel: Implementation, dims: Dims | None, fits: Callable[..., bool]
 ) -> Implementation:
     """Gives `kernel` a `vmap` rule: one larger batch if possible, or else one entry at a time.
 
     So a mapped kernel is the same program as any other, which Pallas's own rule would not give.
 
     Args:
-        map_batch: None if the op has no batch axis. Otherwise every result has it too.
+        dims: None if the op has no batch axis.
         fits: Says whether the kernel takes arrays of some shapes.
     """
     wrapped = jax.custom_batching.custom_vmap(lambda *arrays: kernel(*arrays))
@@ -83,8 +104,8 @@ def with_vmap(
     def rule(size: int, mapped: Any, *arrays: Any) -> tuple[Any, Any]:
         mapped = tuple(mapped)
         results = None
-        if map_batch and not any(jax.tree.leaves(map_batch(lambda _: False, *mapped))):
-            batched = map_batch(lambda _: True, *mapped)
+        batched = dims and jax.tree.map(has_batch, present(dims.arrays, arrays))
+        if dims and all(map(operator.le, *map(jax.tree.leaves, (mapped, batched)))):
             merged = jax.tree.map(lambda *leaf: _merge(size, *leaf), arrays, mapped, batched)
             if size and fits(*merged):
                 results = jax.tree.map(

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 Ints: TypeAlias = Sequence[int] | NDArray[np.integer] | jax.Array
 Table: TypeAlias = Sequence[Ints] | NDArray[np.integer] | jax.Array
+Flags: TypeAlias = Sequence[bool] | NDArray[np.bool_] | jax.Array
 IntArray: TypeAlias = NDArray[np.int64]
 
 MAX_POSITION = 2**30
@@ -97,6 +98,16 @@ def device_vector(name: str, values: Ints, size: int | None = None, origin: str 
         wanted = "1 dimension" if size is None else f"shape ({size},) ({origin})"
         raise ValueError(f"{name} must have {wanted}, got shape {array.shape}")
     return as_int32(array)
+
+
+def device_flags(name: str, values: Flags, size: int) -> jax.Array:
+    """Reads one boolean for each of a capacity's requests. They may be traced."""
+    array = jnp.asarray(values)
+    if array.dtype != jnp.bool_:
+        raise TypeError(f"{name} must hold booleans, got {array.dtype}")
+    if array.shape != (size,):
+        raise ValueError(f"{name} must have shape ({size},) (capacity.requests), got {array.shape}")
+    return array
 
 
 def device_table(name: str, values: Table, empty: bool = False) -> jax.Array:

@@ -27,6 +27,8 @@ from recurrent_jax.plans.metadata import (
 # The rows of the table. BOUNDS holds each chunk's first request, and then the number of requests.
 _BOUNDS, _LENGTHS, _COMPUTED, _PLANNED, _COUNT = range(5)
 _DEFAULT_ROWS = 65536
+# By default, a request of so few tokens with so many cached rows for each is a decode.
+_MOST_ABSORBED, _ROWS_PER_ABSORBED = 32, 16
 
 
 class MLAChunk(NamedTuple):
@@ -61,9 +63,10 @@ class MLAChunk(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class MLAChunkPlan:
-    """The groups of requests whose keys `mla_prefill` expands together, from `plan_mla_chunks`.
+    """The groups of requests whose keys are expanded together, from `plan_mla_chunks`.
 
-    It is a pytree, whose shapes do not depend on how a batch falls into chunks.
+    It is a pytree, whose shapes do not depend on how a batch falls into chunks. `mla_prefill` takes
+    its `workspace` and any `decode_tokens` that was given, and packs the true lengths itself.
 
     Attributes:
         capacity: The capacity that it was planned for.
@@ -77,6 +80,7 @@ class MLAChunkPlan:
     window: int | None = dataclasses.field(metadata={"static": True})
     workspace: int = dataclasses.field(metadata={"static": True})
     decode_tokens: int = dataclasses.field(metadata={"static": True})
+    _by_cost: bool = dataclasses.field(repr=False, metadata={"static": True})
 
     @property
     def count(self) -> Int[Array, ""]:
@@ -86,17 +90,15 @@ class MLAChunkPlan:
     def refine(self, computed: Ints) -> "MLAChunkPlan":
         """Replaces the planned upper bounds of `computed` with true values. It works under `jit`.
 
-        `mla_prefill` does this itself.
-
         Args:
             computed: Integers `[capacity.requests]`: each request's tokens before this step.
 
         Returns:
-            The same chunks. A request that needs more rows than were planned for it gets none, and
-            `mla_prefill` absorbs it.
+            The same chunks. A request that needs more rows than were planned for it gets none.
         """
         true = device_vector("computed", computed, self.capacity.requests, "capacity.requests")
-        return _replaced(self, _COMPUTED, jnp.clip(true, 0, MAX_POSITION))
+        table = _table_of(self).at[_COMPUTED, :-1].set(jnp.clip(true, 0, MAX_POSITION))
+        return dataclasses.replace(self, _table=table)
 
     def chunk(self, index: int | Array) -> MLAChunk:
         """Works out one chunk's fields. It works under `jit`.
@@ -143,7 +145,9 @@ def plan_mla_chunks(
     workspace: int | None = None,
     decode_tokens: int | None = None,
 ) -> MLAChunkPlan:
-    """Groups a batch's prefills into chunks whose keys fit a workspace, for `mla_prefill`.
+    """Groups a batch's prefills into chunks whose keys fit a workspace, as vLLM does.
+
+    `mla_prefill` needs no chunks. Give it these to set its workspace or its threshold for decodes.
 
     Requests stay in order, and none is split. A request needs a row of the workspace for each new
     token, and for each computed token in their window.
@@ -160,8 +164,8 @@ def plan_mla_chunks(
             twice `capacity.tokens` or the longest request's need, within 65,536. A request that
             passes the default takes no rows, and is absorbed.
         decode_tokens: A request of at most so many new tokens is a decode, and takes no rows. By
-            default that is one token, or up to 32 where absorbing them costs less than expanding
-            the cached tokens that they see.
+            default that is one token, or up to 32 after 16 cached keys for each; and `mla_prefill`
+            also absorbs any longer request that costs less so.
 
     Returns:
         The `MLAChunkPlan`.
@@ -177,22 +181,22 @@ def plan_mla_chunks(
         raise ValueError(f"lengths[{i}] is {new[i]}, past the page table's {_context(capacity)}")
     before = np.minimum(before, _context(capacity) - new)  # No true length passes the table.
     seen = np.minimum(before, (window or 2 * MAX_POSITION) - 1)
-    if decode_tokens is None:
-        decode_tokens, longest = 1, _worth_absorbing(seen, capacity)
+    if by_cost := decode_tokens is None:
+        decode_tokens, longest = 1, np.clip(seen // _ROWS_PER_ABSORBED, 1, _MOST_ABSORBED)
     else:
-        decode_tokens = longest = integer("decode_tokens", decode_tokens, 0)
+        decode_tokens = integer("decode_tokens", decode_tokens, 0)
+        longest = np.full_like(new, min(decode_tokens, MAX_POSITION))
     decodes = (new > 0) & (new <= longest)
     keys = np.where(decodes, 0, new + seen)
     if workspace is None:
-        wanted = max(2 * capacity.tokens, most_rows(capacity, window, 1))
-        workspace = min(wanted, _DEFAULT_ROWS)
+        workspace = _default_workspace(capacity, window)
         keys = np.where(keys > workspace, 0, keys)
     workspace = integer("workspace", workspace, 1, MAX_TOKENS)
     if (i := first_where(keys > workspace)) is not None:
         raise ValueError(
             f"request {i} needs {keys[i]} key rows, but the workspace holds {workspace}"
         )
-    workspace = min(workspace, most_rows(capacity, window, capacity.requests))
+    workspace = min(workspace, _most_rows(capacity, window, capacity.requests))
     cu_k, bounds = np.cumsum([0, *keys.tolist()]), [0]
     while bounds[-1] < len(new) and not decodes.all():
         bounds.append(int(cu_k.searchsorted(cu_k[bounds[-1]] + workspace, "right")) - 1)
@@ -201,26 +205,39 @@ def plan_mla_chunks(
     table[_BOUNDS], table[_COUNT] = bounds[-1], len(bounds) - 1
     table[_BOUNDS, : len(bounds)] = bounds
     table[_LENGTHS : _PLANNED + 1, : len(new)] = new, before, keys
-    return MLAChunkPlan(table, capacity, window, workspace, decode_tokens)
+    return MLAChunkPlan(table, capacity, window, workspace, decode_tokens, by_cost)
 
 
-def most_rows(capacity: Capacity, window: int | None, requests: int) -> int:
+def prefill_options(
+    capacity: Capacity, window: int | None, chunks: MLAChunkPlan | None
+) -> dict[str, Any]:
+    """Checks a call's chunks, and returns the static options of `mla_prefill`'s backends."""
+    if chunks is None:
+        workspace, decode_tokens = _default_workspace(capacity, window), None
+    elif not isinstance(chunks, MLAChunkPlan):
+        raise TypeError(f"chunks must come from plan_mla_chunks, got {type(chunks).__name__}")
+    else:
+        check_unjoined("chunks", chunks._table, _COUNT + 1)
+        for name, ours in (("capacity", capacity), ("window", window)):
+            if (theirs := getattr(chunks, name)) != ours:
+                raise ValueError(
+                    f"chunks were planned for {name} {theirs}, but this call's is {ours}"
+                )
+        workspace = chunks.workspace
+        decode_tokens = None if chunks._by_cost else chunks.decode_tokens
+    fits_all = _most_rows(capacity, window, capacity.requests) <= workspace
+    return {"workspace": workspace, "fits_all": fits_all, "decode_tokens": decode_tokens}
+
+
+def _most_rows(capacity: Capacity, window: int | None, requests: int) -> int:
     """Returns the most key rows that so many requests of a capacity can need."""
     tokens = min(capacity.tokens, requests * (capacity.tokens_per_request or capacity.tokens))
     return min(requests * _context(capacity), tokens + requests * ((window or MAX_POSITION) - 1))
 
 
-def with_lengths(chunks: MLAChunkPlan, lengths: Array) -> MLAChunkPlan:
-    return _replaced(chunks, _LENGTHS, lengths)
-
-
-def _worth_absorbing(cached: np.ndarray, capacity: Capacity) -> Any:
-    """Returns the most new tokens that cost less to absorb than `cached` rows cost to expand.
-
-    An absorbed token costs about 16 rows, and more past 512 keys. Tokens are absorbed in groups of
-    at most `capacity.requests`, and a group costs about 1024 rows however small it is.
-    """
-    return np.maximum(np.minimum(cached, 512) // max(16, 1024 // capacity.requests), 1)
+def _default_workspace(capacity: Capacity, window: int | None) -> int:
+    wanted = max(2 * capacity.tokens, _most_rows(capacity, window, 1))
+    return min(wanted, _most_rows(capacity, window, capacity.requests), _DEFAULT_ROWS)
 
 
 def _context(capacity: Capacity) -> int:
@@ -234,7 +251,3 @@ def _keys(lengths: Array, computed: Array, window: int | None) -> Array:
 def _table_of(chunks: MLAChunkPlan) -> Array:
     check_unjoined("chunks", chunks._table, _COUNT + 1)
     return jnp.asarray(chunks._table)
-
-
-def _replaced(chunks: MLAChunkPlan, row: int, values: Array) -> MLAChunkPlan:
-    return dataclasses.replace(chunks, _table=_table_of(chunks).at[row, :-1].set(values))

@@ -1,9 +1,9 @@
-"""Stops the requests whose next step does not fit their tables, on the device.
+"""Stops requests on the device: those that have finished, and those that outrun their tables.
 
 `Plan.advance` runs under `jit` and cannot raise, so this module stands in for the planner's checks.
 The planner has checked the pages and slots of the first step. After that, only a table entry that a
 request newly enters needs a check: it must exist, and it must not be in use anywhere else.
-Otherwise the request overflows, and is made null in every table.
+Otherwise the request overflows. A stopped request of either kind is made null in every table.
 """
 
 from typing import NamedTuple
@@ -31,14 +31,22 @@ def overflowed(batch: Batch) -> Array:
     return batch.column(fields.TARGET) == fields.OVERFLOWED
 
 
-def stop_overflows(before: Batch, after: Batch, capacity: Capacity) -> Batch:
-    """Returns `after`, the step that follows `before`, with overflowing requests made null."""
-    stopped = overflowed(before)
+def retired(batch: Batch) -> Array:
+    return batch.column(fields.TARGET) == fields.FINISHED
+
+
+def stop_requests(before: Batch, after: Batch, capacity: Capacity, finished: Array) -> Batch:
+    """Returns `after`, the step that follows `before`, with the stopped requests made null.
+
+    A request that finishes needs no next step, and so cannot overflow. One that has overflowed
+    gave NaN, and so cannot have finished.
+    """
+    finished = retired(before) | finished & ~overflowed(before)
+    stopped = overflowed(before) | finished
     lengths = jnp.where(stopped, 0, after.column(fields.END) - after.column(fields.START))
     start = after.column(fields.COMPUTED)
-    step = _Step(
-        *(x[:, None] for x in (start, start + lengths, before.column(fields.COMPUTED) + lengths))
-    )
+    reached = jnp.where(stopped, start, before.column(fields.COMPUTED) + lengths)
+    step = _Step(*(x[:, None] for x in (start, start + lengths, reached)))
     pages_start, tables = fields.FIELDS * (after.requests + 1), {}
     if capacity.block_size:
         stopped |= _outruns_slots(before, step)
@@ -56,9 +64,10 @@ def stop_overflows(before: Batch, after: Batch, capacity: Capacity) -> Batch:
         stopped |= _outruns_pages(pages, ids, step, size, width, after)
         stopped |= _outruns_ring(pages, step, stopped, after, capacity)
 
+    null = jnp.where(finished, fields.FINISHED, fields.OVERFLOWED)
     after = after.with_fields(
         {
-            fields.TARGET: jnp.where(stopped, fields.OVERFLOWED, after.column(fields.TARGET)),
+            fields.TARGET: jnp.where(stopped, null, after.column(fields.TARGET)),
             fields.SPECULATIVE_TARGET: jnp.where(
                 stopped, -1, after.column(fields.SPECULATIVE_TARGET)
             ),

@@ -14,8 +14,17 @@ from pallas_kernels.batch.table import Batch, owners
 from pallas_kernels.batch.tokens import Tokens
 from pallas_kernels.common.indexing import div, iota
 from recurrent_jax.plans.capacity import Capacity
-from recurrent_jax.plans.metadata import MAX_POSITION, Ints, check_unjoined, device_vector
-from recurrent_jax.plans.overflow import overflowed, stop_overflows
+from recurrent_jax.plans.description import describe_requests
+from recurrent_jax.plans.metadata import (
+    MAX_POSITION,
+    Flags,
+    Ints,
+    check_unjoined,
+    device_flags,
+    device_vector,
+    is_traced,
+)
+from recurrent_jax.plans.overflow import overflowed, retired, stop_requests
 from recurrent_jax.plans.tokens import TokenMetadata, count_entries, offsets, recomputed
 
 
@@ -36,7 +45,17 @@ class Plan:
     capacity: Capacity = dataclasses.field(metadata={"static": True})
 
     def __repr__(self) -> str:
-        return f"Plan({self.capacity})"
+        """Shows the requests too, unless the plan is traced, abstract, joined or on many hosts."""
+        table, capacity = self._table, self.capacity
+        is_here = isinstance(table, np.ndarray) or (
+            isinstance(table, Array)
+            and not is_traced(table)
+            and table.is_fully_addressable
+            and not table.is_deleted()
+        )
+        if not is_here or table.shape != (offsets(capacity)[0] + count_entries(capacity),):
+            return f"Plan({capacity})"
+        return f"Plan({describe_requests(np.asarray(table), capacity)}, capacity={capacity})"
 
     @property
     def cu_seqlens(self) -> Int[Array, " requests+1"]:
@@ -64,6 +83,15 @@ class Plan:
         return overflowed(batch_of(self))
 
     @property
+    def finished(self) -> Bool[Array, " requests"]:
+        """Whether `advance` has retired each request, as bool `[requests]`.
+
+        Such a request is null in every later step: it gets zeros from the ops on a pool or a cache,
+        and its slot, its pages and its `computed` stay as they are.
+        """
+        return retired(batch_of(self))
+
+    @property
     def positions(self) -> Int[Array, " tokens"]:
         """Each packed row's position in its request, as int32 `[tokens]`; 0 for padding."""
         batch, row = batch_of(self), iota(self.capacity.tokens)
@@ -81,7 +109,7 @@ class Plan:
     def page_table(self) -> Int[Array, "requests pages_per_request"]:
         """Each request's cache pages, as int32 `[requests, pages_per_request]`.
 
-        Holes are −1, and so is the whole row of a request that has overflowed.
+        Holes are −1, and so is the whole row of a request that has overflowed or finished.
         """
         batch = batch_of(self)
         if not batch.pages_per_request:
@@ -114,7 +142,7 @@ class Plan:
         flags = speculative_flags(self)
         return jnp.flatnonzero(flags, size=len(flags), fill_value=-1).astype(jnp.int32)
 
-    def advance(self, accepted: Ints | None = None) -> "Plan":
+    def advance(self, accepted: Ints | None = None, *, finished: Flags | None = None) -> "Plan":
         """Makes the next step's plan, with the same lengths. It works under `jit` and `lax.scan`.
 
         Requests move past their tokens, and resume from the slots that were written. Checkpoints
@@ -126,6 +154,9 @@ class Plan:
                 each request keeps, clamped to 0 … its length; all by default. With slots, only
                 speculative requests read it, since other states have taken in every token that they
                 were given.
+            finished: Booleans `[capacity.requests]`, which may be traced: the requests that end
+                with this step, such as at a stop token. None by default. They keep this step's
+                tokens, and stay retired whatever later calls say.
 
         Returns:
             A `Plan` of the same capacity.
@@ -136,15 +167,17 @@ class Plan:
                 "capacity.speculative_tokens, and use the verify ops"
             )
         counts = None if accepted is None else accepted_counts(self, accepted)
-        advanced: Plan = _advance(self, counts)
+        if finished is not None:
+            finished = device_flags("finished", finished, self.capacity.requests)
+        advanced: Plan = _advance(self, counts, finished)
         return advanced
 
 
 @jax.jit
-def _advance(plan: Plan, accepted: Array | None) -> Plan:
+def _advance(plan: Plan, accepted: Array | None, finished: Array | None) -> Plan:
     batch, capacity = batch_of(plan), plan.capacity
     requests, speculative = iota(batch.requests), batch.column(fields.SPECULATIVE) > 0
-    lengths = steps = jnp.where(plan.overflowed, 0, plan.lengths)
+    lengths = steps = jnp.where(plan.overflowed | plan.finished, 0, plan.lengths)
     if accepted is not None:
         steps = jnp.clip(accepted, 0, lengths)
         if batch.speculative_tokens:
@@ -164,8 +197,9 @@ def _advance(plan: Plan, accepted: Array | None) -> Plan:
         for field in (fields.TARGET, fields.SPECULATIVE_TARGET):
             changes[field] = jnp.where(batch.column(field) >= 0, slot, -1)
     after = batch.with_fields(changes)
-    if capacity.pages or capacity.block_size:
-        after = stop_overflows(batch, after, capacity)
+    if capacity.pages or capacity.block_size or finished is not None:
+        ended = jnp.zeros(batch.requests, bool) if finished is None else finished
+        after = stop_requests(batch, after, capacity, ended)
     if capacity.conv_pages:
         after = after.with_entries(offsets(capacity)[0], recomputed(after, capacity))
     return Plan(after.table, capacity)

@@ -56,6 +56,7 @@ def test_the_last_slot_of_a_5_gib_pool(backend, length):
     [
         *[(b, *size) for b in ("xla", "pallas") for size in [(3, FP8), (5, FP8), (3, BF16)]],
         ("auto", 5, BF16),
+        ("auto", 5, FP8),
     ],
 )
 @pytest.mark.parametrize("queries", [1, 100])
@@ -80,6 +81,7 @@ def test_the_last_page_of_a_large_cache(backend, gib, dtype, queries):
     assert_close(out, rj.attention(q[None], k[None], v[None], backend="reference")[0], BF16)
 
 
+@pytest.mark.parametrize("backend", ["xla", "pallas", "auto"])
 @pytest.mark.parametrize("queries", [1, 2])
 def test_a_long_sum_of_fp8_values_is_not_lost(backend, queries):
     cache = np.random.default_rng(0).uniform(1, 1.9, (1024, 128, 1, 64)).astype(FP8)
@@ -168,6 +170,7 @@ def test_the_last_page_of_a_large_latent_cache(backend, gib, dtype):
         assert_close(jitted(op, rope_dim=64, **options)(q, up, cache, *rest), expected, BF16)
 
 
+@pytest.mark.parametrize("backend", ["xla", "pallas", "auto"])
 @pytest.mark.parametrize("queries", [1, 2])
 def test_a_long_sum_of_fp8_latents_is_not_lost(backend, queries):
     cache = np.random.default_rng(0).uniform(1, 1.9, (1024, 128, 64)).astype(FP8)

@@ -20,7 +20,7 @@ from tests.support import BF16, F32, FP8, TOLERANCE, normal, page_table
 pytestmark = [pytest.mark.gpu, pytest.mark.mosaic]
 
 BATCHES = int(os.environ.get("SOAK_BATCHES", "200"))
-TOKENS, REQUESTS, SLOTS, PAGE, WIDTH, PAGES = 640, 12, 30, 16, 64, 600
+TOKENS, REQUESTS, SLOTS, PAGE, WIDTH, PAGES = 640, 12, 30, 16, 200, 2400
 PACKED = rj.Capacity(tokens=TOKENS, requests=REQUESTS)
 POOLED = dataclasses.replace(PACKED, slots=SLOTS, checkpoints=True)
 PAGED = dataclasses.replace(PACKED, pages=PAGES, page_size=PAGE, pages_per_request=WIDTH)
@@ -54,15 +54,16 @@ def pooled_batch(rng):
     return plan, {TOKENS: rows, SLOTS: np.isin(range(SLOTS), slots[computed * lengths > 0])}
 
 
-def paged_batch(rng, window=None):
-    lengths = draw_lengths(rng)
-    computed = rng.integers(0, 2, len(lengths)) * rng.integers(0, 600, len(lengths))
+def paged_batch(rng, window=None, longest=TOKENS):
+    lengths = draw_lengths(rng) % (longest + 1)
+    computed = rng.integers(0, rng.choice([1, 1, 600, 600, 2500], len(lengths)))
     table = page_table(rng, lengths + computed, PAGE, PAGES)
     cached = np.zeros((PAGES, PAGE), bool)
     for pages, length, before in zip(table, lengths, computed, strict=True):
         seen = np.arange(max(0, before + 1 - (window or np.inf)), (before + length) * (length > 0))
         cached[np.array(pages, int)[seen // PAGE], seen % PAGE] = True
-    plan = rj.plan_batch(lengths, computed=computed, page_table=table, capacity=PAGED)
+    capacity = dataclasses.replace(PAGED, tokens_per_request=longest)
+    plan = rj.plan_batch(lengths, computed=computed, page_table=table, capacity=capacity)
     return plan, {TOKENS: np.arange(TOKENS) < lengths.sum(), PAGES: cached}
 
 
@@ -105,8 +106,14 @@ def delta_prefill(key_heads, heads, *channels, **options):
     return rj.delta_rule_prefill, pooled_batch, shapes, options
 
 
-def cached(op, shapes, **options):
-    return op, functools.partial(paged_batch, window=options.get("window")), shapes, options
+def cached(op, shapes, longest=TOKENS, **options):
+    draw = functools.partial(paged_batch, window=options.get("window"), longest=longest)
+    return op, draw, shapes, options
+
+
+def two_groups(group, dim):
+    """The shapes of two KV heads."""
+    return by_token(q=(2 * group, dim)) | dict.fromkeys(("k_cache", "v_cache"), by_page(2, dim))
 
 
 def latent(op, heads, rank, **options):
@@ -127,10 +134,26 @@ FEATURES = by_token(features=(8, 16)) | {"projection": (16, 200)}
 CASES = {
     "packed attention": (rj.packed_attention, packed_batch, QKV, {"window": 100}),
     "paged attention": cached(rj.paged_attention, CACHED | MANY_HEADS, return_lse=True),
+    "paged verifies": cached(
+        rj.paged_attention, two_groups(7, 96), longest=8, sinks=np.ones(14, F32)
+    ),
+    "paged fp8": cached(
+        rj.paged_attention, two_groups(5, 128), window=1500, k_scale=0.5, v_scale=2
+    ),
+    "paged fp8 decodes": cached(
+        rj.paged_attention, two_groups(4, 64), longest=1, k_scale=1, v_scale=1
+    ),
+    "heads of 256": cached(rj.paged_attention, two_groups(4, 256), soft_cap=5.0),
     "relative logits": cached(rj.relative_attention, CACHED | by_token(rel=(8, 64)), window=300),
     "relative features": cached(relative, CACHED | FEATURES),
     "latent": latent(rj.latent_attention, 16, 512),
-    "latent in a cluster": latent(rj.latent_attention, 8, 1024, window=200),
+    "latent, split keys": latent(rj.latent_attention, 40, 512, longest=4),
+    "latent fp8": latent(rj.latent_attention, 48, 512, cache_scale=0.5),
+    "latent in a cluster": latent(rj.latent_attention, 64, 1024, window=200),
+    "latent fp8, split in a cluster": latent(
+        rj.latent_attention, 8, 1024, longest=4, cache_scale=0.5
+    ),
+    "sparse": latent(sparse, 64, 512),
     "sparse fp8": latent(sparse, 8, 256, cache_scale=0.5),
     # With few heads the scans have one consumer and two preparers, and otherwise the reverse.
     "ssd, few heads": ssd(4),
@@ -162,6 +185,7 @@ def test_random_batches(name):
     op, draw_batch, shapes, options = CASES[name]
     rng = np.random.default_rng(0)
     dtypes = {"pool": F32, "initial_state": F32, "cache": FP8 if "cache_scale" in options else BF16}
+    dtypes |= dict.fromkeys(("k_cache", "v_cache"), FP8 if "k_scale" in options else BF16)
     values = {
         key: normal(rng, *shape, dtype=dtypes.get(key, BF16)) for key, shape in shapes.items()
     }

@@ -7,14 +7,32 @@ import jax
 
 from benchmarks.workloads import Builder, workloads
 
-WORKLOADS = workloads(Builder())
+# Each of these takes the code paths of another workload, at other sizes.
+_REPEATS = (
+    *("verify-b1x4-32k", "verify-b64x4-4k", "chunk-b1x64-64k", "decode-skewed", "d256-1x16k"),
+    *("d64-8x2k", "b128x2-4k-h128", "b32x1-32k-h128", "b32x1-32k-h32", "b4x1-64k-h16", "b2-128k"),
+)
+EVERY_WORKLOAD = workloads(Builder())
+WORKLOADS = {name: call for name, call in EVERY_WORKLOAD.items() if not name.endswith(_REPEATS)}
 MOSAIC_PREFIXES = (
-    *("flash_attention", "paged_attention/prefill", "rel_attention/prefill", "mla_prefill"),
+    *("flash_attention", "paged_attention", "rel_attention", "mla_prefill"),
     *("ssd_prefill/8", "ssd_prefill/1", "kda_prefill", "gdn_prefill"),
-    *("mla_decode/b128x2", "sparse_mla/b128", "backward/kda", "backward/gdn"),
+    *("mla_decode/b128x2", "sparse_mla/b128", "latent_attention/b4x2"),
+    *("backward/kda", "backward/gdn"),
 )
 # The Hopper delta rule needs a bounded gate.
 ON_MOSAIC = [n for n in WORKLOADS if n.startswith(MOSAIC_PREFIXES) and "softplus" not in n]
+# Another workload compiles the kernels of each of these, at other sizes.
+SPARE = {
+    "pallas": (
+        *("1x16k", "ragged", "mla_prefill/8x2k", "chunk-b1x512-64k", "verify-b8x4-32k"),
+        *("verify-d256-b4x4-32k", "d96-8x2k"),
+    ),
+    "mosaic": (
+        *("swa513-ragged", "swa4096-1x16k", "kda_prefill/ragged", "mla_prefill/8x2k"),
+        *("chunk-b1x512-64k", "verify-d256-b4x4-32k", "paged_attention/decode-b32"),
+    ),
+}
 
 
 def size(tree):

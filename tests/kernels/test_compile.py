@@ -10,12 +10,14 @@ import numpy as np
 import pytest
 
 import recurrent_jax as rj
+from benchmarks import shapes
 from benchmarks.builders.mla import DEEPSEEK, DOTS3, Model
 from benchmarks.calls import Call, Random, retyped
-from benchmarks.offline import H100, L4, compile_for
+from benchmarks.offline import H100, L4, allocate, assemble, ptx_for, tracing_for, triton_kernels
 from benchmarks.workloads import Builder
+from pallas_kernels.common.versions import equations
 from tests import model
-from tests.kernels.programs import ON_MOSAIC, WORKLOADS, largest_copy, size
+from tests.kernels.programs import ON_MOSAIC, SPARE, WORKLOADS, largest_copy, size
 from tests.support import BF16, F16, F32, FP8
 
 pytestmark = [pytest.mark.compiles, pytest.mark.slow]
@@ -51,8 +53,8 @@ SPILL_LIMITS = {
     "commit_windows": 0,
     "checkpoint_export": 0,
     "gated_rms_norm": 0,
-    "attention_prefill": 128,
-    "attention_decode": 16,
+    "attention_online": 128,
+    "attention_schedule": 0,
     "attention_merge": 0,
     "attention_weights": 0,
     "attention_values": 0,
@@ -64,9 +66,12 @@ SPILL_LIMITS = {
     "mla_absorb": 0,
     "mla_project": 16,
     "mla_expand": 0,
+    "mla_gather": 0,
+    "indexer_scores": 32,  # Between tiles.
+    "indexer_merge": 0,
     "sparse_rows": 0,
     "qkvr_prep": 0,
-    "hopper_attention_mosaic_gpu_kernel": 0,
+    "hopper_attention_mosaic_gpu_kernel": 32,  # In the dispatcher, between tiles.
     "hopper_ssd_mosaic_gpu_kernel": 0,
     "hopper_delta_mosaic_gpu_kernel": 0,
     "hopper_delta_gradients_mosaic_gpu_kernel": 256,
@@ -74,38 +79,53 @@ SPILL_LIMITS = {
 }
 # A split product holds three parts of its operand, and a second accumulator.
 FLOAT32_SPILL_LIMITS = {
-    "attention_prefill": 512,
+    "attention_online": 512,
     "ssd_summarise": 0,
     "ssd_prefill": 640,
     "delta_prepare": 512,
     "delta_scan": 576,
 }
+# Outputs of 256 columns or more, and the widener of fp8, leave too few registers between tiles.
+CRAMPED = "d256-8x2k", "b128x1-4k-h128", "fp8-b4x2048-8k"
+CRAMPED_SPILL_LIMITS = {"attention_online": 256, "hopper_attention_mosaic_gpu_kernel": 96}
 XLA_KERNELS = ("loop_", "input_", "wrapped_", "fusion", "copy")
+
+
+def our_kernels(entries):
+    """Their registers and spills. XLA's many kernels are not judged, and so are not assembled."""
+    ours = (entry for entry in entries if not entry.name.startswith(XLA_KERNELS))
+    return [assemble(H100, entry.name, entry.ptx, entry.shared_bytes) for entry in ours]
 
 
 def workspace_bytes(call):
     """The workspace's latents, keys and values; and an allowance for the decodes."""
-    return call.arrays["chunks"].workspace * 2 * (1088 + 64 * 320) + 100 * 2**20
+    default = rj.plan_mla_chunks([], capacity=call.arrays["plan"].capacity, window=513)
+    return call.arrays.get("chunks", default).workspace * 2 * (1088 + 64 * 320) + 100 * 2**20
+
+
+def on(backend, name):
+    is_spare = name in ON_MOSAIC and name.endswith(SPARE[backend])
+    return pytest.param(name, backend, marks=[pytest.mark.spare] * is_spare)
 
 
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [(name, "pallas") for name in WORKLOADS] + [(name, "mosaic") for name in ON_MOSAIC],
+    [*(on("pallas", name) for name in WORKLOADS), *(on("mosaic", name) for name in ON_MOSAIC)],
 )
 def test_workload_is_lean_on_an_h100(name, backend):
     call = WORKLOADS[name]
     state, arrays = call.shapes()
-    compiled, kernels = compile_for(H100, call.function(backend), state, arrays, donate=(0,))
+    compiled, entries = ptx_for(H100, call.function(backend), state, arrays, donate=(0,))
 
-    assert kernels
+    assert entries
     assert ("mosaic_gpu" in compiled.as_text()) == (backend == "mosaic")
-    for kernel in kernels:
-        if not kernel.name.startswith(XLA_KERNELS):
-            limits = FLOAT32_SPILL_LIMITS if name.startswith("float32") else SPILL_LIMITS
-            assert kernel.spill_bytes <= limits[kernel.name], kernel
-            # Any shared memory would cost these most of their L1 cache.
-            assert not (kernel.name in ("ssd_decode", "delta_decode") and kernel.shared_bytes)
-            assert not (kernel.serialised and "mosaic" in kernel.name), kernel
+    limits = FLOAT32_SPILL_LIMITS if name.startswith("float32") else SPILL_LIMITS
+    limits = limits | CRAMPED_SPILL_LIMITS if name.endswith(CRAMPED) else limits
+    for kernel in our_kernels(entries):
+        assert kernel.spill_bytes <= limits[kernel.name], kernel
+        # Any shared memory would cost these most of their L1 cache.
+        assert not (kernel.name in ("ssd_decode", "delta_decode") and kernel.shared_bytes)
+        assert not (kernel.serialised and "mosaic" in kernel.name), kernel
     memory = compiled.memory_analysis()
     assert memory.alias_size_in_bytes == size(state)
     if name.startswith("backward"):  # The initial states are both advanced and kept.
@@ -127,6 +147,10 @@ def test_workload_is_lean_on_an_h100(name, backend):
         limit = 2**20 - 1
     elif name.startswith("write_latent"):
         limit = size(arrays)
+    elif name in shapes.SHAPES:
+        limit = 2**26 - 1  # The partial results of split keys.
+    elif name.startswith("sparse_mla_indices"):
+        limit = 2**26  # The workers' buffers, whatever the batch.
     elif name.startswith("sparse_mla/"):
         limit = 2**22  # A twentieth of the rows that 32 tokens read.
     else:  # Decode steps have a fixed allowance, and ops that only write need nothing.
@@ -137,13 +161,13 @@ def test_workload_is_lean_on_an_h100(name, backend):
 
 def test_mla_prefills_memory_is_that_of_its_workspace():
     call = Builder().mla_prefill([1000, 1] * 50, 20000, workspace=2048)
-    compiled, _ = compile_for(H100, call.function("pallas"), *call.shapes())
+    compiled, _ = ptx_for(H100, call.function("pallas"), *call.shapes())
     assert compiled.memory_analysis().temp_size_in_bytes <= workspace_bytes(call)
 
 
 def test_a_copied_pool_is_seen():
     call = WORKLOADS["ssd_decode/b8"]
-    compiled, _ = compile_for(H100, call.function("pallas"), *call.shapes())
+    compiled, _ = ptx_for(H100, call.function("pallas"), *call.shapes())
     assert largest_copy(compiled) == math.prod(call.state["pool"].shape)
 
 
@@ -168,7 +192,7 @@ def test_no_stack_is_copied_in_loops_over_steps_and_layers(backend, tokens_per_r
         (state, _), sums = jax.lax.scan(step, (state, plan), length=3)
         return state, sums
 
-    compiled, _ = compile_for(H100, run, state, tokens, plan, donate=(0,))
+    compiled, _ = ptx_for(H100, run, state, tokens, plan, donate=(0,))
     memory = compiled.memory_analysis()
     assert memory.alias_size_in_bytes == size(state)
     assert memory.temp_size_in_bytes < min(map(size, state.values()))
@@ -229,6 +253,11 @@ def latent_call(requests, queries, model):
     return Builder().mla_decode(requests, queries, 9000, model, page_size=16)
 
 
+def indexer_call(dtype, top_k):
+    call = retyped(Builder().indexer([300, 1], 9000, page_size=16), dtype)
+    return dataclasses.replace(call, options={"top_k": top_k})
+
+
 def features_call(heads, features):
     """With one head for each KV head, a tile spans the most tokens."""
     call = Builder().paged([1, 300], 999, heads=heads, kv_heads=heads)
@@ -251,6 +280,12 @@ def training_call(build, *sizes):
 
 def packed_call(qk_dim, dtype):
     return retyped(Builder().packed([300] * 2, 6, 2, qk_dim, 99), dtype)
+
+
+def options_call(dtype):
+    call = Builder().backward(packed_call(128, dtype))
+    arrays, options = call.arrays | {"sinks": Random((6,), F32)}, call.options | {"soft_cap": 30}
+    return dataclasses.replace(call, arrays=arrays, options=options)
 
 
 SHAPES = [
@@ -279,6 +314,7 @@ SHAPES = [
     (features_call, 8, 32),
     (mla_call, DEEPSEEK, F16, False, 8),
     (mla_call, Model(3, 80, 200, 99, 24, 40), F32),
+    (indexer_call, F32, 100),
     (latent_call, 200, 2, DOTS3),
     (latent_call, 1, 1, DOTS3),
     (inkling_call, [1, 300], "local", False, F16),
@@ -291,6 +327,7 @@ SHAPES = [
     (training_call, ssd_call, 300, 80, 256, F16),
     (training_call, delta_call, [16] * 9, "softplus", 256, F16),
     (training_call, delta_call, [16] * 9, "scalar", 256, BF16),
+    (options_call, BF16),
 ]  # fmt: skip
 
 
@@ -300,16 +337,22 @@ SHAPES = [
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda s: f"{s[0].__name__}{SHAPES.index(s)}")
 def test_other_shapes_fit(target, shape):
     call = shape[0](*shape[1:])
-    _, kernels = compile_for(target, call.function("pallas"), *call.shapes(), donate=(0,))
+    with tracing_for(target):
+        program = jax.make_jaxpr(call.function("pallas"))(*call.shapes())
+    kernels = [allocate(kernel) for kernel in triton_kernels(program)]
     assert kernels
-    assert not any(re.search(r"mma\S*tf32", kernel.ptx) for kernel in kernels)
+    assert all(kernel.shared_bytes <= target.shared_bytes for kernel in kernels)
+    assert not any(re.search(r"mma\S*tf32", kernel.code) for kernel in kernels)
+    for x in equations(program):  # Nor does XLA multiply in TF32.
+        if x.primitive.name == "dot_general" and F32 in (v.aval.dtype for v in x.invars):
+            assert x.params["precision"] == (jax.lax.Precision.HIGHEST,) * 2
 
 
 @pytest.mark.parametrize(
     "shape",
     [
         (paged_call, 6, 192, 128, F16, F16, 8),
-        (paged_call, 64, 64, 64, BF16, BF16),
+        (paged_call, 64, 256, 256, BF16, FP8),
         (features_call, 8, 16),
         (lambda: Builder().mla_decode(64, fp8=True),),
         (delta_call, [99] * 9, "scalar", 64, BF16),
@@ -319,15 +362,15 @@ def test_other_shapes_fit(target, shape):
 )
 def test_other_shapes_fit_hopper(shape):
     call = shape[0](*shape[1:])
-    _, kernels = compile_for(H100, call.function(), *call.shapes(), donate=(0,))
-    (kernel,) = (kernel for kernel in kernels if "mosaic" in kernel.name)
+    _, entries = ptx_for(H100, call.function(), *call.shapes(), donate=(0,))
+    (kernel,) = our_kernels(entry for entry in entries if "mosaic" in entry.name)
     assert not kernel.serialised
 
 
 def test_xla_fuses_no_merge_of_three_heads():
     """Its Triton emitter would pad the three to four, and give most heads the wrong keys."""
     call = Builder().delta([2048] * 4, "scalar", heads=48)
-    compiled, _ = compile_for(H100, call.function("xla"), *call.shapes())
+    compiled, _ = ptx_for(H100, call.function("xla"), *call.shapes())
     assert not re.search(r"f32\[(\d+,)*16,3,", compiled.as_text())
 
 
@@ -337,7 +380,7 @@ def test_a_scan_does_not_redirect_a_hopper_kernels_outputs():
     def run(stack):
         return jax.lax.map(lambda q: rj.attention(q, q, q, backend="mosaic"), stack)
 
-    compiled, _ = compile_for(H100, run, jax.ShapeDtypeStruct((2, 2, 256, 4, 128), BF16))
+    compiled, _ = ptx_for(H100, run, jax.ShapeDtypeStruct((2, 2, 256, 4, 128), BF16))
     (owner,) = (part for part in compiled.as_text().split("\n\n") if 'target="mosaic_gpu' in part)
     assert " dynamic-update-slice(" not in owner
 
@@ -351,7 +394,7 @@ def test_a_scan_does_not_redirect_a_triton_kernels_outputs():
     def run(pools, arrays):
         return jax.lax.map(lambda pool: call.function("pallas")(pool, arrays), pools)
 
-    compiled, _ = compile_for(H100, run, pools, arrays, donate=(0,))
+    compiled, _ = ptx_for(H100, run, pools, arrays, donate=(0,))
     (owner,) = (part for part in compiled.as_text().split("\n\n") if 'target="triton' in part)
     assert " dynamic-update-slice(" not in owner
 
@@ -364,7 +407,7 @@ def test_a_commit_copies_no_stack(backend):
     state, stacked = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((3, *x.shape), x.dtype), (state, stacked)
     )
-    compiled, _ = compile_for(H100, call.function(backend), state, arrays | stacked, donate=(0,))
+    compiled, _ = ptx_for(H100, call.function(backend), state, arrays | stacked, donate=(0,))
     memory = compiled.memory_analysis()
     assert memory.alias_size_in_bytes == size(state)
     assert memory.temp_size_in_bytes < size(state["conv_pool"])
@@ -377,7 +420,7 @@ def test_ten_times_the_tokens_take_at_most_eleven_times_the_memory(backend, op):
         call = (
             Builder().ssd([tokens]) if op == "ssd" else Builder().packed([tokens], 32, 8, 128, 512)
         )
-        compiled, _ = compile_for(H100, call.function(backend), *call.shapes(), donate=(0,))
+        compiled, _ = ptx_for(H100, call.function(backend), *call.shapes(), donate=(0,))
         used = compiled.memory_analysis()
         return used.temp_size_in_bytes + used.output_size_in_bytes - used.alias_size_in_bytes
 

@@ -1,6 +1,7 @@
 """Compiling through jax-triton: the cache on disk, and the limit on shared memory."""
 
 import dataclasses
+import re
 import subprocess
 import sys
 import warnings
@@ -97,6 +98,14 @@ def test_stages_are_dropped_until_they_fit():
         for target in (offline.H100, offline.L4)
     ]
     assert needed == [6 * 2**15, 3 * 2**15]
+
+
+@pytest.mark.parametrize(("target", "product"), [(offline.H100, "wgmma"), (offline.L4, "mma.sync")])
+def test_stopping_before_llvm_gives_the_same_shared_memory_and_shows_the_products(target, product):
+    kernel = square(depth=128, stages=4, target=target)
+    allocation = offline.allocate(kernel)
+    assert allocation.shared_bytes == compiler.shared_bytes(compiler.describe(kernel))
+    assert re.search(rf"{product}\S*bf16", allocation.code)
 
 
 def test_too_much_shared_memory_is_refused_with_the_kernels_line():

@@ -78,9 +78,12 @@ def interpret_export():
     stacks = normal(rng, 2, 5, 1, 1, 2100), normal(rng, 2, 5, 4, 2100)
     indices = [np.array(x, np.int32) for x in ([0, 9, 20, 25, 30], [7, 2, 3, 0], [4, 2, 0, 1])]
     options = {"state_len": 3, "null_slot": 0, "layer": 1}
-    results = on_triton_and_xla(rj.export_checkpoints, saved, raw, *stacks, *indices, **options)
-    assert all(map(same_bits, *results))
-    assert not any(map(same_bits, results[0], stacks))
+    for stale in (False, True):
+        options["keep_stale_history"] = stale
+        results = on_triton_and_xla(rj.export_checkpoints, saved, raw, *stacks, *indices, **options)
+        assert all(map(same_bits, *results))
+        assert not any(map(same_bits, results[0], stacks))
+        assert np.isnan(results[0][1]).any() != stale
 
 
 def interpret_state_passing():

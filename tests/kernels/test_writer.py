@@ -82,7 +82,7 @@ def arithmetic(a, b):
 def on_integers(a, b):
     one, seven = jnp.int32(1), jnp.int32(-7)
     quotients = lax.div(a, jnp.where(b == 0, one, b)), lax.div(a, jnp.int32(4)), lax.div(seven, 2)
-    return [*arithmetic(a, b), *quotients, a & b, a | b, a ^ b, ~a]
+    return [*arithmetic(a, b), *quotients, a & b, a | b, a ^ b, ~a, a >> 1, a >> 16]
 
 
 def on_booleans(a, b):
@@ -93,12 +93,19 @@ def on_booleans(a, b):
 def special(a, b):
     functions = jnp.exp, jnp.exp2, jnp.log, jnp.log2, jnp.log1p, jnp.ceil, lax.rsqrt, lax.logistic
     scalar = jnp.sum(jnp.where(a == 3, a, 0)) / 16
-    return [a / b, lax.reciprocal(a), *(f(x) for f in functions for x in (a, scalar))]
+    return [a / b, lax.reciprocal(a), jnp.tanh(a), *(f(x) for f in functions for x in (a, scalar))]
 
 
 def with_intrinsics(a, b):
     kept = lax.optimization_barrier(a.astype(BF16)).astype(F32)
-    return [maths.fma(a, b, a), intrinsics.approximate_log2(a), maths.softplus(a), kept]
+    bits = lax.bitcast_convert_type(a, I32)
+    negative = lax.bitcast_convert_type(bits | -(2**31), F32)
+    exact = kept, intrinsics.relu(a), bits >> 16, negative
+    return [maths.fma(a, b, a), intrinsics.approximate_log2(a), maths.softplus(a), *exact]
+
+
+def quick_tanh(a, _):
+    return [intrinsics.approximate_tanh(a)]
 
 
 def casts(a, _):
@@ -157,6 +164,7 @@ CASES = {
         on_integers: (I32,),
         on_booleans: (I32,),
         special: (F32, BF16),
+        quick_tanh: (F32,),
         with_intrinsics: (F32,),
         casts: (F32, BF16, F16, I32),
         reductions: (F32, BF16, I32),
@@ -250,6 +258,8 @@ def test_a_primitive_gives_what_the_interpreter_does(case):
             np.testing.assert_allclose(
                 x.astype(F32), y.astype(dtype).astype(F32), **close, err_msg=str(n)
             )
+        elif fn is quick_tanh:
+            np.testing.assert_allclose(x, y, rtol=2**-11)
         else:
             np.testing.assert_array_equal(x.astype(np.float64), y.astype(np.float64), str(n))
 

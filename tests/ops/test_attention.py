@@ -6,6 +6,7 @@ from absl.testing import parameterized
 
 import recurrent_jax as rj
 from tests import oracles
+from tests.attention import assert_attends, assert_padding, unseen
 from tests.support import (
     BACKENDS,
     BF16,
@@ -21,21 +22,6 @@ from tests.support import (
 )
 
 slow = pytest.mark.slow
-
-
-def assert_attends(out, lse, expected, dtype):
-    assert_close(out, expected[0], dtype)
-    np.testing.assert_allclose(lse, expected[1], atol=1e-4 if dtype == F32 else 2e-3)
-
-
-def assert_padding(out, lse, used):
-    assert not np.asarray(out[used:]).astype(F32).any()
-    assert np.isneginf(lse[:, used:]).all()
-
-
-def unseen(queries, keys, window):
-    """How many of the oldest keys no query sees."""
-    return keys if not queries else max(0, keys - queries - window + 1) if window else 0
 
 
 @slow

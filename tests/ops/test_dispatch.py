@@ -89,11 +89,12 @@ def chosen_for(call, backend="auto"):
 def test_auto_takes_mosaic_only_where_it_fits_and_is_faster():
     make = Builder(shrink=4)
     prefill, decode = make.paged([400], 400), make.paged([1] * 4, 400)
-    fp8 = make.paged([400], 400, fp8=True)
+    long, small_pages = make.paged([1] * 4, 9000), make.paged([400], 400, page_size=4)
     with tracing_for(H100):
-        assert [chosen_for(x) for x in (prefill, decode, fp8)] == ["mosaic", "pallas", "pallas"]
-        with pytest.raises(NotImplementedError, match="bfloat16 and float8_e4m3fn"):
-            chosen_for(fp8, "mosaic")
+        assert [chosen_for(x) for x in (prefill, long)] == ["mosaic", "mosaic"]
+        assert [chosen_for(x) for x in (decode, small_pages)] == ["pallas", "pallas"]
+        with pytest.raises(NotImplementedError, match="pages of a multiple of 8 tokens, got 4"):
+            chosen_for(small_pages, "mosaic")
     with tracing_for(A100):
         assert chosen_for(prefill) == "pallas"
         with pytest.raises(NotImplementedError, match="needs a Hopper GPU"):
@@ -101,12 +102,11 @@ def test_auto_takes_mosaic_only_where_it_fits_and_is_faster():
 
 
 @pytest.mark.mosaic
-def test_auto_splits_the_keys_of_few_or_unbounded_latent_decodes():
+def test_auto_takes_mosaic_for_all_but_the_smallest_latent_decodes():
     make = Builder()
-    calls = make.mla_decode(8), make.mla_decode(64, context=20000, model=DEEPSEEK)
+    calls = make.mla_decode(8), make.mla_decode(64), make.mla_decode(1, 1, 20000, DEEPSEEK)
     with tracing_for(H100):
-        assert [chosen_for(x) for x in calls] == ["pallas", "pallas"]
-        assert chosen_for(make.mla_decode(64, context=20000)) == "mosaic"
+        assert [chosen_for(x) for x in calls] == ["pallas", "mosaic", "mosaic"]
 
 
 @pytest.mark.mosaic
@@ -132,6 +132,9 @@ def no_triton(as_if_triton, monkeypatch):
     for module in ("jax_triton", "triton"):
         monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.setattr(versions, "triton_failure", TRITON_FAILURE)
+    jax.clear_caches()  # A call on concrete arrays remembers its backend.
+    yield
+    jax.clear_caches()
 
 
 @pytest.mark.usefixtures("no_triton")
@@ -187,7 +190,7 @@ def test_a_mosaic_kernel_that_breaks_only_under_grad_gives_way_to_pallas(monkeyp
         break_tracing(monkeypatch)
         with pytest.warns(rj.FallbackWarning, match="'mosaic' kernel of attention"):
             program = jax.make_jaxpr(jax.grad(loss))(q)
-    assert "attention_prefill" in [kernel.name for kernel in triton_kernels(program)]
+    assert "attention_online" in [kernel.name for kernel in triton_kernels(program)]
 
 
 @pytest.mark.mosaic
@@ -198,6 +201,15 @@ def test_a_broken_mosaic_gradient_kernel_gives_way_to_pallas(monkeypatch):
     with tracing_for(H100), pytest.warns(rj.FallbackWarning, match="delta_rule's gradient"):
         program = jax.make_jaxpr(call.function())(*call.shapes())
     assert "delta_scalar_gradients" in [kernel.name for kernel in triton_kernels(program)]
+
+
+def test_a_repeated_eager_call_checks_and_chooses_nothing_again(monkeypatch):
+    x = ones(1, 3, 1, 2)
+    first = rj.attention(x, x, x, window=2, causal=True)
+    with pytest.raises(TypeError, match="causal must be True or False"):
+        rj.attention(x, x, x, window=2, causal=1)
+    monkeypatch.delattr("recurrent_jax.ops.attention.api.Shapes")
+    np.testing.assert_array_equal(rj.attention(x, x, x, window=2, causal=True), first)
 
 
 @pytest.mark.parametrize(

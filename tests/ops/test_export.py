@@ -27,7 +27,8 @@ def arrays(*layers):
 def test_each_row_of_the_table(backend, state_len, null_slot):
     raw, saved, conv_pool, pool = arrays()
     offsets, slots = np.array([7, 2, 0, 10, 5]), np.array([4, 2, 5, 0, -1])
-    call = jitted(rj.export_checkpoints, state_len=state_len, null_slot=null_slot, backend=backend)
+    options = {"state_len": state_len, "null_slot": null_slot, "keep_stale_history": True}
+    call = jitted(rj.export_checkpoints, **options, backend=backend)
 
     got = call(saved, raw, pool, conv_pool, STARTS, offsets, slots)
 
@@ -37,6 +38,27 @@ def test_each_row_of_the_table(backend, state_len, null_slot):
         pool[0], conv_pool[0] = saved[3], raw[35:40]
     assert same_bits(got[1], conv_pool)
     assert same_bits(got[0], pool)
+
+
+def test_a_traced_offset_too_short_for_its_history_resumes_as_nan(backend):
+    raw, saved, conv_pool, pool = arrays()
+    offsets, slots = np.array([1, 3, 2, 2, 0]), np.array([4, 2, 1, -1, 3])
+    call = jitted(rj.export_checkpoints, state_len=3, backend=backend)
+
+    states, histories = call(saved, raw, pool, conv_pool, STARTS, offsets, slots)
+
+    pool[[4, 2, 1]], conv_pool[2, :3] = saved[:3], raw[10:13]
+    short = np.zeros(conv_pool.shape, bool)
+    short[[4, 1], :3] = True
+    assert same_bits(states, pool)
+    assert np.isnan(np.asarray(histories, F32)[short]).all()
+    assert same_bits(np.asarray(histories)[~short], conv_pool[~short])
+
+    capacity = rj.Capacity(tokens=2, requests=2, slots=6, tokens_per_request=1)
+    plan = rj.plan_batch([1, 1], computed=[1, 3], slots=[4, 2], capacity=capacity)
+    y, _ = rj.conv_decode(raw[:2], np.ones((2100, 4), F32), histories, plan)
+    assert np.isnan(y[0]).all()
+    assert np.isfinite(y[1]).all()
 
 
 def test_traced_indices_never_leave_their_pool(backend):

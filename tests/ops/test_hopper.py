@@ -1,6 +1,7 @@
 """The `mosaic` backend. Its interpreter is slow, so most cases run only on a GPU."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from tests.paging import DRAFTS, HOLES, MIXED, Paged
 from tests.support import (
     BF16,
     F16,
+    FP8,
     assert_close,
     jitted,
     normal,
@@ -80,6 +82,8 @@ def test_packed(lengths, keys, heads, dims, options, dtype):
                     (dataclasses.replace(LONG, page_size=8), (3, 3), 200, BF16),
                     (dataclasses.replace(LONG, page_size=192, holes=((0, 2),)), (8, 2), 513, BF16),
                     (DRAFTS, (32, 1), None, BF16),
+                    # The first tiles of the long request have empty pieces.
+                    (Paged((1500, 1), (0, 3000)), (4, 1), None, BF16),
                 ]
             ],
         ),
@@ -104,6 +108,58 @@ def test_paged_with_any_bias(batch, heads, window, dtype, rel):
     def oracle(i, own, present):
         bias = None if logits is None else logits[own]
         return oracles.attention(q[own], k[i], v[i], present=present, rel=bias, **options)[0]
+
+    batch.check(out, oracle, dtype)
+
+
+FEW = Paged((4, 1, 0, 2), (2900, 130, 5, 1500), holes=((0, 70),), longest=4)
+CHUNK = Paged((1, 37, 3, 1), (1800, 2100, 0, 40), page_size=32, holes=((1, 9),))
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "dim", "dtype", "fp8", "options"),
+    [
+        *only(
+            slow,
+            (FEW, (7, 1), 80, BF16, True, {"sinks": True}),
+            (CHUNK, (3, 1), 256, F16, False, {"soft_cap": 3.0, "window": 1300}),
+        ),
+        *only(
+            gpu,
+            (FEW, (8, 2), 128, BF16, False, {}),
+            (FEW, (4, 2), 256, BF16, True, {"soft_cap": 5.0}),
+            (FEW, (48, 1), 64, F16, True, {"window": 2000}),
+            (CHUNK, (14, 2), 96, BF16, False, {"sinks": True}),
+            (CHUNK, (10, 2), 128, BF16, True, {"sinks": True, "soft_cap": 50.0}),
+            (CHUNK, (71, 1), 64, BF16, False, {}),
+            (dataclasses.replace(CHUNK, page_size=48), (8, 1), 256, BF16, True, {}),
+            (CHUNK, (12, 1), 192, F16, True, {"window": 100}),
+            (LONG, (16, 2), 256, BF16, False, {"sinks": True}),
+            (HOLES, (2, 2), 16, BF16, False, {"window": 40}),
+        ),
+    ],
+)
+def test_long_histories_and_any_heads(batch, heads, dim, dtype, fp8, options):
+    """With an fp8 cache, bfloat16 queries lie outside float16's range, on either side."""
+    rng, tokens = np.random.default_rng(0), sum(batch.lengths)
+    size = 2.0 ** (20 if dim > 128 else -30) if fp8 and dtype == BF16 else 1
+    scales = {"k_scale": 0.5 / size, "v_scale": 3.0} if fp8 else {}
+    q = (normal(rng, tokens, heads[0], dim) * size).astype(dtype)
+    stored = FP8 if fp8 else dtype
+    k, v = ([normal(rng, n, heads[1], dim, dtype=stored) for n in batch.totals] for _ in "kv")
+    if "sinks" in options:
+        options = options | {"sinks": 5 + normal(rng, heads[0])}
+    caches = (batch.cache(x, options.get("window")) for x in (k, v))
+    op = functools.partial(rj.paged_attention, return_lse=True, backend="mosaic", **options)
+
+    out, lse = jax.jit(functools.partial(op, **scales))(batch.padded(q), *caches, batch.plan())
+
+    def oracle(i, own, present):
+        keys, values = oracles.f64(k[i], v[i])
+        keys, values = keys * scales.get("k_scale", 1), values * scales.get("v_scale", 1)
+        expected, sums = oracles.attention(q[own], keys, values, present=present, **options)
+        np.testing.assert_allclose(lse[:, own], sums, atol=2e-4)
+        return expected
 
     batch.check(out, oracle, dtype)
 

@@ -6,9 +6,15 @@ import numpy as np
 import pytest
 
 import recurrent_jax as rj
+from benchmarks.builders.mla import DEEPSEEK, DOTS3
+from pallas_kernels.attention.inputs import Mask
+from pallas_kernels.mla.absorbed import MLAInputs
+from recurrent_jax.ops.mla.crossover import rows_to_expand
+from recurrent_jax.plans.mla_chunks import prefill_options
+from recurrent_jax.plans.plan import batch_of
 from tests.mla import Model, check, check_latent_attention
 from tests.paging import DECODES, DRAFTS, HOLES, MIXED, Paged
-from tests.support import BF16, F16, F32, FP8, assert_close, jitted, normal, row_slices, same_bits
+from tests.support import BF16, F16, F32, FP8, jitted, normal, row_slices, same_bits
 
 slow = pytest.mark.slow
 
@@ -66,11 +72,51 @@ def test_the_workspace_and_the_threshold_do_not_matter(backend, chunks):
     check(backend, MIXED, Model(dtype=F32), 40, chunks)
 
 
+@pytest.mark.parametrize(
+    ("model", "options", "requests"),
+    [  # Each request's new tokens, its earlier ones, and whether it is expanded.
+        (DOTS3, {}, [(1, 0, False), (33, 1024, False), (128, 1024, True), (40, 0, True)]),
+        (DEEPSEEK, {}, [(64, 8000, False), (512, 8000, True), (0, 99, False), (512, 70000, False)]),
+        (DOTS3, {"decode_tokens": 2}, [(2, 0, False), (3, 1024, True)]),
+        (DOTS3, {"workspace": 600}, [(33, 0, True), (33, 1024, False), (128, 1024, False)]),
+    ],
+)
+def test_each_request_takes_its_cheaper_form(model, options, requests):
+    lengths, computed, expected = zip(*requests, strict=True)
+    batch = Paged(lengths, computed, 128)
+    chunks = options and rj.plan_mla_chunks(
+        [], capacity=batch.capacity, window=model.window, **options
+    )
+    chosen = prefill_options(batch.capacity, model.window, chunks or None)
+    up = jax.ShapeDtypeStruct((model.rank, 1, model.nope_dim + model.v_dim), BF16)
+    paged = dataclasses.replace(
+        batch_of(batch.plan()), page_size=128, per_layer=batch.capacity.pages
+    )
+    operands, mask = MLAInputs(None, up, None, None, model.rope_dim), Mask.of(True, model.window)
+    limits = chosen["workspace"], chosen["decode_tokens"]
+    rows = jax.jit(lambda paged: rows_to_expand(operands, paged, mask, *limits))(paged)
+    assert tuple(rows[:-1] > 0) == expected
+
+
+@pytest.mark.parametrize(("longest", "op"), [(16, "mla_decode"), (17, "mla_prefill")])
+def test_a_capacity_of_short_requests_is_absorbed_with_no_loop(longest, op):
+    batch = Paged((16, 3), (5, 0), longest=longest)
+    q, up, cache, _ = Model().arrays(batch)
+    ran = rj.backends_of(rj.mla_prefill, batch.padded(q), up, cache, batch.plan(), rope_dim=8)
+    assert [name for name, _ in ran] == [op]
+
+
 @slow
-def test_a_short_prefill_that_the_planner_absorbs(backend):
-    batch = Paged((20, 4, *[0] * 61), (150, 150, *[0] * 61))
-    assert batch.chunks(window=70).chunk(0).key_rows == 20 + 69
-    check(backend, batch, Model(), 70, {})
+def test_the_expanded_form_on_xla_has_no_workspace():
+    def temporary_bytes(width):
+        capacity = dataclasses.replace(MIXED.capacity, pages_per_request=width)
+        plan = rj.plan_batch([], page_table=[], capacity=capacity)
+        q, up, cache, _ = Model().arrays(MIXED)
+        op = jax.jit(jitted(rj.mla_prefill, rope_dim=8, backend="xla"))
+        lowered = op.lower(MIXED.padded(q), up, cache, plan)
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(64 * 11) < 1.1 * temporary_bytes(11)
 
 
 @pytest.mark.covering("page_size", backend=["pallas"])
@@ -82,23 +128,10 @@ def test_page_size_and_order_do_not_matter(backend, page_size):
     assert same_bits(first, check(backend, dataclasses.replace(batch, seed=1), Model(), 40, {}))
 
 
-def test_upper_bounds_give_the_same_bits_and_low_ones_the_same_result(backend):
-    def run(change):
-        computed = np.maximum(np.add(MIXED.computed, change), 0)
-        return check(backend, MIXED, Model(padding=8), 40, {"computed": computed})
-
-    assert same_bits(run(0), run(9))
-    run(-100)
-
-
 @slow
-def test_chunks_of_another_batch_give_the_same_result(backend):
-    q, up, cache, _ = Model(dtype=F32).arrays(MIXED, 40)
-    op = jitted(rj.mla_prefill, rope_dim=8, window=40, backend=backend)
-    arrays = (MIXED.padded(q), up, cache, MIXED.plan())
-    options = {"window": 40, "workspace": 80}
-    other = rj.plan_mla_chunks([9, 80, 5], capacity=MIXED.capacity, **options)
-    assert_close(op(*arrays, other), op(*arrays, MIXED.chunks(**options)))
+def test_the_default_chunks_of_any_batch_change_no_bit(backend):
+    first = check(backend, MIXED, Model(padding=8), 40, {})
+    assert same_bits(first, check(backend, MIXED, Model(padding=8), 40, {"computed": [0] * 7}))
 
 
 def test_a_capacity_compiles_once_however_it_falls_into_chunks():

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 import recurrent_jax as rj
+from pallas_kernels.common import versions
 from tests import delta, oracles, ssd
 from tests.support import F32, assert_close, normal, pad_rows, row_slices
 from tests.valid import VALID, ones
@@ -64,6 +65,11 @@ def _attention(rng, *rows):
     )
 
 
+def _attention_with_options(rng, *rows):
+    tokens, _, state, options = _attention(rng, *rows)
+    return tokens, {"sinks": normal(rng, 4) + 1}, state, options | {"soft_cap": 2.0}
+
+
 def _attend(state, **arrays):
     out, lse = oracles.attention(**arrays)
     return out, lse.T
@@ -83,6 +89,8 @@ FAMILIES = {
     },
     "attention": (rj.attention, rj.packed_attention, _attend, _attention),
 }
+# These have tests of their own, and do not go through every suite.
+VARIANTS = {"attention with options": (*FAMILIES["attention"][:3], _attention_with_options)}
 
 
 def _with_lse(op):
@@ -96,7 +104,7 @@ def _with_lse(op):
 
 
 def family(name, packed, seed=0):
-    dense_op, packed_op, oracle, draw = FAMILIES[name]
+    dense_op, packed_op, oracle, draw = (FAMILIES | VARIANTS)[name]
     rng = np.random.default_rng(seed)
     tokens, params, shape, options = draw(rng, *([sum(LENGTHS)] if packed else [BATCH, TIME]))
     pieces = row_slices((*LENGTHS, 0)) if packed else range(BATCH)
@@ -245,3 +253,16 @@ def random_arguments(name, seed=0):
     arrays = {n: np.array(x, np.int32) if isinstance(x, list) else x for n, x in arguments.items()}
     options = {n: x for n, x in arrays.items() if isinstance(x, int | float)}
     return {n: jax.tree.map(draw, x) for n, x in arrays.items() if n not in options}, options
+
+
+def launches(fn, *arrays):
+    """How many kernels `fn` holds, and how many loops lie around them."""
+    equations = list(versions.equations(jax.make_jaxpr(fn)(*arrays)))
+
+    def kernels(equations):
+        return [x for x in equations if x.primitive.name in ("pallas_call", "triton_call")]
+
+    loops = (x for x in equations if x.primitive.name == "scan")
+    return len(kernels(equations)), sum(
+        bool(kernels(versions.equations(x.params["jaxpr"]))) for x in loops
+    )

@@ -69,7 +69,7 @@ def test_a_gradient_whose_tiles_do_not_fit_warns_and_takes_xla():
     with tracing_for(L4), pytest.warns(rj.FallbackWarning, match="no backward tile") as caught:
         program = str(jax.make_jaxpr(jax.grad(lambda x: rj.attention(x, x, x).sum()))(x))
     assert {w.filename for w in caught if w.category is rj.FallbackWarning} == {__file__}
-    assert "attention_prefill" in program
+    assert "attention_online" in program
     assert "attention_key_gradients" not in program
 
 

@@ -64,7 +64,7 @@ def test_a_cut_sequence_takes_the_kernels():
 @pytest.mark.parametrize("backend", ["pallas", "mosaic"])
 def test_mapped_attention_is_one_launch(backend):
     mapped = jax.vmap(lambda q, k: rj.attention(q, k, k, backend=backend), (0, None))
-    compiled, _ = offline.compile_for(
+    compiled, _ = offline.ptx_for(
         offline.H100, mapped, *shapes((3, 2, 520, 8, 64), (2, 520, 2, 64))
     )
     assert (

@@ -59,7 +59,10 @@ def test_gradients_match_the_reference_and_it_matches_finite_differences(name):
 
 @pytest.mark.parametrize(
     "name",
-    cases(["conv", "ssd", "kda", "attention", *PACKED], spare=["ssd", "packed kda", "attention"]),
+    cases(
+        ["conv", "ssd", "kda", "attention", *PACKED],
+        spare=["ssd", "packed kda", "packed bounded", "attention"],
+    ),
 )
 def test_gradients_of_16_bit_tokens_keep_their_dtype(name):
     case = CASES[name]()
@@ -236,11 +239,14 @@ def test_every_op_is_listed():
         for name, fn in functions.items()
         if inspect.isfunction(fn) and "backend" in inspect.signature(fn).parameters
     }
-    assert with_backend == set(EVERY_OP)
+    drop_ins = {"dot_product_attention", "flax_attention"}  # `test_drop_in.py` has their tests.
+    assert with_backend == set(EVERY_OP) | drop_ins
 
 
 @pytest.mark.parametrize("backend", ["reference", "xla", "pallas"])
-@pytest.mark.parametrize("name", sorted(set(EVERY_OP) - DIFFERENTIABLE - {"sparse_mla_rows"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(EVERY_OP) - DIFFERENTIABLE - {"sparse_mla_rows", "sparse_mla_indices"})
+)
 def test_an_op_that_serves_names_the_call_to_train_with(name, backend):
     arrays, options = random_arguments(name)
     floats = {n: x for n, x in arrays.items() if getattr(x, "dtype", None) == F32}

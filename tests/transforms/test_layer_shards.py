@@ -8,7 +8,7 @@ from jax import P
 
 import recurrent_jax as rj
 from recurrent_jax.layers import Shards
-from tests.layers import small
+from tests.layers import small, stepping
 from tests.layers.stepping import MIXED, quick_jit
 from tests.support import F32, cases, normal, same_bits
 from tests.transforms.cases import assert_trees_close, loss_of
@@ -89,6 +89,53 @@ def test_training_under_checkpoint_equals_one_device(name):
     assert_trees_close((shards.collect(of_weights), of_x), expected)
 
 
+COPIED = {
+    "Mamba-2": LAYERS["Mamba-2"],
+    "Mamba-2, one group": dataclasses.replace(LAYERS["Mamba-2"], groups=1, norm_before_gate=True),
+    "Gated DeltaNet": LAYERS["Gated DeltaNet"],
+    "GQA": dataclasses.replace(LAYERS["GQA"], qk_norm="all_heads", sinks=True, cache_scales=True),
+    "Inkling": LAYERS["Inkling"],
+}
+
+
+@pytest.mark.parametrize("name", cases(COPIED, spare=["Mamba-2, one group"]))
+def test_more_devices_than_kv_heads_or_groups_serve_and_train_alike(name):
+    layer, mesh = COPIED[name], mesh_of(model=4)
+    shards, weights = Shards(layer, mesh, heads="model"), small.weights(layer)
+    placed, specs = shards.place(weights), (shards.weight_specs(), P())
+    x = normal(np.random.default_rng(0), 1, 20, small.HIDDEN)
+
+    def gradients(dense, weights):
+        return quick_jit(jax.value_and_grad(loss_of(lambda *x: [dense(*x)])))(weights, x)
+
+    dense = jax.shard_map(shards.local.dense, mesh=mesh, in_specs=specs, out_specs=P())
+    loss, got = gradients(dense, placed)
+    expected = gradients(functools.partial(layer.dense, backend="reference"), weights)
+    assert_trees_close((loss, shards.collect(got)), expected)
+    assert_trees_close(got, shards.place(expected[1]))  # So the copies stay equal in training.
+
+    step = jax.shard_map(
+        shards.local.step,
+        mesh=mesh,
+        in_specs=(*specs, shards.cache_specs(), P()),
+        out_specs=(P(), shards.cache_specs()),
+    )
+    cache, schedule = shards.init_cache(MIXED), [(12, 0, 0), (8, 0, 0)]
+    (y, *_), _ = stepping.serve(quick_jit(step), placed, cache, [x[0]] * 3, schedule)
+    assert_trees_close(
+        y, quick_jit(functools.partial(layer.dense, backend="reference"))(weights, x)[0]
+    )
+
+
+@pytest.mark.parametrize("name", COPIED)
+def test_copied_heads_are_collected_once(name):
+    shards = Shards(COPIED[name], mesh_of(model=4), heads="model")
+    stack = {key: np.stack([w, -w]) for key, w in small.weights(COPIED[name]).items()}
+    back = shards.collect(shards.place(stack, stacked=True), stacked=True)
+    assert shards.local.copies > 1
+    assert all(same_bits(back[key], w) for key, w in stack.items())
+
+
 @pytest.mark.parametrize(
     "make_mesh",
     [
@@ -133,11 +180,12 @@ def test_inkling_refuses_columns_that_were_not_placed():
 @pytest.mark.parametrize(
     ("axes", "message"),
     [
-        ({"heads": "model"}, "Mamba2.groups is 2, which the 4 devices along 'model' do not divide"),
+        ({"heads": "model"}, "Mamba2.groups is 3, which the 4 devices along 'model' do not divide"),
         ({"requests": "batch"}, "requests must be one of the axes .*'batch'"),
         ({"heads": "data", "requests": "data"}, "must be different axes"),
     ],
 )
 def test_bad_axes(axes, message):
+    layer = dataclasses.replace(LAYERS["Mamba-2"], heads=12, groups=3)
     with pytest.raises(ValueError, match=message):
-        Shards(LAYERS["Mamba-2"], mesh_of(data=1, model=4), **axes)
+        Shards(layer, mesh_of(data=1, model=4), **axes)

@@ -91,10 +91,11 @@ def test_a_plan_advances_under_an_explicit_mesh():
         assert jax.jit(lambda plan: plan.advance().computed)(plan).tolist() == [3, 2]
 
 
-def test_an_explicitly_split_array_is_refused_outside_shard_map():
-    x = jax.device_put(np.ones((4, 3, 2), F32), jax.NamedSharding(explicit_mesh(x=4), P("x")))
+def test_explicitly_split_packed_rows_are_refused_outside_shard_map():
+    x = jax.device_put(np.ones((4, 2), F32), jax.NamedSharding(explicit_mesh(x=4), P("x")))
+    plan = rj.plan_batch([4], capacity=rj.Capacity(tokens=4, requests=1))
     with pytest.raises(ValueError, match=r"x is split over explicit mesh axes.*jax.shard_map"):
-        jax.jit(rj.causal_conv)(x, np.ones((2, 2), F32))
+        jax.jit(rj.packed_conv)(x, np.ones((2, 2), F32), plan)
 
 
 @pytest.mark.slow

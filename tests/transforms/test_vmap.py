@@ -4,13 +4,13 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels.common import versions
 from tests.layers.stepping import quick_jit
 from tests.support import cases, only
 from tests.transforms.cases import (
     CASES,
     EVERY_OP,
     assert_trees_close,
+    launches,
     loss_of,
     random_arguments,
 )
@@ -30,19 +30,6 @@ def check(run, name, keys, axis=0):
     entries, stacked, axes = mapped_over(name, keys, axis)
     expected = jax.tree.map(lambda *x: np.stack(x), *map(quick_jit(run), entries))
     assert_trees_close(quick_jit(jax.vmap(run, axes))(stacked), expected)
-
-
-def launches(fn, *arrays):
-    """How many kernels `fn` holds, and how many loops lie around them."""
-    equations = list(versions.equations(jax.make_jaxpr(fn)(*arrays)))
-
-    def kernels(equations):
-        return [x for x in equations if x.primitive.name in ("pallas_call", "triton_call")]
-
-    loops = (x for x in equations if x.primitive.name == "scan")
-    return len(kernels(equations)), sum(
-        bool(kernels(versions.equations(x.params["jaxpr"]))) for x in loops
-    )
 
 
 @pytest.mark.covering
@@ -75,12 +62,15 @@ def test_every_subset_of_the_arguments(name, backend):
         ("state passing", "pallas", ["states"]),  # Its formula puts the mapped axis second.
         *only(
             pytest.mark.slow,
-            *((name, "pallas", None) for name in ("conv", "ssd", "gdn", "attention", "norm")),
+            *(
+                (name, "pallas", None)
+                for name in ("conv", "ssd", "gdn", "kda", "attention", "norm")
+            ),
             *((f"packed {name}", "xla", None) for name in ("ssd", "attention")),
         ),
         *only(
             [pytest.mark.slow, pytest.mark.spare],
-            *((name, "pallas", None) for name in ("kda", "bounded", "norm, then gate")),
+            *((name, "pallas", None) for name in ("bounded", "norm, then gate")),
         ),
     ],
 )
@@ -105,6 +95,15 @@ def test_mapped_tokens_become_one_larger_batch(name):
         if keys:
             _, stacked, axes = mapped_over(name, keys)
             assert launches(jax.vmap(run, axes), stacked) == (kernels, loops)
+
+
+@pytest.mark.parametrize("name", cases(["ssd", "kda", "gdn", "attention"], fast=["attention"]))
+def test_mapped_backward_kernels_become_one_larger_batch_too(name):
+    case = CASES[name]()
+    loss, (_, stacked, axes) = loss_of(case.on("pallas")), mapped_over(name, list(case.tokens))
+    kernels, _ = launches(jax.grad(loss), case.arrays)
+    assert launches(jax.vmap(jax.grad(loss), axes), stacked) == (kernels, 0)
+    assert launches(jax.grad(lambda x: jax.vmap(loss, axes)(x).sum()), stacked) == (kernels, 0)
 
 
 @pytest.mark.parametrize("name", cases(["ssd_prefill", "write_kv_cache", "sparse_mla"]))

@@ -22,6 +22,7 @@ from pallas_kernels.attention.backward.weights import (
 )
 from pallas_kernels.attention.call import AttentionCall, KeyBlock
 from pallas_kernels.attention.inputs import Mask, key_count
+from pallas_kernels.attention.terms import with_terms
 from pallas_kernels.batch.schedule import Tiles
 from pallas_kernels.batch.table import COUNT, END, KEY_END, KEY_START, START, Batch
 from pallas_kernels.common.indexing import cdiv, divide, iota, tile_size
@@ -92,14 +93,18 @@ def vjp(
                 mean = load(sums.mean, by_head)[None, :]
 
                 scores = products(k, q)
+                if operands.terms is not None:
+                    place = request, head, (tokens.index - start)[None, :], keys.position[:, None]
+                    exists = (tokens.index < start + high)[None, :] & keys.wanted[:, None]
+                    scores = with_terms(call, operands.terms, scores, place, exists)
                 d_p = dot(v, d_out.T)
                 position = origin + step + iota(tiling.block)
                 visible = call.mask.sees(position[None, :], keys.position[:, None])
-                p = weights(call, scores, log2_sum, visible)
+                rebuilt = weights(call, scores, log2_sum, visible)
                 if "v" in d:
-                    d_v += dot(p.astype(call.dtype), d_out)
+                    d_v += dot(rebuilt.p.astype(call.dtype), d_out)
                 if "k" in d:
-                    d_scores = score_gradients(call, operands, p, d_p - mean)
+                    d_scores = score_gradients(call, operands, rebuilt, d_p - mean)
                     d_k = [total + dot(d_scores, x) for total, x in zip(d_k, q, strict=True)]
                 return d_k, d_v
 

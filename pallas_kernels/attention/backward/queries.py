@@ -17,6 +17,7 @@ from pallas_kernels.attention.backward.weights import (
     weights,
 )
 from pallas_kernels.attention.call import AttentionCall, KeyBlock, Outputs, QueryTile
+from pallas_kernels.attention.terms import with_tile_terms
 from pallas_kernels.batch.schedule import Tiles
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import cdiv, divide
@@ -62,8 +63,9 @@ def vjp(
             if d_lse is not None:
                 mean -= load(d_lse, by_head)
             log2_sum = lse * LOG2_E
-            # A query that sees no key has an LSE of −∞, which would make its weights NaN.
-            log2_sum = jnp.where(lse == -jnp.inf, 0, log2_sum)
+            # −∞ would make the weights NaN. A query that sees no key has it, unless it has a sink
+            # that does not overflow here.
+            log2_sum = jnp.where(log2_sum == -jnp.inf, 0, log2_sum)
             mean = jnp.where(lse == -jnp.inf, 0, mean)
             store(sums.log2_sum, by_head, value=log2_sum)
             store(sums.mean, by_head, value=mean)
@@ -75,13 +77,13 @@ def vjp(
                 keys = KeyBlock.locate(batch, request, first_key, tiling.block, low, high)
                 k = [load(operands.k, keys.rows, kv_head, part) for part in parts]
                 v = load(operands.v, keys.rows, kv_head, columns)
-                scores = products(q, k)
+                scores = with_tile_terms(call, operands.terms, batch, products(q, k), queries, keys)
                 d_p = dot(d_out, v.T)
                 visible = call.mask.sees(queries.position[:, None], keys.position[None, :])
                 if call.mask.ahead != 0:  # A causal mask already hides what is past the last key.
                     visible &= keys.wanted
-                p = weights(call, scores, log2_sum[:, None], visible)
-                d_scores = score_gradients(call, operands, p, d_p - mean[:, None])
+                rebuilt = weights(call, scores, log2_sum[:, None], visible)
+                d_scores = score_gradients(call, operands, rebuilt, d_p - mean[:, None])
                 return [total + dot(d_scores, x) for total, x in zip(totals, k, strict=True)]
 
             blocks = cdiv(jnp.maximum(high - low, 0), tiling.block)

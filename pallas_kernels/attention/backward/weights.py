@@ -8,10 +8,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.attention import logits
 from pallas_kernels.attention.call import AttentionCall
+from pallas_kernels.attention.inputs import ScoreTerms
 from pallas_kernels.batch.table import KEY_START, Batch
 from pallas_kernels.common.indexing import iota
-from pallas_kernels.common.maths import LOG2_E, dot, exp2, fma
+from pallas_kernels.common.maths import dot, exp2, fma
 from pallas_kernels.common.tracing import Ref
 
 
@@ -23,16 +25,24 @@ class BackwardInputs(NamedTuple):
     v: Ref  # [key_tokens, kv_heads, v_dim]
     d_out: Ref  # [tokens · heads, v_dim]
     gain: Ref  # [1], from `score_gain`; None unless the operands are float16.
+    terms: ScoreTerms | None
 
 
 class Sums(NamedTuple):
     """What the queries' kernel works out for the keys' kernel.
 
-    Each is `[heads · tokens]`, and 0 for a query that sees no key.
+    Each is `[heads · tokens]`, and 0 for a query whose LSE is −∞. Padding rows are not written.
     """
 
     log2_sum: Ref  # The LSE, in units of log₂.
     mean: Ref  # Σⱼ Pⱼ·dPⱼ − dLSE
+
+
+class SoftmaxBlock(NamedTuple):
+    """A block of the softmax."""
+
+    p: Array
+    slope: Array | None  # The derivative of the soft cap at each score, if there is one.
 
 
 def score_gain(batch: Batch, v: Array, d_out: Array, d_lse: Array | None) -> Array | None:
@@ -56,12 +66,14 @@ def score_gain(batch: Batch, v: Array, d_out: Array, d_lse: Array | None) -> Arr
 
 
 def score_gradients(
-    call: AttentionCall, operands: BackwardInputs, p: Array, excess: Array
+    call: AttentionCall, operands: BackwardInputs, block: SoftmaxBlock, excess: Array
 ) -> Array:
-    """Returns dS = P ⊙ `excess`, times any gain, as an operand. The excess is dP − mean."""
+    """Returns dS = P ⊙ `excess`, times any slope and gain. The excess is dP − mean."""
     if operands.gain is not None:
         excess *= operands.gain[0]
-    return (p * excess).astype(call.dtype)
+    if block.slope is not None:
+        excess *= block.slope
+    return (block.p * excess).astype(call.dtype)
 
 
 def final_scale(call: AttentionCall, operands: BackwardInputs) -> Array | float:
@@ -74,7 +86,10 @@ def products(left: Sequence[Array], right: Sequence[Array]) -> Array:
     return functools.reduce(operator.add, (dot(x, y.T) for x, y in zip(left, right, strict=True)))
 
 
-def weights(call: AttentionCall, scores: Array, log2_sum: Array, visible: Array) -> Array:
+def weights(call: AttentionCall, scores: Array, log2_sum: Array, visible: Array) -> SoftmaxBlock:
     """Rebuilds P. Every block is masked: a second loop for those that need none is no faster."""
+    scores = logits.capped(call, scores, call.scale)
+    slope = None if call.soft_cap is None else fma(-scores, scores, jnp.float32(1))
     scores = jnp.where(visible, scores, -jnp.inf)
-    return exp2(fma(scores, jnp.float32(call.scale * LOG2_E), -log2_sum))
+    factor = jnp.float32(logits.log2_scale(call, k_scale=None))
+    return SoftmaxBlock(exp2(fma(scores, factor, -log2_sum)), slope)

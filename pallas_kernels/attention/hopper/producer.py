@@ -1,4 +1,4 @@
-"""The producer: one warp that claims tiles, and fetches their queries, keys and values by TMA."""
+"""The producer, one warp that fetches each tile's operands by TMA; and the widener of fp8."""
 
 import dataclasses
 import functools
@@ -7,214 +7,190 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.attention.hopper.smem import AttentionSmem, KeyNotes, TileNotes, ValueNotes
+from pallas_kernels.attention.hopper.smem import (
+    AttentionSmem,
+    FetchNotes,
+    KeyNotes,
+    TileNotes,
+    ValueNotes,
+)
 from pallas_kernels.attention.hopper.tiling import HopperTiling
-from pallas_kernels.attention.inputs import AttentionInputs, failed, key_count, key_rows
-from pallas_kernels.batch.schedule import bisect_request, count_tiles, first_tile
-from pallas_kernels.batch.table import START, Batch
-from pallas_kernels.common.indexing import cdiv, div, divide
+from pallas_kernels.attention.inputs import key_rows
+from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.indexing import Index, div, divide
 from pallas_kernels.common.tracing import Ref
-from pallas_kernels.mosaic_lib.gmem import claim
-from pallas_kernels.mosaic_lib.ring import CONSUMERS
+from pallas_kernels.mosaic_lib import warp
+from pallas_kernels.mosaic_lib.boxes import Boxes, widen_fp8
+from pallas_kernels.mosaic_lib.operands import STRIP
+from pallas_kernels.mosaic_lib.sync import proxy_fence
+
+_NOTICE_BLOCKS = 4  # It asks for the next tile when it has so many blocks left to fetch.
 
 
-class _Progress(NamedTuple):
-    """The producer's current item, and how much it has sent into the rings so far."""
+class Sent(NamedTuple):
+    """How much the producer has sent into the rings."""
 
-    item: Array
     tiles: Array
     blocks: Array  # Each is one slot of keys and one of values.
     biases: Array  # Each is one consumer's stored logits for one block.
 
 
-class _Copy(NamedTuple):
-    """The rows that one TMA copy reads from the keys or values, and those it fills in a block."""
-
-    source: pl.Slice
-    target: pl.Slice
-
-
-def produce(
-    tiling: HopperTiling,
-    smem: AttentionSmem,
-    inputs: AttentionInputs,
-    batch: Batch,
-    counter: Ref,
-    program: Array,
-    programs: int,
-    shortest: int,
-) -> None:
-    """Sends the consumers every tile that this program claims, and then tells them to stop.
-
-    Items are ordered by section of heads, and within it from the last tokens to the first: later
-    tiles see more keys, so they should start first.
-    """
-    call, size = tiling.call, tiling.tile_tokens
-    skipped = first_tile(0, batch.field(START, 0), size)
-    token_tiles = count_tiles(batch, size) - skipped
-    items = token_tiles * (call.heads // tiling.heads)
-
-    def first_tile_of(request: Array, start: Array) -> Array:
-        return first_tile(request, start, size)
-
-    def run(progress: _Progress) -> _Progress:
-        next_item = claim(counter, progress.item, programs)
-        rest, member = divide(progress.item, tiling.section_tiles)
-        section, from_end = divide(rest, token_tiles)
-        token_tile = skipped + token_tiles - 1 - from_end
-        request = bisect_request(batch, first_tile_of, token_tile)
-        start, end = batch.rows(request)
-        token = start + (token_tile - first_tile_of(request, start)) * size
-        head = (section * tiling.section_tiles + member) * tiling.heads
-
-        def send() -> _Progress:
-            tile = _Tile(tiling, smem, inputs, batch, request, token, head)
-            blocks, biases = tile.send(progress)
-            return _Progress(next_item, progress.tiles + 1, blocks, biases)
-
-        wanted = (token < end) & (end - start >= shortest)
-        return _Progress(*lax.cond(wanted, send, lambda: progress._replace(item=next_item)))
-
-    zero = jnp.int32(0)
-    if smem.bias_ring and call.features:  # The projection table is fetched once, and stays.
-        smem.bias_ring.copy(0, inputs.rel_proj, smem.bias_ring.buffers)
-        smem.bias_ring.publish(0)
-    start = _Progress(item=program, tiles=zero, blocks=zero, biases=zero)
-    sent = lax.while_loop(lambda progress: progress.item < items, run, start)
-
-    stop = TileNotes(blocks=zero, token=zero, end=zero, head=zero, failed=zero)
-    _announce(smem, sent.tiles, stop)
-    announced = sent.tiles + 1
-    query_halves = CONSUMERS * sent.tiles
-    smem.tile_ring.drain(announced)
-    smem.q_ring.drain(query_halves)
-    smem.k_ring.drain(sent.blocks)
-    smem.v_ring.drain(sent.blocks)
-    if smem.bias_ring:
-        smem.bias_ring.drain(sent.biases)
-
-
-def _announce(smem: AttentionSmem, number: Array, notes: TileNotes) -> None:
-    """Tells the consumers what this program's tile `number` is."""
-    slot = smem.tile_ring.reserve(number)
-    smem.write_notes(slot, notes)
-    smem.tile_ring.publish(slot)
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Tile:
-    """The tile that begins at a token row and a head, and the copies that feed it."""
+class Producer:
+    """The steps of the producer."""
 
     tiling: HopperTiling
     smem: AttentionSmem
     inputs: Ref  # `AttentionInputs`, of refs in gmem.
     batch: Batch
-    request: Array
-    token: Array
-    head: Array
 
-    def send(self, sent: _Progress) -> tuple[Array, Array]:
-        """Sends the notes, the queries and every block. Returns the new `blocks` and `biases`."""
-        tiling, smem, batch, request = self.tiling, self.smem, self.batch, self.request
-        call, size = tiling.call, tiling.keys
-        start, end = batch.rows(request)
-        keys = key_count(batch, request)
-        oldest = keys - (end - self.token)  # The positions of the first and last queries.
-        newest = jnp.minimum(oldest + tiling.tile_tokens, keys) - 1
-        low, high = call.mask.visible_range(
-            oldest, newest, keys
-        )  # Some query of the tile sees these.
-        inner_low, inner_high = call.mask.visible_range(
-            newest, oldest, keys
-        )  # All of them see these.
-        request_low, _ = call.mask.visible_range(keys - (end - start), keys - 1, keys)
-        origin = div(low, tiling.copy_keys) * tiling.copy_keys if tiling.paged else low
-        blocks = jnp.maximum(cdiv(jnp.maximum(high - origin, 0), size), 1)
-        kv_head = div(self.head, call.group)
+    def run(self) -> None:
+        """Fetches every tile that the dispatcher announces."""
 
-        notes = TileNotes(blocks, self.token, end, self.head, failed(batch, request))
-        _announce(smem, sent.tiles, notes)
-        self._send_queries(sent.tiles)
+        def step(carry: tuple[Sent, Array]) -> tuple[Sent, Array]:
+            sent = self.send_tile(carry[0])
+            return sent, self.smem.await_tile(sent.tiles).blocks
 
-        def send_block(i: Array, biases: Array) -> Array:
-            first = origin + i * size
-            copies, holes = self._look_up(first, high)
+        sent = self.start()
+        start = sent, self.smem.await_tile(sent.tiles).blocks
+        self.finish(lax.while_loop(lambda carry: carry[1] > 0, step, start)[0])
 
-            slot = smem.k_ring.reserve(sent.blocks + i)
-            self._copy_keys(slot, copies, kv_head)
-            is_edge = (first < inner_low) | (first + size > inner_high)
-            smem.write_notes(slot, KeyNotes(is_edge, holes, oldest - first, keys - first))
-            smem.k_ring.publish(slot)
+    def start(self) -> Sent:
+        ring = self.smem.bias_ring
+        if ring and self.tiling.call.features:  # The projection table is fetched once, and stays.
+            ring.copy(0, self.inputs.rel_proj, ring.buffers)
+            ring.publish(0)
+        return Sent(*[jnp.int32(0)] * 3)
+
+    def finish(self, sent: Sent) -> None:
+        smem = self.smem
+        smem.release_tile(sent.tiles)
+        smem.q.ring.drain(sent.tiles)
+        smem.k.ring.drain(sent.blocks)
+        smem.v.ring.drain(sent.blocks)
+        if smem.bias_ring:
+            smem.bias_ring.drain(sent.biases)
+
+    def send_tile(self, sent: Sent) -> Sent:
+        """Sends the queries and every block of the next tile, whose notes have arrived."""
+        tiling, smem, call = self.tiling, self.smem, self.tiling.call
+        tile_slot = smem.tile_ring.slot(sent.tiles)
+        tile = smem.read_notes(tile_slot, TileNotes)
+        self._send_queries(tile, sent.tiles)
+        boxes = tiling.keys // tiling.copy_keys
+        blocks_per_look_up = warp.LANES // boxes
+        kv_head = div(tile.head, call.group)
+
+        def send_block(i: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            rows, biases = carry
+            gives_notice = i == jnp.maximum(tile.blocks - _NOTICE_BLOCKS, 0)
+            pl.when(gives_notice)(lambda: plgpu.barrier_arrive(smem.wants_tile))
+            notes = smem.read_notes(tile_slot, FetchNotes)
+            first = notes.first + i * tiling.keys
+            _, turn = divide(i, blocks_per_look_up)
+            rows = lax.cond(turn == 0, lambda: self._look_up(notes, first), lambda: rows)
+            holes = warp.ballot(rows < 0) >> turn * boxes & (1 << boxes) - 1
+            # A hole reads past the cache's end, which gives zeros and costs no traffic.
+            readable = jnp.where(rows < 0, len(self.inputs.k), rows)
+
+            def first_row(box: Index) -> Array:
+                return warp.shuffle(readable, turn * boxes + box)
+
+            keys = Boxes(self.inputs.k, first_row, boxes, tiling.copy_keys, kv_head)
+            slot = smem.k.ring.reserve(sent.blocks + i)
+            size = self._copy_keys(slot, keys)
+            is_edge = (first < notes.inner_low) | (first + tiling.keys > notes.inner_high)
+            position = notes.oldest - first
+            smem.write_notes(slot, KeyNotes(is_edge, holes, position, notes.keys - first))
+            smem.k.landing.publish(slot, size)
 
             if call.extent and not call.features:
-                has_bias = tiling.has_bias(oldest - first)
-                pl.when(has_bias)(functools.partial(self._send_logits, oldest, first, biases))
-                biases += jnp.where(has_bias, jnp.int32(CONSUMERS), jnp.int32(0))
+                has_bias = tiling.has_bias(position)
+                pl.when(has_bias)(functools.partial(self._send_logits, tile, position, biases))
+                biases += jnp.where(has_bias, jnp.int32(tiling.consumers), jnp.int32(0))
 
-            slot = smem.v_ring.reserve(sent.blocks + i)
-            self._copy_values(slot, copies, kv_head)
-            smem.write_notes(slot, ValueNotes(low=request_low - first, high=keys - first))
-            smem.v_ring.publish(slot)
-            return biases
+            slot = smem.v.ring.reserve(sent.blocks + i)
+            smem.write_notes(slot, ValueNotes(notes.request_low - first, notes.keys - first))
+            smem.v.landing.publish(slot, self._copy_values(slot, keys))
+            return rows, biases
 
-        blocks_after = sent.blocks + blocks
-        return blocks_after, lax.fori_loop(jnp.int32(0), blocks, send_block, sent.biases)
+        _, biases = lax.fori_loop(
+            jnp.int32(0), tile.blocks, send_block, (warp.lane_id(), sent.biases)
+        )
+        smem.release_tile(sent.tiles)
+        return Sent(sent.tiles + 1, sent.blocks + tile.blocks, biases)
 
-    def _rows(self, consumer: int) -> tuple[pl.Slice, pl.Slice]:
-        """The tokens and the heads of a consumer's half of the tile."""
+    def _send_queries(self, tile: TileNotes, number: Array) -> None:
+        tiling, (ring, landing) = self.tiling, self.smem.q
+        ring.reserve(number)
+        queries = Boxes(
+            self.inputs.q, lambda _: tile.token, 1, tiling.tile_tokens, tile.head, tiling.heads
+        )
+        landing.publish(0, landing.copy(0, queries, ring.buffers.at[0]))
+        if (features := self.smem.features) is not None:
+            for consumer in range(tiling.consumers):
+                ring.copy(0, self.inputs.rel.at[self._rows(tile, consumer)], features.at[consumer])
+            ring.publish(0)
+
+    def _rows(self, tile: TileNotes, consumer: int) -> tuple[pl.Slice, pl.Slice]:
+        """The tokens and the heads of a consumer's rows, in a call with a bias."""
         tokens = self.tiling.consumer_tokens
-        return pl.ds(self.token + consumer * tokens, tokens), pl.ds(self.head, self.tiling.heads)
+        return pl.ds(tile.token + consumer * tokens, tokens), pl.ds(tile.head, self.tiling.heads)
 
-    def _send_queries(self, tiles_sent: Array) -> None:
-        ring, inputs = self.smem.q_ring, self.inputs
-        features_smem = ring.buffers.features
-        for consumer in range(CONSUMERS):
-            ring.reserve(CONSUMERS * tiles_sent + consumer)
-            for part, q_smem in zip(self.tiling.key_parts, ring.buffers.parts, strict=True):
-                rows = self._rows(consumer)
-                ring.copy_strips(consumer, inputs.q, rows, part.first, q_smem.at[consumer])
-            if features_smem is not None:
-                ring.copy(consumer, inputs.rel.at[self._rows(consumer)], features_smem.at[consumer])
-            ring.publish(consumer)
+    def _look_up(self, notes: FetchNotes, first: Array) -> Array:
+        """The first row of a box for each lane, from position `first` on; −1 in a hole."""
+        position = first + warp.lane_id() * self.tiling.copy_keys
+        row, present = key_rows(warp.readable(self.batch), notes.request, position)
+        row = row if present is None else jnp.where(present, row, -1)
+        return jnp.where(position < notes.high, row, len(self.inputs.k))
 
-    def _look_up(self, first: Array, high: Array) -> tuple[list[_Copy], Array]:
-        """Returns the copies that make up the block from position `first`, and `KeyNotes.holes`."""
-        size = self.tiling.copy_keys
-        copies, holes = [], jnp.int32(0)
-        for i in range(self.tiling.keys // size):
-            row, present = key_rows(self.batch, self.request, first + i * size)
-            if present is not None:
-                # Unwanted copies read past the cache's end, which gives zeros and costs no traffic.
-                wanted = first + i * size < high
-                row = jnp.where(present & wanted, row, len(self.inputs.k))
-                holes |= jnp.where(present | ~wanted, jnp.int32(0), jnp.int32(1 << i))
-            copies.append(_Copy(source=pl.ds(row, size), target=pl.ds(i * size, size)))
-        return copies, holes
+    def _copy_keys(self, slot: Array, keys: Boxes) -> int:
+        ring, landing = self.smem.k
+        if self.inputs.shared_k is None:
+            return landing.copy(slot, keys, ring.buffers.at[slot])
+        shared = keys._replace(source=self.inputs.shared_k, first_head=0)
+        strips = self.tiling.call.own_dim // STRIP
+        size = landing.copy(slot, keys, ring.buffers.at[slot, :strips])
+        return size + landing.copy(slot, shared, ring.buffers.at[slot, strips:])
 
-    def _copy_keys(self, slot: Array, copies: list[_Copy], kv_head: Array) -> None:
-        ring = self.smem.k_ring
-        sources: list[tuple[Ref, Array | int]] = [(self.inputs.k, kv_head)]
-        if len(self.tiling.key_parts) > 1:
-            sources.append((self.inputs.shared_k, 0))
-        for (k_gmem, head), k_smem in zip(sources, ring.buffers, strict=True):
-            for source, target in copies:
-                ring.copy_strips(slot, k_gmem, (source, head), 0, k_smem.at[slot, :, target])
+    def _copy_values(self, slot: Array, keys: Boxes) -> int:
+        ring, landing = self.smem.v
+        source = self.inputs.k if self.inputs.v is None else self.inputs.v
+        values = keys._replace(source=source, first_column=self.tiling.call.v_first)
+        return landing.copy(slot, values, ring.buffers.at[slot])
 
-    def _copy_values(self, slot: Array, copies: list[_Copy], kv_head: Array) -> None:
-        ring, column = self.smem.v_ring, self.tiling.call.v_first
-        v_gmem = self.inputs.k if self.inputs.v is None else self.inputs.v
-        for source, target in copies:
-            v_smem = ring.buffers.at[slot, :, target]
-            ring.copy_strips(slot, v_gmem, (source, kv_head), column, v_smem)
-
-    def _send_logits(self, oldest: Array, first: Array, biases_sent: Array) -> None:
-        """Sends each consumer its stored logits for the block from position `first`."""
-        ring, width = self.smem.bias_ring, self.tiling.bias_shape[-1]
+    def _send_logits(self, tile: TileNotes, position: Array, biases_sent: Array) -> None:
+        """Sends each consumer its stored logits for the block at this `KeyNotes.position`."""
+        tiling, ring = self.tiling, self.smem.bias_ring
         assert ring is not None
-        for consumer in range(CONSUMERS):
-            distances = pl.ds(self.tiling.first_distance(oldest - first, consumer), width)
-            source = self.inputs.rel.at[(*self._rows(consumer), distances)]
+        for consumer in range(tiling.consumers):
+            distances = pl.ds(tiling.first_distance(position, consumer), tiling.bias_shape[-1])
+            source = self.inputs.rel.at[(*self._rows(tile, consumer), distances)]
             ring.reserve(biases_sent + consumer)
             ring.copy(consumer, source, ring.buffers.at[consumer])
             ring.publish(consumer)
+
+
+def widen(smem: AttentionSmem) -> None:
+    """Converts each block of an fp8 cache as it lands, and hands it to the consumers."""
+
+    def widen_block(block: Array, _: None) -> None:
+        for ring, landing in (smem.k, smem.v):
+            slot = ring.slot(block)
+            landing.wait(block)
+            widen_fp8(ring.buffers.at[slot])
+            proxy_fence()
+            ring.publish(slot)
+
+    def widen_tile(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        tile, first, blocks = carry
+        smem.release_tile(tile)
+        lax.fori_loop(first, first + blocks, widen_block, None)
+        return tile + 1, first + blocks, smem.await_tile(tile + 1).blocks
+
+    zero = jnp.int32(0)
+    start = zero, zero, smem.await_tile(zero).blocks
+    tiles, _, _ = lax.while_loop(lambda carry: carry[2] > 0, widen_tile, start)
+    smem.release_tile(tiles)

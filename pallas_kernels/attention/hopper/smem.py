@@ -1,7 +1,7 @@
-"""The rings through which the producer feeds the consumers, and the notes that it sends along.
+"""The rings through which the roles feed each other, and the notes that they send along.
 
-Only the producer reads the batch's table. With each tile or block it writes a few integers, its
-*notes*, which tell the consumers all that they need to know.
+With each tile or block go a few integers, its *notes*, which tell their readers all that they need
+to know. So the consumers never read the batch's table.
 """
 
 from typing import NamedTuple, TypeVar
@@ -12,18 +12,35 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.hopper.tiling import MOST_STAGES, HopperTiling
 from pallas_kernels.common.tracing import Ref
+from pallas_kernels.mosaic_lib.boxes import Landing
 from pallas_kernels.mosaic_lib.operands import STRIP, operand
-from pallas_kernels.mosaic_lib.ring import CONSUMERS, Ring
+from pallas_kernels.mosaic_lib.ring import Ring
+
+_TILE_SLOTS = 4
 
 
 class TileNotes(NamedTuple):
     """Describes a tile: some consecutive tokens of one request, for some heads of one KV head."""
 
     blocks: Array  # It has at least one block of keys. A 0 here ends the kernel.
-    token: Array  # Its first token row.
-    end: Array  # The end of the request's token rows.
+    token: Array  # Its token rows are [token, end).
+    end: Array
     head: Array  # Its first head.
     failed: Array  # Whether it gets NaN; see `Batch.failed`.
+    partial_token: Array  # Its first token in `Partials`, or −1 if its results are final.
+
+
+class FetchNotes(NamedTuple):
+    """Tells the producer which keys a tile takes, by their positions in its request."""
+
+    request: Array
+    first: Array  # Where its first block begins.
+    high: Array  # No key from here on is wanted.
+    oldest: Array  # The position of its first query.
+    keys: Array  # The request's number of keys.
+    inner_low: Array  # All its queries see the keys [inner_low, inner_high).
+    inner_high: Array
+    request_low: Array  # The first key that any of the request's queries sees.
 
 
 class KeyNotes(NamedTuple):
@@ -42,56 +59,81 @@ class ValueNotes(NamedTuple):
     high: Array
 
 
-_NOTES = (TileNotes, KeyNotes, ValueNotes)
-_Notes = TypeVar("_Notes", TileNotes, KeyNotes, ValueNotes)
+_NOTES = (TileNotes, FetchNotes, KeyNotes, ValueNotes)
+_Notes = TypeVar("_Notes", TileNotes, FetchNotes, KeyNotes, ValueNotes)
 
 
-class QueryBuffers(NamedTuple):
-    parts: list[Ref]  # An operand for each of `HopperTiling.key_parts`.
-    features: Ref  # The relative features, or None.
+class OperandRing(NamedTuple):
+    """A ring of operands that TMA fills."""
+
+    ring: Ring  # Its slots are `full` once they are widened. Without fp8, that mbarrier is unused.
+    landing: Landing
 
 
 class AttentionSmem(NamedTuple):
     """A program's shared memory."""
 
-    tile_ring: Ring  # It has no buffers, only notes.
-    q_ring: Ring  # Each consumer has its own slot of `QueryBuffers`.
-    k_ring: Ring  # Its buffers are an operand for each of `HopperTiling.key_parts`.
+    tile_ring: Ring  # It has no buffers, only `TileNotes` and `FetchNotes`.
+    wants_tile: Ref  # The mbarrier by which the producer asks for the next tile.
+    q_ring: Ring  # It has one slot. Any relative features arrive on its `full`.
+    k_ring: Ring
     v_ring: Ring
+    landing: Landing  # For all three.
+    spilled_q: Ref  # Each consumer's strips of the queries that its registers lack, or None.
+    features: Ref  # Each consumer's relative features, or None.
     bias_ring: Ring | None  # A slot of stored logits for each consumer, or one for `rel_proj`.
     notes: Ref  # [kind, slot, field]. The rings share it, since every buffer is aligned to 1 KiB.
 
     @classmethod
     def of(cls, tiling: HopperTiling) -> "AttentionSmem":
         """Describes the memory, for the launch to allocate."""
-        call, stages = tiling.call, tiling.stages
-        q_rows, key_rows = (tiling.consumer_tokens, tiling.heads), (tiling.keys,)
-        q_smem = [operand(CONSUMERS, q_rows, part.width, call.dtype) for part in tiling.key_parts]
-        k_smem = [operand(stages, key_rows, part.width, call.dtype) for part in tiling.key_parts]
-        v_smem = operand(stages, key_rows, call.v_dim, call.dtype)
-
-        # A TMA copy fills one strip of an operand, for `copy_keys` rows of keys or values.
-        q_copies = call.qk_dim // STRIP
-        k_copies = tiling.keys // tiling.copy_keys * (call.qk_dim // STRIP)
-        v_copies = tiling.keys // tiling.copy_keys * (call.v_dim // STRIP)
-
-        features_smem = bias_ring = None
+        call, consumers, strips = tiling.call, tiling.consumers, len(tiling.key_widths)
+        q_smem = operand(1, (tiling.rows,), strips * STRIP, call.dtype)
+        q_ring = Ring.of(
+            q_smem, size=1, copies=consumers if call.features else 0, readers=consumers
+        )
+        spilled_q = features = bias_ring = None
+        if spilled := strips - tiling.held_strips:
+            spilled_q = operand(
+                consumers, (tiling.rows // consumers,), spilled * STRIP, tiling.dtype
+            )
         if call.features:
-            features_smem = plgpu.SMEM((CONSUMERS, *q_rows, call.features), call.dtype)
-            q_copies += 1
+            shape = consumers, tiling.consumer_tokens, tiling.heads, call.features
+            features = plgpu.SMEM(shape, call.dtype)
             bias_ring = Ring.of(plgpu.SMEM(tiling.bias_shape, call.dtype), size=1, copies=1)
         elif call.extent:
             logits_smem = plgpu.SMEM(tiling.bias_shape, call.dtype)
-            bias_ring = Ring.of(logits_smem, size=CONSUMERS, copies=1, readers=1)
-        queries = QueryBuffers(q_smem, features_smem)
+            bias_ring = Ring.of(logits_smem, size=consumers, copies=1, readers=1)
+
+        def block_ring(strips: int) -> Ring:
+            buffers = operand(tiling.stages, (tiling.keys,), strips * STRIP, tiling.dtype)
+            return Ring.of(buffers, size=tiling.stages, copies=0, readers=consumers)
+
+        tile_readers = 1 + tiling.widens + consumers
         return cls(
-            tile_ring=Ring.of(None, size=MOST_STAGES, copies=0),
-            q_ring=Ring.of(queries, size=CONSUMERS, copies=q_copies, readers=1),
-            k_ring=Ring.of(k_smem, size=stages, copies=k_copies),
-            v_ring=Ring.of(v_smem, size=stages, copies=v_copies),
+            tile_ring=Ring.of(None, size=_TILE_SLOTS, copies=0, readers=tile_readers),
+            wants_tile=plgpu.Barrier(),
+            q_ring=q_ring,
+            k_ring=block_ring(strips),
+            v_ring=block_ring(tiling.value_strips),
+            landing=Landing.of(1 + 2 * tiling.stages),
+            spilled_q=spilled_q,
+            features=features,
             bias_ring=bias_ring,
-            notes=plgpu.SMEM((len(_NOTES), MOST_STAGES, len(TileNotes._fields)), jnp.int32),
+            notes=plgpu.SMEM((len(_NOTES), MOST_STAGES, len(FetchNotes._fields)), jnp.int32),
         )
+
+    @property
+    def q(self) -> OperandRing:
+        return OperandRing(self.q_ring, self.landing.part(0, 1))
+
+    @property
+    def k(self) -> OperandRing:
+        return OperandRing(self.k_ring, self.landing.part(1, self.k_ring.size))
+
+    @property
+    def v(self) -> OperandRing:
+        return OperandRing(self.v_ring, self.landing.part(1 + self.k_ring.size, self.v_ring.size))
 
     def write_notes(self, slot: Array, notes: _Notes) -> None:
         for i, value in enumerate(notes):
@@ -99,3 +141,12 @@ class AttentionSmem(NamedTuple):
 
     def read_notes(self, slot: Array, kind: type[_Notes]) -> _Notes:
         return kind._make(self.notes[_NOTES.index(kind), slot, i] for i in range(len(kind._fields)))
+
+    def await_tile(self, tile: Array) -> TileNotes:
+        """Waits for the notes of the program's tile of this number."""
+        slot = self.tile_ring.slot(tile)
+        self.tile_ring.wait(slot)
+        return self.read_notes(slot, TileNotes)
+
+    def release_tile(self, tile: Array) -> None:
+        self.tile_ring.release(self.tile_ring.slot(tile))

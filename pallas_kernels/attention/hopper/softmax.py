@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from pallas_kernels.attention.inputs import NO_MAXIMUM
 from pallas_kernels.mosaic_lib.fragments import any_above, broadcast_column, filled
@@ -27,7 +28,7 @@ _FOLDED_COLUMNS = 8  # A tile folds to so many columns with no exchange between 
 
 
 class Softmax(NamedTuple):
-    """The running state of 64 rows. `scale` takes a score to its weight's log₂."""
+    """The running state of 64 rows. `scale`, a scalar or a column, takes scores to log₂ weights."""
 
     maximum: Array  # It is an unscaled score.
     limit: Array  # A score above this sends its row down the slow path.
@@ -50,7 +51,7 @@ class Softmax(NamedTuple):
 
     def is_exceeded_by(self, scores: Array) -> Array:
         """Whether this warp must pass a block through `raise_maximum`."""
-        return any_above(_fold(jnp.maximum, scores), self.limit)
+        return any_above(fold_maximum(scores), self.limit)
 
     def raise_maximum(self, scores: Array, scale: Array | float) -> tuple["Softmax", Array, Array]:
         """Takes the slow path. Returns the state, scores to `weigh`, and the output's factor."""
@@ -67,10 +68,29 @@ class Softmax(NamedTuple):
         subtracted = jnp.where(is_small, 0, maximum)
         return state, scores - broadcast_column(subtracted, scores.shape[1]), shrink
 
-    def weigh(self, scores: Array, scale: Array | float) -> tuple["Softmax", Array]:
-        """Returns the state with a block's weights added to its sums, and those weights."""
-        weights = jnp.exp2(scores * scale - broadcast_column(self.offset, scores.shape[1]))
+    def weigh(self, scores: Array, scale: Array | float, gain: int = 0) -> tuple["Softmax", Array]:
+        """Returns the state with a block's weights added to its sums, and those weights.
+
+        Both are multiplied by 2^`gain`.
+        """
+        offset = self.offset - gain if gain else self.offset
+        weights = jnp.exp2(scores * spread(scale, scores) - spread(offset, scores))
         return self._replace(sums=self.sums + _fold(jnp.add, weights)), weights
+
+
+def log2_gain(dtype: DTypeLike) -> int:
+    """What takes weights to the top of float16's range, where very many small ones still count."""
+    return 15 - _LOG2_HEADROOM if dtype == jnp.float16 else 0
+
+
+def fold_maximum(scores: Array) -> Array:
+    """A narrow tile with the same largest score in each row."""
+    return _fold(jnp.maximum, scores)
+
+
+def spread(factor: Array | float, tile: Array) -> Array | float:
+    """Broadcasts a column across a tile, and passes a scalar on."""
+    return broadcast_column(jnp.asarray(factor), tile.shape[1]) if jnp.ndim(factor) else factor
 
 
 def _fold(combine: Callable[[Array, Array], Array], tile: Array) -> Array:

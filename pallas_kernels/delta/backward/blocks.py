@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
+from pallas_kernels.batch.sums import RowSums
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import Index, tile_size
 from pallas_kernels.common.maths import dot
@@ -51,7 +52,7 @@ class BlockKernel(NamedTuple):
     """
 
     tokens: int
-    run: Callable[[DeltaInputs, Batch, Swept, Rule], DeltaInputs]
+    run: Callable[[DeltaInputs, Batch, Swept, Rule, RowSums], DeltaInputs]
 
 
 class Values(NamedTuple):

@@ -14,10 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.batch.sums import WHOLE, RowSums
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.device import current_device
 from pallas_kernels.common.indexing import divide, iota, tile_size
-from pallas_kernels.common.maths import cast_like, to_float32
+from pallas_kernels.common.maths import cast_like, widened
 from pallas_kernels.common.tracing import Ref
 from pallas_kernels.delta.backward.blocks import BlockKernel, BlockTiling, Swept
 from pallas_kernels.delta.backward.channel_gate import ChannelGradients, span_tables
@@ -64,6 +65,7 @@ def gradients(
     cotangents: tuple[Array, Array],
     *,
     rule: Rule,
+    sums: RowSums = WHOLE,
     bfloat16_kernel: BlockKernel | None = None,
 ) -> tuple[DeltaInputs, Array, None]:
     """Returns the cotangents of `prefill`'s arrays, where request i has slot i.
@@ -74,10 +76,10 @@ def gradients(
     d_output, d_final = cotangents
 
     def run(rule: Rule) -> tuple[DeltaInputs, Array]:
-        operands, d_o = to_float32((inputs, d_output)) if rule.wide else (inputs, d_output)
+        operands, d_o = widened((inputs, d_output)) if rule.wide else (inputs, d_output)
         kernel = None if rule.wide else bfloat16_kernel
-        d, d_initial = _launch_all(operands, initial, batch, d_o, d_final, rule, kernel)
-        return cast_like(d, like=inputs), d_initial
+        d, d_initial = _launch_all(operands, initial, batch, d_o, d_final, rule, kernel, sums)
+        return cast_like(d, like=inputs)._replace(A_log=d.A_log, dt_bias=d.dt_bias), d_initial
 
     return *at_enough_precision(run, inputs, batch, rule), None
 
@@ -90,6 +92,7 @@ def _launch_all(
     d_final: Array,
     rule: Rule,
     kernel: BlockKernel | None,
+    sums: RowSums,
 ) -> tuple[DeltaInputs, Array]:
     """Launches the kernels of `gradients`. q, k, v and `d_output` are in `Rule.operand_dtype`."""
     scan, tiling = choose_tilings(inputs, batch, rule)
@@ -106,11 +109,12 @@ def _launch_all(
     def vjp(activation: Callable[..., Array], d: Array, raw: Array, *parameters: Any) -> Any:
         """Takes `d` back through the activation of β or a scalar gate. Padding may hold NaN."""
         used = (iota(len(raw)) < batch.tokens)[:, None]
-        wide = to_float32((jnp.where(used, raw, 0), *parameters))
-        _, activation_vjp = jax.vjp(activation, *wide)
-        return activation_vjp(jnp.where(used, d, 0))
+        by_token = jax.tree.map(lambda x: jnp.broadcast_to(x, raw.shape), parameters)
+        _, activation_vjp = jax.vjp(activation, *widened((jnp.where(used, raw, 0), *by_token)))
+        d_raw, *shares = activation_vjp(jnp.where(used, d, 0))
+        return d_raw, *jax.tree.map(sums.of_rows, shares)
 
-    d = kernel.run(inputs, batch, swept, rule)._replace(v=d_v)
+    d = kernel.run(inputs, batch, swept, rule, sums)._replace(v=d_v)
     if not inputs.per_channel:
         gate, a_log, bias = vjp(rule.log_decay, d.gate, inputs.gate, inputs.A_log, inputs.dt_bias)
         d = d._replace(gate=gate, A_log=a_log, dt_bias=bias)
@@ -119,7 +123,7 @@ def _launch_all(
 
 
 def _block_gradients(
-    inputs: DeltaInputs, batch: Batch, swept: Swept, rule: Rule, tiling: BlockTiling
+    inputs: DeltaInputs, batch: Batch, swept: Swept, rule: Rule, sums: RowSums, tiling: BlockTiling
 ) -> DeltaInputs:
     """Runs the Triton `BlockKernel`. A program takes one head of a worker's share of the blocks."""
     tokens, heads, _ = inputs.v.shape
@@ -171,7 +175,8 @@ def _block_gradients(
         programs=workers * heads,
         warps=tiling.warps,
     )["out"]
-    a_log, bias = jax.tree.map(lambda x: x.sum(0), (out.A_log, out.dt_bias))
+    rows, shares = blocks.request_starts(batch, tokens), (out.A_log, out.dt_bias)
+    a_log, bias = jax.tree.map(lambda x: sums.of_items(x, rows, tokens), shares)
     q = key_gradient(inputs.q, out.q, batch, rule)
     k = key_gradient(inputs.k, out.k, batch, rule)
     return out._replace(q=q, k=k, A_log=a_log, dt_bias=bias)

@@ -1,58 +1,78 @@
-"""The tiles of the Hopper latent kernel, and the shared memory that joins its roles."""
+"""The static sizes of the Hopper latent kernel."""
 
 import dataclasses
-from collections.abc import Callable
+import math
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
-
 from pallas_kernels.attention.call import AttentionCall
+from pallas_kernels.attention.schedule import Cut
+from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.device import current_device
-from pallas_kernels.common.indexing import cdiv, divide
-from pallas_kernels.common.tracing import Ref
 from pallas_kernels.mla.absorbed import PROGRAM_RANK
-from pallas_kernels.mla.hopper.exchange import Exchange
-from pallas_kernels.mla.hopper.gather import BLOCK_KEYS
 from pallas_kernels.mosaic_lib.fragments import ROWS
-from pallas_kernels.mosaic_lib.operands import STRIP, operand
-from pallas_kernels.mosaic_lib.ring import CONSUMERS, Ring
+from pallas_kernels.mosaic_lib.operands import STRIP
+from pallas_kernels.mosaic_lib.warp import LANES
 
-_STAGES = 4
+ACCUMULATORS = 2
+BLOCK_KEYS = LANES  # A lane looks up one key.
+QUERY_SLOTS = ROWS // BLOCK_KEYS  # A tile's queries pass through so many slots of the ring.
+ROW_BYTES = 2 * STRIP  # A row of a strip has so many.
 
-# The producer writes two notes with each block of keys.
-VISIBLE = 0  # A bit for each key, which is set if the tile sees it.
-STATUS = 1  # One of the following three.
-MORE = 0  # Another block of the same tile follows.
-LAST = 1  # The tile ends with this block.
-FAILED = 2  # The tile ends with this block, and gets NaN; see `Batch.failed`.
+_MOST_HELD_WIDTH = 448  # The scorer has registers for so many columns of the queries.
+_LEAST_COPY_ROWS = 16
+
+
+class Part(NamedTuple):
+    """The 128 bytes of each row that one copy moves from a matrix into a strip of a slot."""
+
+    column: int
+    strip: int
 
 
 @dataclasses.dataclass(frozen=True)
 class LatentTiling:
-    """How a call's tiles, each 64 heads of one token, are shared among programs.
+    """How a call is shared among programs, and a tile among a program's warpgroups.
 
     Attributes:
         cluster: The programs, 1 or 2, that split the columns of a tile. Together they are a worker.
-        tiles: The number of tiles, those of padding tokens included.
-        workers: The number of clusters. Neighbours take a token's tiles at the same time, and so
-            share its keys in L2.
+        workers: The number of clusters.
+        copy_rows: The rows of one TMA copy; or 0 if pages are so small that rows are gathered.
+        mixes_tokens: Whether a tile may have rows of several tokens, which see different keys.
     """
 
     call: AttentionCall
     cluster: int
-    tiles: int
     workers: int
+    copy_rows: int
+    mixes_tokens: bool
 
     @classmethod
-    def of(cls, call: AttentionCall) -> "LatentTiling":
+    def of(cls, call: AttentionCall, batch: Batch) -> "LatentTiling":
         device = current_device()
         cluster = 2 if call.v_dim > PROGRAM_RANK and device.is_nvidia else 1
-        tiles = call.tokens * pl.cdiv(call.heads, ROWS)
-        workers = min(tiles, device.sm_count // cluster)
-        return cls(call=call, cluster=cluster, tiles=tiles, workers=workers)
+        run = math.gcd(batch.page_size, BLOCK_KEYS)
+        return cls(
+            call=call,
+            cluster=cluster,
+            workers=device.sm_count // cluster,
+            copy_rows=run if run >= _LEAST_COPY_ROWS else 0,
+            mixes_tokens=batch.longest > 1 and call.heads % ROWS != 0,
+        )
+
+    @property
+    def cut(self) -> Cut:
+        call = self.call
+        return Cut(call, ROWS, rows_per_token=call.heads, keys=BLOCK_KEYS, workers=self.workers)
+
+    @property
+    def widens(self) -> bool:
+        """Whether the cache is fp8."""
+        return self.call.kv_dtype != self.call.dtype
+
+    @property
+    def stages(self) -> int:
+        """The slots of the ring. In a cluster, the exchange takes the room of one."""
+        return 5 if self.cluster == 1 else 4
 
     @property
     def program_width(self) -> int:
@@ -60,47 +80,31 @@ class LatentTiling:
         return self.call.v_dim // self.cluster
 
     @property
-    def consumer_width(self) -> int:
-        """The columns of the latent that one consumer holds."""
-        return self.program_width // CONSUMERS
+    def accumulator_width(self) -> int:
+        """The columns of the output that one accumulator holds."""
+        return self.program_width // ACCUMULATORS
 
     @property
-    def consumer_rope_width(self) -> int:
-        """The rotary columns that one consumer multiplies, out of one strip."""
-        return STRIP // (CONSUMERS * self.cluster)
+    def strips(self) -> int:
+        """The strips of a slot: the program's columns of the latent, and then the rotary ones."""
+        return self.program_width // STRIP + 1
 
-    def locate(self, tile: Array) -> tuple[Array, Array]:
-        """Returns a tile's token and its first head."""
-        token, head_tile = divide(tile, self.tiles // self.call.tokens)
-        return token, head_tile * ROWS
+    @property
+    def copies(self) -> int:
+        """The TMA copies that fill a slot with 16-bit rows."""
+        return self.strips * BLOCK_KEYS // self.copy_rows if self.copy_rows else 0
 
-    def for_each_tile(self, worker: Array, body: Callable[[Array, Array], Array]) -> Array:
-        """Runs `blocks = body(tile, blocks)` on a worker's tiles, counting its blocks from 0."""
+    @property
+    def held_strips(self) -> int:
+        """The first strips of the queries, which the scorer holds in registers."""
+        return min(self.program_width, _MOST_HELD_WIDTH) // STRIP
 
-        def step(i: Array, blocks: Array) -> Array:
-            return body(worker + i * self.workers, blocks)
+    def parts(self, itemsize: int) -> list[Part]:
+        """The copies that fill a slot: the latent's, and last the rotary key's.
 
-        count = cdiv(self.tiles - worker, self.workers)
-        blocks: Array = lax.fori_loop(jnp.int32(0), count, step, jnp.int32(0))
-        return blocks
-
-
-class LatentSmem(NamedTuple):
-    """A program's shared memory."""
-
-    kv_ring: Ring  # A slot holds the program's strips of a block's latents, then the rotary strip.
-    q_smem: Ref  # Each consumer's strip: latent columns that its registers lack, then rotary ones.
-    exchange: Exchange
-    notes: Ref  # [slot, VISIBLE or STATUS]
-
-    @classmethod
-    def of(cls, tiling: LatentTiling) -> "LatentSmem":
-        """Describes the memory, for the launch to allocate."""
-        dtype = tiling.call.dtype
-        kv_smem = operand(_STAGES, (BLOCK_KEYS,), tiling.program_width + STRIP, dtype)
-        return cls(
-            kv_ring=Ring.of(kv_smem, size=_STAGES, copies=0),  # `Gather` does not use TMA.
-            q_smem=operand(CONSUMERS, (ROWS,), STRIP, dtype),
-            exchange=Exchange.of(tiling.cluster, BLOCK_KEYS),
-            notes=plgpu.SMEM((_STAGES, 2), jnp.int32),
-        )
+        The latent's columns count from the program's first. `boxes` says where fp8 lands.
+        """
+        step = ROW_BYTES // itemsize
+        ends = range(step, self.program_width + 1, step)
+        latent = [Part(end - step, end // STRIP - 1) for end in ends]
+        return [*latent, Part(self.call.v_dim, self.strips - 1)]

@@ -15,9 +15,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.batch.sums import WHOLE, RowSums
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import iota
-from pallas_kernels.common.maths import cast_like, silu, to_float32
+from pallas_kernels.common.maths import cast_like, silu, widened
 from pallas_kernels.ssd.backward import across, boundaries, steps, within
 from pallas_kernels.ssd.backward.tiling import ChunkTiling
 from pallas_kernels.ssd.inputs import SSDInputs, StepRule
@@ -30,6 +31,7 @@ def gradients(
     cotangents: tuple[Array, Array],
     *,
     rule: StepRule,
+    sums: RowSums = WHOLE,
 ) -> tuple[SSDInputs, Array, None]:
     """Returns the cotangents of the inputs and of the initial states, and None for the batch.
 
@@ -40,9 +42,14 @@ def gradients(
     dy, d_final = cotangents
     if inputs.x.dtype == jnp.float16:  # The states and the products may leave its range.
         d_wide, d_initial, _ = gradients(
-            (to_float32(inputs), initial, batch), None, (to_float32(dy), d_final), rule=rule
+            (widened(inputs), initial, batch),
+            None,
+            (widened(dy), d_final),
+            rule=rule,
+            sums=sums,
         )
-        return cast_like(d_wide, like=inputs), d_initial, None
+        narrow = cast_like(d_wide, like=inputs)
+        return narrow._replace(A=d_wide.A, D=d_wide.D, dt_bias=d_wide.dt_bias), d_initial, None
 
     # The kernels know no gate. Its vjp needs the ungated outputs, which are computed again.
     z, d_z = inputs.z, None
@@ -60,9 +67,9 @@ def gradients(
 
     def total(by_chunk: Array, like: Array) -> Array:
         """Sums the shares of a parameter's cotangent, over the chunks that hold tokens."""
-        by_chunk = by_chunk.reshape(tiling.chunks, *like.shape, -1)
-        used = jnp.expand_dims(sizes.first < sizes.end, range(1, by_chunk.ndim))
-        return jnp.sum(by_chunk, axis=(0, -1), where=used).astype(like.dtype)
+        shares = by_chunk.reshape(tiling.chunks, *like.shape, -1).sum(axis=-1)
+        rows = jnp.where(sizes.first < sizes.end, sizes.first, -1)
+        return sums.of_items(shares, rows, len(dy))
 
     d_D = None if d_D is None or inputs.D is None else total(d_D, inputs.D)
     d_dt_bias = None if inputs.dt_bias is None else total(d_bias, inputs.dt_bias)

@@ -1,29 +1,32 @@
 """The public attention ops."""
 
-import functools
+import dataclasses
 from typing import Any, NamedTuple, TypeAlias
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jaxtyping import Float
+from jax import Array
+from jaxtyping import Float, Int
 
 from pallas_kernels.attention import backends
 from pallas_kernels.attention.inputs import AttentionInputs, Mask
-from pallas_kernels.batch.table import Batch, dense_batch
-from pallas_kernels.common.backends import Implementation, Kernels
-from recurrent_jax.ops.attention import reference, tiled
+from pallas_kernels.common.maths import widened
+from recurrent_jax.ops.attention import dense, reference, tiled
 from recurrent_jax.ops.attention.cache import TRAIN, Scale, bind_caches
 from recurrent_jax.ops.attention.docstrings import ATTENTION
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import FLOATS, Shapes, flag, positive
 from recurrent_jax.ops.dispatch import Backend, Op
+from recurrent_jax.ops.documents import checked_starts
+from recurrent_jax.ops.eager import jitted_when_eager
 from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import window_size
 from recurrent_jax.plans.plan import Plan
 
 # The output, or with `return_lse` a pair. A union would make typed callers narrow every result.
 Result: TypeAlias = Any
+
+# A cap this large changes no float32 score under 2⁵², and a larger one could make s / c underflow.
+_IDLE_SOFT_CAP = 2.0**64
 
 
 class RelativeFeatures(NamedTuple):
@@ -43,15 +46,21 @@ class RelativeFeatures(NamedTuple):
 
 
 @documented(ATTENTION)
+@jitted_when_eager
 def attention(
     q: Float[Array, "batch time heads qk_dim"],
     k: Float[Array, "batch key_time kv_heads qk_dim"],
     v: Float[Array, "batch key_time kv_heads v_dim"],
     *,
+    segment_ids: Int[Array, "batch time"] | None = None,
     causal: bool = True,
     window: int | None = None,
     scale: float | None = None,
+    sinks: Float[Array, " heads"] | None = None,
+    soft_cap: float | None = None,
     return_lse: bool = False,
+    mask: None = None,
+    dropout_rate: float = 0.0,
     backend: Backend = "auto",
 ) -> Result:
     """Runs grouped-query attention over a dense batch. It is differentiable.
@@ -63,8 +72,13 @@ def attention(
         k: `[batch, key_time, kv_heads, qk_dim]`, in the dtype of `q`: the keys. Head h reads KV
             head h // (heads / kv_heads).
         v: `[batch, key_time, kv_heads, v_dim]`, in the dtype of `q`: the values.
+        $segment_ids
+            It needs as many keys as queries.
         $options
         $return_lse
+        mask: It must be None, the default; `dot_product_attention` takes one. It is here so that
+            Flax Linen cannot drop a mask unnoticed.
+        $no_dropout
         $backend
 
     Returns:
@@ -80,13 +94,28 @@ def attention(
 
     $paper
     """
-    shapes = Shapes()
+    if mask is not None:
+        raise NotImplementedError(
+            "attention takes no mask: call dot_product_attention, or give Flax flax_attention"
+        )
+    dense.refuse_dropout(dropout_rate)
+    shapes = Shapes(on_mesh=True, backend=backend)
     inputs = _inputs(shapes, "batch time", "batch key_time", q, k, v)
-    out, lse = _DENSE(backend, inputs, **_options(shapes, causal, window, scale, return_lse))
+    if segment_ids is not None and shapes["time"] != shapes["key_time"]:
+        raise ValueError(
+            f"segment_ids needs as many keys as queries, got {shapes['key_time']} "
+            f"and {shapes['time']}"
+        )
+    starts = checked_starts(shapes, segment_ids)
+    inputs = _with_logit_options(shapes, inputs, sinks, soft_cap)
+    out, lse = _DENSE(
+        backend, inputs, starts, **_options(shapes, causal, window, scale, return_lse)
+    )
     return (out, lse) if return_lse else out
 
 
 @documented(ATTENTION)
+@jitted_when_eager
 def packed_attention(
     q: Float[Array, "tokens heads qk_dim"],
     k: Float[Array, "key_tokens kv_heads qk_dim"],
@@ -96,6 +125,8 @@ def packed_attention(
     causal: bool = True,
     window: int | None = None,
     scale: float | None = None,
+    sinks: Float[Array, " heads"] | None = None,
+    soft_cap: float | None = None,
     return_lse: bool = False,
     backend: Backend = "auto",
 ) -> Result:
@@ -121,17 +152,19 @@ def packed_attention(
 
     $paper
     """
-    binding = Binding(plan)
+    binding = Binding(plan, backend=backend)
     shapes, capacity = binding.shapes, binding.capacity
     field = "key_tokens" if capacity.key_tokens else "tokens"
     shapes.fix("key_tokens", getattr(capacity, field), f"plan.capacity.{field}")
     inputs = _inputs(shapes, "tokens", "key_tokens", q, k, v)
+    inputs = _with_logit_options(shapes, inputs, sinks, soft_cap)
     options = _options(shapes, causal, window, scale, return_lse)
     out, lse = _PACKED(backend, inputs, binding.batch, **options)
     return (out, lse) if return_lse else out
 
 
 @documented(ATTENTION)
+@jitted_when_eager
 def paged_attention(
     q: Float[Array, "tokens heads qk_dim"],
     k_cache: Float[Array, "*layers pages page_size kv_heads qk_dim"],
@@ -141,6 +174,8 @@ def paged_attention(
     causal: bool = True,
     window: int | None = None,
     scale: float | None = None,
+    sinks: Float[Array, " heads"] | None = None,
+    soft_cap: float | None = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
     return_lse: bool = False,
@@ -187,12 +222,15 @@ def paged_attention(
     binding.check_window(window)
     q = binding.shapes.array("q", q, "tokens heads qk_dim")
     caches, scales = bind_caches(binding, k_cache, v_cache, k_scale, v_scale)
+    inputs = AttentionInputs(q, *caches, *scales)
+    inputs = _with_logit_options(binding.shapes, inputs, sinks, soft_cap)
     options = _options(binding.shapes, causal, window, scale, return_lse)
-    out, lse = _PAGED(backend, AttentionInputs(q, *caches, *scales), binding.batch, **options)
+    out, lse = _PAGED(backend, inputs, binding.batch, **options)
     return (out, lse) if return_lse else out
 
 
 @documented(ATTENTION)
+@jitted_when_eager
 def relative_attention(
     q: Float[Array, "tokens heads qk_dim"],
     rel: Float[Array, "tokens heads extent"] | RelativeFeatures,
@@ -260,6 +298,17 @@ def _inputs(
     return AttentionInputs(q, k, shapes.array("v", v, f"{keys} kv_heads v_dim", [q.dtype]))
 
 
+def _with_logit_options(
+    shapes: Shapes, inputs: AttentionInputs, sinks: Array | None, soft_cap: float | None
+) -> AttentionInputs:
+    if sinks is not None:
+        sinks = widened(shapes.array("sinks", sinks, "heads"))
+    if soft_cap is not None:
+        soft_cap = positive("soft_cap", soft_cap)
+        soft_cap = soft_cap if soft_cap < _IDLE_SOFT_CAP else None
+    return dataclasses.replace(inputs, sinks=sinks, soft_cap=soft_cap)
+
+
 def _options(
     shapes: Shapes, causal: bool, window: int | None, scale: float | None, return_lse: bool
 ) -> dict[str, Any]:
@@ -271,52 +320,27 @@ def _options(
     }
 
 
-def _as_packed(
-    ragged: Implementation, inputs: AttentionInputs, **options: Any
-) -> tuple[Array, Array | None]:
-    """Runs a dense call on a packed backend, as a batch of equal requests."""
-    size, time, heads, _ = inputs.q.shape
-    out, lse = ragged(*_packed(inputs), **options)
-    if lse is not None:
-        lse = lse.reshape(heads, size, time).swapaxes(0, 1)
-    return out.reshape(size, time, heads, -1), lse
-
-
-def _dense_gradients(
-    vjp: Implementation, arrays: tuple[AttentionInputs], kept: Any, cotangents: Any, **options: Any
-) -> Any:
-    """Runs a dense call's backward pass on the packed kernels."""
-
-    def packed(out: Array, lse: Array | None) -> tuple[Array, Any]:
-        return lax.collapse(out, 0, 2), None if lse is None else lax.collapse(lse.swapaxes(0, 1), 1)
-
-    rows, _ = vjp(_packed(*arrays), packed(*kept), packed(*cotangents), **options)
-    return jax.tree.map(lambda d, x: d.reshape(x.shape), (rows,), arrays)
-
-
-def _packed(inputs: AttentionInputs) -> tuple[AttentionInputs, Batch]:
-    rows = jax.tree.map(lambda x: lax.collapse(x, 0, 2), inputs)
-    size, time, *_ = inputs.q.shape
-    return rows, dense_batch(size, time, inputs.k.shape[1])
-
-
-def _on_dense(kernels: Kernels) -> Kernels:
-    """Adapts packed kernels to dense arrays. Their limits take either form."""
-    backward = kernels.backward and kernels.backward._replace(
-        run=functools.partial(_dense_gradients, kernels.backward.run)
-    )
-    return kernels._replace(run=functools.partial(_as_packed, kernels.run), backward=backward)
-
-
 RAGGED = reference.attention, tiled.ragged  # The `reference` and `xla` backends of packed queries.
-_PACKED = Op("packed_attention", *RAGGED, backends.ATTENTION, derivative=tiled.documents)
+_NAMES = "attention_output", "attention_lse"
+_PACKED = Op(
+    "packed_attention", *RAGGED, backends.ATTENTION, derivative=tiled.documents, names=_NAMES
+)
 _PAGED = Op("paged_attention", *RAGGED, backends.ATTENTION, derivative=TRAIN)
 _RELATIVE = Op("relative_attention", *RAGGED, backends.ATTENTION, derivative="layers.Inkling.dense")
-_DENSE = Op(
-    "attention",
-    functools.partial(_as_packed, reference.attention),
-    tiled.dense,
-    {name: _on_dense(kernels) for name, kernels in backends.ATTENTION.items()},
-    derivative=tiled.dense,
-    map_batch=lambda fn, inputs: (jax.tree.map(fn, inputs),),
-)
+
+
+def dense_op(name: str) -> Op:
+    kernels = {backend: dense.on_dense(own) for backend, own in backends.ATTENTION.items()}
+    formulas = dense.by_reference, tiled.dense
+    return Op(
+        name,
+        *formulas,
+        kernels,
+        derivative=tiled.dense,
+        dims=dense.dims,
+        names=_NAMES,
+        complete=dense.with_bias_derivative,
+    )
+
+
+_DENSE = dense_op("attention")

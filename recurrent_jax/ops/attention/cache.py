@@ -16,6 +16,7 @@ from recurrent_jax.ops.attention.docstrings import ATTENTION
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import FLOATS, as_array, positive
 from recurrent_jax.ops.dispatch import Backend, Op
+from recurrent_jax.ops.eager import jitted_when_eager
 from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import is_traced
 from recurrent_jax.plans.plan import Plan
@@ -24,6 +25,7 @@ Scale: TypeAlias = float | Float[Array, ""] | None
 
 
 @documented(ATTENTION)
+@jitted_when_eager
 def write_kv_cache(
     k: Float[Array, "tokens kv_heads qk_dim"],
     v: Float[Array, "tokens kv_heads v_dim"],

@@ -5,7 +5,8 @@ from jax import Array
 
 from pallas_kernels.attention.inputs import AttentionInputs, key_rows
 from pallas_kernels.batch.table import Batch
-from recurrent_jax.ops.packed import einsum, float32, keep, take
+from pallas_kernels.common.maths import widened
+from recurrent_jax.ops.packed import einsum, keep, take
 
 
 def gather(
@@ -17,7 +18,7 @@ def gather(
         wanted &= present
 
     def read(x: Array, columns: tuple[int, int], scale: Array | None = None) -> Array:
-        tile = keep(wanted, float32(x.at[rows].get(mode="clip")[..., slice(*columns)]))
+        tile = keep(wanted, widened(x.at[rows].get(mode="clip")[..., slice(*columns)]))
         return tile if scale is None else tile * scale[0]
 
     k = read(inputs.k, (0, inputs.own_dim), inputs.k_scale)
@@ -34,7 +35,7 @@ def bias(inputs: AttentionInputs, rows: Array, valid: Array, distance: Array) ->
         return None
     rel, index = take(inputs.rel, rows, valid), jnp.clip(distance, 0, inputs.extent - 1)
     if inputs.rel_proj is None:
-        logits = float32(jnp.take_along_axis(rel, index[:, None], axis=2, mode="clip"))
+        logits = widened(jnp.take_along_axis(rel, index[:, None], axis=2, mode="clip"))
     else:
         logits = einsum("qhf,fqk->qhk", rel, inputs.rel_proj[:, index], like=rel)
     return jnp.where((index == distance)[:, None], logits, 0)

@@ -3,7 +3,9 @@
 Tiles visit only the keys in their window, so time and memory are linear in the tokens.
 """
 
-from typing import NamedTuple, TypeAlias
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +21,14 @@ from pallas_kernels.attention.inputs import (
 )
 from pallas_kernels.batch.table import Batch, nan_if
 from pallas_kernels.common.indexing import cdiv, iota
+from pallas_kernels.common.maths import widened
 from recurrent_jax.ops.attention.keys import bias, gather
+from recurrent_jax.ops.attention.scores import add_scores, capped, over_rows, with_sinks, with_terms
+from recurrent_jax.ops.documents import map_tiles, tile_bounds
 from recurrent_jax.ops.packed import (
     RequestTiles,
     einsum,
     every_request,
-    float32,
     keep,
     over_requests,
     put,
@@ -51,60 +55,79 @@ class _Softmax(NamedTuple):
         return cls(jnp.zeros((*zeros.shape, v_dim), jnp.float32), zeros + NO_MAXIMUM, zeros)
 
     def add(
-        self, q: Array, k: Array, v: Array, visible: Array, scale: float, extra: Array | None = None
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        visible: Array,
+        scale: float,
+        soft_cap: float | None,
+        adjust: Callable[[Array], Array] = lambda logits: logits,
     ) -> "_Softmax":
         """Adds a block of keys. The products have float32's precision only if `q` is float32.
 
         A gradient needs that: its terms cancel any offset that the keys share, and TF32's do not.
+        `adjust` applies any bias or mask to the logits `[head, query, key]`.
         """
         grouped = q.reshape(len(q), k.shape[1], -1, q.shape[-1])
-        scores = scale * einsum("qhgd,khd->hgqk", grouped, k, like=q)
-        if extra is not None:
-            scores += extra.swapaxes(0, 1).reshape(scores.shape)
+        scores = capped(scale * einsum("qhgd,khd->hgqk", grouped, k, like=q), soft_cap)
+        scores = adjust(lax.collapse(scores, 0, 2)).reshape(scores.shape)
         scores = jnp.where(visible, scores, -jnp.inf)
-        peak = lax.stop_gradient(jnp.maximum(self.maximum, scores.max(axis=-1)))
-        weights, shrink = jnp.exp(scores - peak[..., None]), jnp.exp(self.maximum - peak)
-        output = self.output * shrink[..., None] + einsum("hgqk,khd->hgqd", weights, v, like=q)
-        return _Softmax(output, peak, self.total * shrink + weights.sum(axis=-1))
+        return _Softmax(*add_scores(self, scores, lambda p: einsum("hgqk,khd->hgqd", p, v, like=q)))
 
-    def result(self, q: Array) -> tuple[Array, Array]:
+    def result(self, q: Array, sinks: Array | None) -> tuple[Array, Array]:
         """Returns the output `[query, head, dim]` and the LSE `[query, head]`.
 
-        They are 0 and −∞ for a query that sees no key.
+        For a query that sees no key they are 0, and its sink or else −∞.
         """
         blind = self.total == 0
         total = jnp.where(blind, 1, self.total)
         out = keep(~blind, self.output / total[..., None]).reshape(q.shape[1], len(q), -1)
         lse = jnp.where(blind, -jnp.inf, self.maximum + jnp.log(total)).reshape(-1, len(q))
-        return out.swapaxes(0, 1).astype(q.dtype), lse.T
+        out, lse = with_sinks(out.swapaxes(0, 1), lse.T, sinks)
+        return out.astype(q.dtype), lse
 
 
 def dense(
-    inputs: AttentionInputs, *, mask: Mask, scale: float, with_lse: bool
+    inputs: AttentionInputs,
+    starts: Array | None,
+    *,
+    mask: Mask,
+    scale: float,
+    with_lse: bool,
 ) -> tuple[Array, Array | None]:
     """Attends a dense batch. Every loop has a static length, which reverse mode needs."""
     assert inputs.v is not None
     time, keys = inputs.q.shape[1], inputs.k.shape[1]
     size = min(_QUERIES, time)
-    span = mask.span(size, keys)
+    documents, mixed = tile_bounds(starts, size)
 
-    def sequence(q: Array, k: Array, v: Array) -> tuple[Array, ...]:
-        @jax.checkpoint
-        def attend(tile: tuple[Array, Array]) -> tuple[Array, Array]:
-            q, own = tile
+    def sequence(q: Array, k: Array, v: Array, documents: Any, terms: Any) -> tuple[Array, ...]:
+        def attend(tile: tuple[Array, Array, Any]) -> tuple[Array, Array]:
+            q, own, document = tile
+            span = mask.span(len(q), keys)
             low, high = mask.visible_range(own[0], own[-1], keys)
             first = jnp.minimum(low, keys - span)
             position = first + iota(span)
-            wanted = (position >= low) & (position < high)
-            ks, vs = (keep(wanted, lax.dynamic_slice_in_dim(x, first, span)) for x in (k, v))
             visible = mask.sees(own[:, None], position)
-            return _Softmax.empty(q, *v.shape[1:]).add(float32(q), ks, vs, visible, scale).result(q)
+            wanted = (position >= low) & (position < high)
+            if document:
+                wanted &= (position >= document[0][0]) & (position < document[1][0])
+                visible &= wanted
+            ks, vs = (keep(wanted, lax.dynamic_slice_in_dim(x, first, span)) for x in (k, v))
+            adjust = functools.partial(
+                with_terms, terms, queries=own - (keys - time), keys=position
+            )
+            empty = _Softmax.empty(q, *v.shape[1:])
+            softmax = empty.add(widened(q), ks, vs, visible, scale, inputs.soft_cap, adjust)
+            return softmax.result(q, inputs.sinks)
 
         tiles = split_time(q, size)
         own = (keys - time + iota(len(tiles) * size)).reshape(-1, size)
-        return tuple(x.reshape(-1, *x.shape[2:])[:time] for x in lax.map(attend, (tiles, own)))
+        results = map_tiles(attend, (tiles, own, documents), mixed)
+        return tuple(x.reshape(-1, *x.shape[2:])[:time] for x in results)
 
-    out, lse = jax.vmap(sequence)(inputs.q, inputs.k, inputs.v)
+    out, lse = over_rows(sequence, inputs, documents)
     return out, lse.swapaxes(1, 2) if with_lse else None
 
 
@@ -127,7 +150,9 @@ def documents(
         position = low + iota(span)
         k, v, present = gather(inputs, batch, request, position, position < high)
         visible = mask.sees(own[:, None], position) & present & valid[:, None]
-        return _Softmax.empty(q, *v.shape[1:]).add(float32(q), k, v, visible, scale).result(q)
+        empty = _Softmax.empty(q, *v.shape[1:])
+        softmax = empty.add(widened(q), k, v, visible, scale, inputs.soft_cap)
+        return softmax.result(q, inputs.sinks)
 
     out, lse = lax.map(attend, (tiling.split(inputs.q), tiling.request, tiling.rows, tiling.valid))
     lse = jnp.where(tiling.places >= 0, tiling.join(lse).T, -jnp.inf)
@@ -141,13 +166,6 @@ def ragged(
     lse = jnp.full(inputs.q.shape[:2], -jnp.inf, jnp.float32) if with_lse else None
     out, lse = _fill((blank_output(inputs, batch), lse), inputs, batch, mask, scale)
     return out, None if lse is None else lse.T
-
-
-def attention_into(
-    out: Array, inputs: AttentionInputs, batch: Batch, *, mask: Mask, scale: float
-) -> Array:
-    """Writes the batch's rows into `out`, and leaves the others."""
-    return _fill((out, None), inputs, batch, mask, scale)[0]
 
 
 def blank_output(inputs: AttentionInputs, batch: Batch) -> Array:
@@ -173,13 +191,18 @@ def _fill(
             position = low + i * block + iota(block)
             k, v, present = gather(inputs, batch, request, position, position < high)
             extra = bias(inputs, rows, valid, own[:, None] - position)
-            return softmax.add(q, k, v, mask.sees(own[:, None], position) & present, scale, extra)
+            visible = mask.sees(own[:, None], position) & present
+
+            def adjust(logits: Array) -> Array:
+                return logits if extra is None else logits + extra.swapaxes(0, 1)
+
+            return softmax.add(q, k, v, visible, scale, inputs.soft_cap, adjust)
 
         blocks = jnp.where(active, cdiv(jnp.maximum(high - low, 0), block), 0)
         empty = vary(_Softmax.empty(q, inputs.k.shape[1], inputs.v_dim), like=q)
         softmax = repeat(blocks, fold, empty)
         total = softmax.total + nan_if(failed(batch, request))
-        return rows, valid, *softmax._replace(total=total).result(q)
+        return rows, valid, *softmax._replace(total=total).result(q, inputs.sinks)
 
     def store(carry: _Results, tile: tuple[Array, ...]) -> _Results:
         (outs, lses), (rows, valid, out, lse) = carry, tile

@@ -3,10 +3,8 @@
 from typing import Any, Literal
 
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from pallas_kernels.batch.table import dense_batch
-from pallas_kernels.common.backends import Kernels
 from pallas_kernels.conv import backends
 from pallas_kernels.conv import kernels as kernels
 from pallas_kernels.conv.inputs import ConvInputs
@@ -14,7 +12,11 @@ from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import Shapes, one_of
 from recurrent_jax.ops.conv import formula
 from recurrent_jax.ops.conv.docstrings import CONV
+from recurrent_jax.ops.dims import Dims
 from recurrent_jax.ops.dispatch import Backend, Op
+from recurrent_jax.ops.documents import checked_starts
+from recurrent_jax.ops.eager import jitted_when_eager
+from recurrent_jax.ops.recurrence.as_packed import dense_backends
 from recurrent_jax.ops.sequence import AxisName, MeshAxis
 from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.plan import Plan
@@ -23,6 +25,7 @@ _ACTIVATIONS: tuple[Literal["silu"] | None, ...] = (None, "silu")
 
 
 @documented(CONV, rows="batch, time")
+@jitted_when_eager
 def causal_conv(
     x: Float[Array, "batch time channels"],
     weight: Float[Array, "channels taps"],
@@ -30,6 +33,7 @@ def causal_conv(
     bias: Float[Array, " channels"] | None = None,
     activation: Literal["silu"] | None = None,
     initial_state: Float[Array, "batch taps-1 channels"] | None = None,
+    segment_ids: Int[Array, "batch time"] | None = None,
     sequence_axis: AxisName | None = None,
     backend: Backend = "auto",
 ) -> tuple[Float[Array, "batch time channels"], Float[Array, "batch taps-1 channels"]]:
@@ -42,6 +46,7 @@ def causal_conv(
         $options
         initial_state: `[batch, taps − 1, channels]`: the inputs before `x`, oldest first. Zeros by
             default.
+        $document_states
         $sequence_axis
         $backend
 
@@ -55,15 +60,16 @@ def causal_conv(
         >>> y.ravel().tolist(), state.item()
         ([40.0, 54.0], 5.0)
     """
-    shapes = Shapes()
+    shapes = Shapes(on_mesh=True, backend=backend)
     inputs = _inputs(shapes, "batch time", x, weight, bias)
     shapes.fix("history", shapes["taps"] - 1, "weight's taps − 1")
     state = shapes.or_zeros(
         "initial_state", initial_state, "batch history channels", inputs.x.dtype
     )
     activation = one_of("activation", activation, _ACTIVATIONS)
+    starts = checked_starts(shapes, segment_ids, sequence_axis)
     if sequence_axis is None:
-        y, state = _DENSE(backend, inputs, state, activation=activation)
+        y, state = _DENSE(backend, inputs, state, starts, activation=activation)
         return y, state
     axis, history = MeshAxis.named(sequence_axis), shapes["history"]
     if shapes["time"] < history:
@@ -72,11 +78,12 @@ def causal_conv(
             f"{history + 1} taps, got {shapes['time']}"
         )
     state = axis.shift(inputs.x[:, -history:].astype(state.dtype), state)
-    y, state = _DENSE(backend, inputs, state, activation=activation)
+    y, state = _DENSE(backend, inputs, state, None, activation=activation)
     return y, axis.last(state)
 
 
 @documented(CONV, rows="tokens")
+@jitted_when_eager
 def packed_conv(
     x: Float[Array, "tokens channels"],
     weight: Float[Array, "channels taps"],
@@ -104,7 +111,7 @@ def packed_conv(
         `[requests, taps − 1, channels]`, in the dtype of `initial_state`, or else of `x`. An empty
         request keeps its initial state.
     """
-    binding = Binding(plan)
+    binding = Binding(plan, backend=backend)
     inputs = _inputs(binding.shapes, "tokens", x, weight, bias)
     binding.shapes.fix("history", binding.shapes["taps"] - 1, "weight's taps − 1")
     states = binding.states(initial_state, "history channels", inputs.x.dtype)
@@ -114,6 +121,7 @@ def packed_conv(
 
 
 @documented(CONV, rows="tokens")
+@jitted_when_eager
 def conv_prefill(
     x: Float[Array, "tokens channels"],
     weight: Float[Array, "channels taps"],
@@ -148,6 +156,7 @@ def conv_prefill(
 
 
 @documented(CONV, rows="tokens")
+@jitted_when_eager
 def conv_decode(
     x: Float[Array, "tokens channels"],
     weight: Float[Array, "channels taps"],
@@ -183,6 +192,7 @@ def conv_decode(
 
 
 @documented(CONV, rows="tokens")
+@jitted_when_eager
 def conv_verify(
     x: Float[Array, "tokens channels"],
     weight: Float[Array, "channels taps"],
@@ -254,17 +264,10 @@ def _serve(
     return y, state
 
 
-def _on_dense(prefill: Kernels, decode: Kernels) -> Kernels:
-    """Runs a dense call on packed kernels, as a batch of equal requests."""
-
-    def run(inputs: ConvInputs, state: Array, *, activation: str | None) -> tuple[Array, Array]:
-        size, time, channels = inputs.x.shape
-        rows = inputs._replace(x=inputs.x.reshape(-1, channels))
-        kernels = decode if time == 1 else prefill
-        y, state = kernels.run(rows, state, dense_batch(size, time), activation=activation)
-        return y.reshape(inputs.x.shape), state
-
-    return prefill._replace(run=run)
+def _dims(*_: Any) -> Dims:
+    operands: Any = "batch time channels", "channels taps", "channels"
+    state = "batch history channels"
+    return Dims((ConvInputs(*operands), state, "batch time"), (operands[0], state))
 
 
 _PACKED, _TRAIN = (formula.packed, formula.packed), "causal_conv or packed_conv"
@@ -276,7 +279,7 @@ _DENSE = Op(
     "causal_conv",
     formula.dense,
     formula.dense,
-    {name: _on_dense(kernels, backends.DECODE[name]) for name, kernels in backends.PREFILL.items()},
+    dense_backends(backends.PREFILL, backends.DECODE),
     derivative=formula.dense,
-    map_batch=lambda fn, inputs, state: (inputs._replace(x=fn(inputs.x)), fn(state)),
+    dims=_dims,
 )

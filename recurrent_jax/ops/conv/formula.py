@@ -7,22 +7,32 @@ from jax import Array, lax
 
 from pallas_kernels.batch.table import START, Batch, owners
 from pallas_kernels.common.indexing import iota
+from pallas_kernels.common.maths import widened
 from pallas_kernels.conv.inputs import ConvInputs, Filter
+from recurrent_jax.ops.documents import bounds
 from recurrent_jax.ops.packed import (
     blank_output,
     every_request,
-    float32,
     keep,
     put_histories,
     without_padding,
 )
 
 
-def dense(inputs: ConvInputs, state: Array, *, activation: str | None) -> tuple[Array, Array]:
+def dense(
+    inputs: ConvInputs, state: Array, starts: Array | None, *, activation: str | None
+) -> tuple[Array, Array]:
     time, taps = inputs.x.shape[1], inputs.weight.shape[1]
     extended = jnp.concatenate([state, inputs.x.astype(state.dtype)], axis=1)
-    y = _filter(inputs, activation)([extended[:, j : j + time] for j in range(taps)])
-    return y.astype(state.dtype).astype(inputs.x.dtype), extended[:, time:]
+    window, final = [extended[:, j : j + time] for j in range(taps)], extended[:, time:]
+    if starts is not None:
+        # A row's first document owns the state too, and so begins at 0 in `extended`.
+        first, _ = bounds(starts)
+        first = jnp.where(first > 0, first + taps - 1, 0)
+        window = [keep(iota(time) + j >= first, x) for j, x in enumerate(window)]
+        final = keep(time + iota(taps - 1) >= first[:, -1:], final)
+    y = _filter(inputs, activation)(window)
+    return y.astype(state.dtype).astype(inputs.x.dtype), final
 
 
 def packed(
@@ -74,5 +84,5 @@ def _convolve(
 
 
 def _filter(inputs: ConvInputs, activation: str | None) -> Filter:
-    weight, bias = float32((inputs.weight, inputs.bias))
+    weight, bias = widened((inputs.weight, inputs.bias))
     return Filter(list(weight.T), bias, activation)

@@ -1,7 +1,9 @@
 """The public delta-rule ops."""
 
+from typing import Any
+
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from pallas_kernels.delta import backends
 from pallas_kernels.delta.inputs import LEAST_BOUND, DeltaInputs, Rule
@@ -10,6 +12,7 @@ from recurrent_jax.ops.checks import Shapes, flag, number, positive
 from recurrent_jax.ops.delta import formulas
 from recurrent_jax.ops.delta.docstrings import DELTA
 from recurrent_jax.ops.dispatch import Backend
+from recurrent_jax.ops.eager import jitted_when_eager
 from recurrent_jax.ops.recurrence.commit import Records
 from recurrent_jax.ops.recurrence.family import Family
 from recurrent_jax.ops.sequence import AxisName
@@ -18,6 +21,7 @@ from recurrent_jax.plans.plan import Plan
 
 
 @documented(DELTA, rows="batch, time")
+@jitted_when_eager
 def delta_rule(
     q: Float[Array, "batch time key_heads key_dim"],
     k: Float[Array, "batch time key_heads key_dim"],
@@ -34,6 +38,7 @@ def delta_rule(
     activate_beta: bool = True,
     negative_eigenvalues: bool = False,
     initial_state: Float[Array, "batch heads value_dim key_dim"] | None = None,
+    segment_ids: Int[Array, "batch time"] | None = None,
     sequence_axis: AxisName | None = None,
     backend: Backend = "auto",
 ) -> tuple[
@@ -47,6 +52,7 @@ def delta_rule(
         $operands
         $options
         initial_state: `[batch, heads, value_dim, key_dim]`. Zeros by default.
+        $document_states
         $sequence_axis
         $backend
 
@@ -66,15 +72,16 @@ def delta_rule(
 
     $paper
     """
-    shapes = Shapes()
+    shapes = Shapes(on_mesh=True, backend=backend)
     inputs = _checked(shapes, "batch time", DeltaInputs(q, k, v, gate, beta, A_log, dt_bias))
     rule = _rule(
         inputs, lower_bound, scale, normalize_qk, activate_gate, activate_beta, negative_eigenvalues
     )
-    return _FAMILY.dense(backend, shapes, inputs, initial_state, rule, sequence_axis)
+    return _FAMILY.dense(backend, shapes, inputs, initial_state, rule, segment_ids, sequence_axis)
 
 
 @documented(DELTA, rows="tokens")
+@jitted_when_eager
 def packed_delta_rule(
     q: Float[Array, "tokens key_heads key_dim"],
     k: Float[Array, "tokens key_heads key_dim"],
@@ -114,7 +121,7 @@ def packed_delta_rule(
 
     $paper
     """
-    binding = Binding(plan)
+    binding = Binding(plan, backend=backend)
     inputs = _checked(binding.shapes, "tokens", DeltaInputs(q, k, v, gate, beta, A_log, dt_bias))
     rule = _rule(
         inputs, lower_bound, scale, normalize_qk, activate_gate, activate_beta, negative_eigenvalues
@@ -123,6 +130,7 @@ def packed_delta_rule(
 
 
 @documented(DELTA, rows="tokens")
+@jitted_when_eager
 def delta_rule_prefill(
     q: Float[Array, "tokens key_heads key_dim"],
     k: Float[Array, "tokens key_heads key_dim"],
@@ -174,6 +182,7 @@ def delta_rule_prefill(
 
 
 @documented(DELTA, rows="tokens")
+@jitted_when_eager
 def delta_rule_decode(
     q: Float[Array, "tokens key_heads key_dim"],
     k: Float[Array, "tokens key_heads key_dim"],
@@ -225,6 +234,7 @@ def delta_rule_decode(
 
 
 @documented(DELTA, rows="tokens")
+@jitted_when_eager
 def delta_rule_verify(
     q: Float[Array, "tokens key_heads key_dim"],
     k: Float[Array, "tokens key_heads key_dim"],
@@ -290,6 +300,14 @@ def _checked(shapes: Shapes, leading: str, given: DeltaInputs) -> DeltaInputs:
     return inputs
 
 
+def checked_bound(name: str, value: object) -> float | None:
+    if value is None:
+        return None
+    if not LEAST_BOUND <= (bound := number(name, value)) < 0:
+        raise ValueError(f"{name} must be from {LEAST_BOUND} up to 0, got {bound}")
+    return bound
+
+
 def _rule(
     inputs: DeltaInputs,
     lower_bound: float | None,
@@ -299,10 +317,7 @@ def _rule(
     activate_beta: bool,
     negative_eigenvalues: bool,
 ) -> Rule:
-    if lower_bound is not None:
-        lower_bound = number("lower_bound", lower_bound)
-        if not LEAST_BOUND <= lower_bound < 0:
-            raise ValueError(f"lower_bound must be from {LEAST_BOUND} up to 0, got {lower_bound}")
+    lower_bound = checked_bound("lower_bound", lower_bound)
     if not flag("activate_gate", activate_gate):
         unused = {"A_log": inputs.A_log, "dt_bias": inputs.dt_bias, "lower_bound": lower_bound}
         for name, value in unused.items():
@@ -325,9 +340,16 @@ def _rule(
     )
 
 
+def _dims(inputs: DeltaInputs) -> Any:
+    keys, gate = "batch time key_heads key_dim", "heads key_dim" if inputs.per_channel else "heads"
+    rows = (f"batch time {own}" for own in ("heads value_dim", gate, "heads"))
+    return DeltaInputs._make([keys, keys, *rows, "heads", gate])
+
+
 _FAMILY = Family(
     "delta_rule",
     "heads value_dim key_dim",
+    dims=_dims,
     token=formulas.token,
     chunk=formulas.chunk,
     across=formulas.across,

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.common.backends import Implementation
-from pallas_kernels.common.maths import LOG2_DECAY_FLOOR, LOG2_E
+from pallas_kernels.common.maths import LOG2_DECAY_FLOOR, LOG2_E, widened
 from pallas_kernels.delta.inputs import DeltaInputs, Rule
 from pallas_kernels.delta.precision import may_reflect
 from pallas_kernels.recurrence.step import Step
-from recurrent_jax.ops.packed import einsum, float32, keep
+from recurrent_jax.ops.packed import einsum, keep
 from recurrent_jax.ops.recurrence.segments import segment_sums
 from recurrent_jax.ops.recurrence.tokenwise import repeat_heads
 from recurrent_jax.ops.sequence import MeshAxis
@@ -31,10 +31,10 @@ def chunk(inputs: DeltaInputs, valid: Array, state: Array, rule: Rule) -> tuple[
     Axes: h is heads, t and s tokens, c key channels, and v value channels.
     """
     # A reflection would add up the errors of TF32 products; see `pallas_kernels.delta.precision`.
-    like = float32(inputs.v) if may_reflect(rule) else inputs.v
-    q, k, g, beta = _activate(float32(inputs), rule)
+    like = widened(inputs.v) if may_reflect(rule) else inputs.v
+    q, k, g, beta = _activate(widened(inputs), rule)
     g = jnp.maximum(keep(valid, g), LOG2_DECAY_FLOOR / LOG2_E)
-    q, k, v, g, beta = (x.swapaxes(0, 1) for x in (q, k, float32(like), g, keep(valid, beta)))
+    q, k, v, g, beta = (x.swapaxes(0, 1) for x in (q, k, widened(like), g, keep(valid, beta)))
     sums, decay = jnp.cumsum(g, axis=1), jnp.exp(segment_sums(g))
 
     def with_keys(x: Array) -> Array:
@@ -78,7 +78,7 @@ def across(
         initial, own, transition, partial(jnp.matmul, precision=lax.Precision.HIGHEST)
     )
     added = einsum("bthc,bhvc->bthv", reads, entering, like=o)
-    return (float32(o) + added).astype(o.dtype), final
+    return (widened(o) + added).astype(o.dtype), final
 
 
 def _activate(inputs: DeltaInputs, rule: Rule) -> tuple[Array, Array, Array, Array]:

@@ -12,6 +12,7 @@ from recurrent_jax.ops.attention.cache import Scale, checked_scale, write_op
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import positive
 from recurrent_jax.ops.dispatch import Backend, Op
+from recurrent_jax.ops.eager import jitted_when_eager
 from recurrent_jax.ops.mla import forms
 from recurrent_jax.ops.mla.docstrings import MLA
 from recurrent_jax.ops.mla.operands import (
@@ -23,11 +24,14 @@ from recurrent_jax.ops.mla.operands import (
 )
 from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import window_size
-from recurrent_jax.plans.mla_chunks import MLAChunkPlan, with_lengths
+from recurrent_jax.plans.mla_chunks import MLAChunkPlan, prefill_options
 from recurrent_jax.plans.plan import Plan
+
+_ALWAYS_ABSORBED = 16  # Expanding gains little on requests of so few tokens.
 
 
 @documented(MLA)
+@jitted_when_eager
 def write_latent_cache(
     latent: Float[Array, "tokens rank"],
     rope_key: Float[Array, "tokens rope_dim"] | None,
@@ -71,6 +75,7 @@ def write_latent_cache(
 
 
 @documented(MLA)
+@jitted_when_eager
 def latent_attention(
     q: Float[Array, "tokens heads rank+rope_dim"],
     cache: Float[Array, "*layers pages page_size row"],
@@ -116,6 +121,7 @@ def latent_attention(
 
 
 @documented(MLA)
+@jitted_when_eager
 def mla_decode(
     q: Float[Array, "tokens heads nope_dim+rope_dim"],
     up_projection: Float[Array, "rank heads nope_dim+v_dim"],
@@ -174,12 +180,13 @@ def mla_decode(
 
 
 @documented(MLA)
+@jitted_when_eager
 def mla_prefill(
     q: Float[Array, "tokens heads nope_dim+rope_dim"],
     up_projection: Float[Array, "rank heads nope_dim+v_dim"],
     cache: Float[Array, "*layers pages page_size row"],
     plan: Plan,
-    chunks: MLAChunkPlan,
+    chunks: MLAChunkPlan | None = None,
     *,
     rope_dim: int,
     window: int | None = None,
@@ -189,10 +196,12 @@ def mla_prefill(
     layer: Layer = None,
     backend: Backend = "auto",
 ) -> Float[Array, "tokens heads v_dim"]:
-    """Runs causal MLA in the expanded form, the faster one for prefills and mixed batches.
+    """Runs causal MLA with each request in its faster form, for prefills and mixed batches.
 
     Chunk by chunk, it projects the cached rows in each prefill's window up into keys and values,
-    and attends those. Decodes are absorbed, as in `mla_decode`. Requests may come in any order.
+    and attends those. Decodes, and short prefills after many keys, are absorbed as in `mla_decode`.
+    The device chooses from the true lengths, and requests may come in any order. Without `chunks`,
+    a capacity of at most 16 tokens for each request simply runs `mla_decode`.
 
     $about
 
@@ -200,8 +209,9 @@ def mla_prefill(
         $projected
         $cache
         $pages_plan
-        chunks: From `plan_mla_chunks`, with the plan's capacity and this window. They decide each
-            request's form and the memory that is used, and never the result.
+        chunks: From `plan_mla_chunks`, with the plan's capacity and this window. They set the
+            workspace and the threshold for decodes, and never the result. By default the workspace
+            is that planner's default.
         $rope_dim
         $window
         $scale
@@ -220,14 +230,11 @@ def mla_prefill(
         q, up_projection, cache, plan, rope_dim, scale, cache_scale, page_stride, layer
     )
     binding.check_window(window)
-    if not isinstance(chunks, MLAChunkPlan):
-        raise TypeError(f"chunks must come from plan_mla_chunks, got {type(chunks).__name__}")
-    for name, ours in (("capacity", plan.capacity), ("window", window_size(window))):
-        if (theirs := getattr(chunks, name)) != ours:
-            raise ValueError(f"chunks were planned for {name} {theirs}, but this call's is {ours}")
-    refined = with_lengths(chunks.refine(plan.computed), plan.lengths)
-    out = _PREFILL(backend, operands, binding.batch, refined, mask=_mask(window), scale=scale)
-    return jnp.asarray(out)
+    run, options = _DECODE, {"mask": _mask(window), "scale": scale}
+    if chunks is not None or binding.batch.longest > _ALWAYS_ABSORBED:
+        run = _PREFILL
+        options |= prefill_options(plan.capacity, window_size(window), chunks)
+    return jnp.asarray(run(backend, operands, binding.batch, **options))
 
 
 def _bind(

@@ -1,4 +1,7 @@
-"""Runs a recurrence's dense op on its packed kernels, as a batch of equal requests."""
+"""Runs a dense op that has a state on its packed kernels, with rows or documents as requests.
+
+The convolution's operands have `values` and `map_tokens` too, and take the same way.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,9 +10,11 @@ from typing import Any
 import jax
 from jax import Array
 
-from pallas_kernels.batch.table import Batch, dense_batch
+from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.backends import Backends, Backward, Implementation, Kernels
 from pallas_kernels.recurrence.step import Operands
+from recurrent_jax.ops.documents import Group, over_groups
+from recurrent_jax.ops.packed import has_tokens
 
 
 def dense_backends(prefill: Backends, decode: Backends) -> Backends:
@@ -18,10 +23,16 @@ def dense_backends(prefill: Backends, decode: Backends) -> Backends:
 
 
 def _dense(prefill: Kernels, decode: Kernels) -> Kernels:
-    def run(inputs: Operands, state: Array, *, rule: Any) -> tuple[Array, Array]:
-        kernels = decode if inputs.values.shape[1] == 1 else prefill
-        y, state = kernels.run(*_packed(inputs, state), rule=rule)
-        return y.reshape(inputs.values.shape), state
+    def run(inputs: Operands, state: Array, starts: Array | None, **options: Any) -> Any:
+        shape = inputs.values.shape
+        kernels = decode if shape[1] == 1 else prefill
+
+        def run_group(group: Group) -> tuple[Array, Array]:
+            y, states = kernels.run(*_packed(group, inputs, state), **options)
+            return y, group.pick(states, group.last)
+
+        y, final = over_groups(run_group, (True, False), starts, shape[:2])
+        return y.reshape(shape), final
 
     backward = prefill.backward and Backward(
         functools.partial(_vjp, prefill.backward.run), _on_shapes(prefill.backward.obstacle)
@@ -29,21 +40,27 @@ def _dense(prefill: Kernels, decode: Kernels) -> Kernels:
     return Kernels(run, _on_shapes(prefill.obstacle), _on_shapes(prefill.is_preferred), backward)
 
 
-def _vjp(
-    kernels: Implementation, arrays: Any, kept: Any, cotangents: Any, *, rule: Any
-) -> tuple[Any, Array]:
-    of_results = _rows(cotangents[0]), cotangents[1]
-    of_rows, of_state, _ = kernels(_packed(*arrays), kept, of_results, rule=rule)
-    return jax.tree.map(lambda d, x: d.reshape(x.shape), of_rows, arrays[0]), of_state
+def _vjp(kernels: Implementation, arrays: Any, kept: Any, cotangents: Any, *, rule: Any) -> Any:
+    (inputs, state, starts), (dy, d_final) = arrays, cotangents
+    size, time = inputs.values.shape[:2]
+
+    def run_group(group: Group) -> tuple[Any, Array]:
+        own = group.rows(dy), group.spread(d_final, group.last)
+        operands = _packed(group, inputs, state)
+        d_inputs, d_states, _ = kernels(operands, kept, own, rule=rule, sums=group.sums)
+        return d_inputs, group.pick(d_states, group.first)
+
+    d_rows, d_state = over_groups(run_group, (has_tokens(inputs), False), starts, (size, time))
+    return d_rows.map_tokens(lambda d: d.reshape(size, time, *d.shape[1:])), d_state, None
 
 
-def _rows(x: Array) -> Array:
-    return x.reshape(x.shape[0] * x.shape[1], *x.shape[2:])
-
-
-def _packed(inputs: Operands, state: Array) -> tuple[Any, Array, Batch]:
-    return inputs.map_tokens(_rows), state, dense_batch(*inputs.values.shape[:2])
+def _packed(group: Group, inputs: Operands, state: Array) -> tuple[Any, Array, Batch]:
+    return inputs.map_tokens(group.rows), group.spread(state, group.first), group.batch
 
 
 def _on_shapes(test: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *arrays, **options: test(*jax.eval_shape(_packed, *arrays), **options)
+    def first_group(inputs: Operands, state: Array, starts: Array | None) -> Any:
+        return _packed(Group.of(starts, inputs.values.shape[:2]), inputs, state)
+
+    packed = jax.jit(first_group)  # For its cache of traces.
+    return lambda *arrays, **options: test(*packed.eval_shape(*arrays), **options)

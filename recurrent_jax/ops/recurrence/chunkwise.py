@@ -3,6 +3,7 @@
 One chunk is alive at a time, so time and memory are linear in the tokens. Gradients recompute it.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -12,12 +13,13 @@ from jax import Array, lax
 
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import cdiv, iota
+from pallas_kernels.common.maths import widened
 from pallas_kernels.recurrence.step import Operands
 from recurrent_jax.ops.packed import (
     RequestTiles,
     blank_output,
     every_request,
-    float32,
+    has_tokens,
     keep,
     put,
     read_states,
@@ -27,26 +29,48 @@ from recurrent_jax.ops.packed import (
     take,
     write_states,
 )
+from recurrent_jax.ops.recurrence import tokenwise
 
 # (one chunk's operands, which of its rows exist, state, rule) → (output, state).
 ChunkFormula: TypeAlias = Callable[[Any, Array, Array, Any], tuple[Array, Array]]
 
 
 def dense(
-    formula: ChunkFormula, inputs: Operands, state: Array, *, rule: Any
+    formula: ChunkFormula,
+    token: tokenwise.TokenFormula,
+    inputs: Operands,
+    state: Array,
+    starts: Array | None,
+    *,
+    rule: Any,
 ) -> tuple[Array, Array]:
+    """Scans a dense batch. A chunk inside which any document starts runs a token at a time.
+
+    Masking the chunk's products would not do, since 0 × NaN would pass from one to the next.
+    """
     time = inputs.values.shape[1]
     size = min(_chunk_size(inputs), time)
-    chunks = inputs.map_tokens(jax.vmap(lambda x: split_time(x, size), out_axes=1))
+    split = jax.vmap(lambda x: split_time(x, size), out_axes=1)
     valid = (iota(time + -time % size) < time).reshape(-1, size)
-    axes = jax.tree.map(lambda scanned: 0 if scanned else None, _has_tokens(inputs))
+    axes = jax.tree.map(lambda scanned: 0 if scanned else None, has_tokens(inputs))
 
-    def advance(state: Array, chunk: Operands, valid: Array) -> tuple[Array, Array]:
-        each = jax.vmap(lambda x, state: formula(x, valid, state, rule), in_axes=(axes, 0))
-        y, state = jax.checkpoint(each)(chunk, state)
+    @jax.checkpoint
+    def advance(state: Array, chunk: Operands, more: tuple[Array, Any]) -> tuple[Array, Array]:
+        valid, starts = more
+        whole = jax.vmap(lambda x, state: formula(x, valid, state, rule), in_axes=(axes, 0))
+        if starts is None:
+            y, state = whole(chunk, state)
+        else:
+            singly = functools.partial(
+                tokenwise.dense, token, starts=starts, valid=valid, rule=rule
+            )
+            y, state = lax.cond(
+                starts[:, 1:].any(), singly, whole, chunk, keep(~starts[:, 0], state)
+            )
         return state, y
 
-    final, y = _scan(advance, float32(state), chunks, valid)
+    more = valid, None if starts is None else split(starts)
+    final, y = _scan(advance, widened(state), inputs.map_tokens(split), more)
     y = y.swapaxes(0, 1).reshape(len(state), -1, *y.shape[3:])
     return y[:, :time], final.astype(state.dtype)
 
@@ -62,7 +86,7 @@ def documents(
     tiling = RequestTiles.of(batch, len(inputs.values), min(_chunk_size(inputs), batch.longest))
     starts = tiling.valid[:, 0] & (tiling.rows[:, 0] == batch.rows(tiling.request)[0])
     pick = jax.checkpoint(take)  # Otherwise its mask, as large as the states, is saved.
-    initial = float32(pick(states, tiling.request, starts))
+    initial = widened(pick(states, tiling.request, starts))
 
     def advance(state: Array, chunk: Operands, more: tuple[Array, ...]) -> tuple[Array, Any]:
         valid, starts, initial = more
@@ -97,7 +121,7 @@ def prefill(
     def serve(request: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         y, pool = carry
         (start, end), slots = batch.rows(request), batch.slots(request)
-        state = float32(read_states(pool, slots))
+        state = widened(read_states(pool, slots))
         if batch.checkpoints:
             checkpoint = batch.checkpoint(request)
             pause = jnp.where(checkpoint.saves, checkpoint.row, start)
@@ -111,13 +135,8 @@ def prefill(
 
 def _scan(advance: Callable[..., Any], state: Array, chunks: Any, more: Any) -> tuple[Array, Any]:
     """Scans the operands that have token axes, and `more`."""
-    scanned = _has_tokens(chunks), jax.tree.map(lambda _: True, more)
+    scanned = has_tokens(chunks), jax.tree.map(lambda _: True, more)
     return scan_some(lambda state, own: advance(state, *own), state, (chunks, more), scanned)
-
-
-def _has_tokens(inputs: Operands) -> Any:
-    """Flags the operands that have token axes, as opposed to the parameters."""
-    return jax.tree.map(lambda _: False, inputs).map_tokens(lambda _: True)
 
 
 def _chunk_size(inputs: Operands) -> int:

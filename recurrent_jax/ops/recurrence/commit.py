@@ -11,12 +11,13 @@ from jaxtyping import Float
 from pallas_kernels.batch.commit import commit_stores
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import iota
+from pallas_kernels.common.maths import widened
 from pallas_kernels.recurrence.backends import COMMIT
 from pallas_kernels.recurrence.step import Step
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.dispatch import Backend, Op
 from recurrent_jax.ops.docstrings import COMMON
-from recurrent_jax.ops.packed import float32, over_requests, put, put_histories, read_states, repeat
+from recurrent_jax.ops.packed import over_requests, put, put_histories, read_states, repeat
 from recurrent_jax.ops.recurrence.tokenwise import repeat_heads
 from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.metadata import Ints
@@ -166,7 +167,7 @@ def _each_layer(body: Any, target: _Target | None, batch: Batch, accepted: Array
 
 def _replay(pool: Array, records: Step, batch: Batch, requests: Array, places: _Places) -> Array:
     """Rebuilds the accepted states from the records, and writes each to its slot."""
-    source = float32(read_states(pool, batch.slots(requests)))
+    source = widened(read_states(pool, batch.slots(requests)))
     # The barrier ends the read before any write. Without it XLA may copy the pool.
     source, pool = lax.optimization_barrier((source, pool))
     records = records._replace(key=repeat_heads(records.key, pool.shape[1]))

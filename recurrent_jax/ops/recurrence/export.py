@@ -11,7 +11,7 @@ from pallas_kernels.common.indexing import iota
 from pallas_kernels.recurrence.backends import EXPORT
 from pallas_kernels.recurrence.export import ExportInputs, ExportSizes
 from recurrent_jax.ops.binding import Layer, Stacks
-from recurrent_jax.ops.checks import Shapes
+from recurrent_jax.ops.checks import Shapes, flag
 from recurrent_jax.ops.dispatch import Backend, Op
 from recurrent_jax.ops.docstrings import COMMON
 from recurrent_jax.ops.packed import put, put_histories
@@ -41,6 +41,7 @@ def export_checkpoints(
     *,
     state_len: int | None = None,
     null_slot: int | None = None,
+    keep_stale_history: bool = False,
     layer: Layer = None,
     backend: Backend = "auto",
 ) -> tuple[
@@ -63,11 +64,15 @@ def export_checkpoints(
             1.
         checkpoint_offsets: Integers `[requests]`, from `state_len` to the request's length; 0 or
             less copies nothing. Others are refused. If they are traced, one past its request copies
-            nothing, and one below `state_len` copies the state alone, as in vLLM.
+            nothing, and one below `state_len` copies the state with a history of NaN, so that a
+            request which resumes from that slot gets NaN.
         checkpoint_slots: Distinct integers `[requests]`. A negative one, or a traced one past the
             pool, is null and copies nothing.
         state_len: The rows of a conv slot to write: all by default, `taps − 1` for a wider pool.
         null_slot: One more slot number that means null; vLLM's is 0. None by default.
+        keep_stale_history: Whether a traced offset below `state_len` leaves the slot's old history
+            in place of NaN, as vLLM's kernel does, for a caller who then writes that history. False
+            by default.
         $layer
         $backend
 
@@ -94,6 +99,7 @@ def export_checkpoints(
         null_slot=-1 if null_slot is None else integer("null_slot", null_slot, -(2**31), 2**31 - 1),
         layers=stacks.layers,
         per_layer=shapes["slots"],
+        keep_stale_history=flag("keep_stale_history", keep_stale_history),
     )
     _check_values(cu_seqlens, checkpoint_offsets, checkpoint_slots, len(raw), sizes)
     flat = states.reshape(-1, math.prod(states.shape[1:]))
@@ -139,6 +145,7 @@ def _formula(
 ) -> tuple[Array, Array]:
     slot, first, saves_state, saves_history = sizes.locate(inputs, iota(len(inputs.slots)))
     history = jnp.take(inputs.raw, first[:, None] + iota(sizes.history), axis=0, mode="clip")
+    history = jnp.where((inputs.offsets >= sizes.history)[:, None, None], history, jnp.nan)
     conv_pool = put_histories(conv_pool, slot, saves_history, history)
     return conv_pool, put(pool, slot, saves_state, inputs.checkpoint)
 

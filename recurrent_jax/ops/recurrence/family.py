@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.common.backends import Backends, Implementation
+from pallas_kernels.common.maths import widened
 from pallas_kernels.recurrence.step import Operands
 from recurrent_jax.ops.binding import Binding
 from recurrent_jax.ops.checks import Shapes
+from recurrent_jax.ops.dims import Dims
 from recurrent_jax.ops.dispatch import Op
-from recurrent_jax.ops.packed import float32
+from recurrent_jax.ops.documents import checked_starts
 from recurrent_jax.ops.recurrence import as_packed, chunkwise, tokenwise
 from recurrent_jax.ops.recurrence.commit import Records
 from recurrent_jax.ops.sequence import AxisName, MeshAxis
@@ -29,6 +31,7 @@ class Family:
 
     Args:
         state_dims: The names, in `Shapes`, of a state's three dimensions.
+        dims: Names the dimensions of the dense op's operands, as `Dims` has them.
         token, chunk: The recurrence over one token and over one chunk, in `jax.numpy`.
         across: The dense op on a sequence that is cut over devices.
         prefill, decode, verify: The family's kernels. Those of `prefill` also serve the dense and
@@ -40,6 +43,7 @@ class Family:
         name: str,
         state_dims: str,
         *,
+        dims: Callable[[Any], Any],
         token: tokenwise.TokenFormula,
         chunk: chunkwise.ChunkFormula,
         across: Across,
@@ -48,16 +52,21 @@ class Family:
         verify: Backends,
     ) -> None:
         reference, ragged = partial(tokenwise.packed, token), partial(chunkwise.prefill, chunk)
-        dense, drafts = partial(chunkwise.dense, chunk), partial(tokenwise.verify, token)
+        dense, drafts = partial(chunkwise.dense, chunk, token), partial(tokenwise.verify, token)
         serving = partial(Op, derivative=f"{name} or packed_{name}")
         self._dims, self._across = state_dims, across
+
+        def dense_dims(inputs: Operands, *_: Any) -> Dims:
+            operands, state = dims(inputs), f"batch {state_dims}"
+            return Dims((operands, state, "batch time"), (operands.values, state))
+
         self._dense = Op(
             name,
             partial(tokenwise.dense, token),
             dense,
             as_packed.dense_backends(prefill, decode),
             derivative=dense,
-            map_batch=lambda fn, inputs, state: (inputs.map_tokens(fn), fn(state)),
+            dims=dense_dims,
         )
         documents = partial(chunkwise.documents, chunk)
         self._packed = Op(f"packed_{name}", reference, ragged, prefill, derivative=documents)
@@ -74,28 +83,33 @@ class Family:
         inputs: Operands,
         initial_state: Any,
         rule: Any,
+        segment_ids: Any,
         sequence_axis: AxisName | None,
     ) -> tuple[Array, Array]:
         initial = shapes.or_zeros(
-            "initial_state", initial_state, f"batch {self._dims}", jnp.float32
+            "initial_state", initial_state, f"batch {self._dims}", _state_dtype(inputs)
         )
-        run = partial(self._dense, backend, rule=rule)
+        starts = checked_starts(shapes, segment_ids, sequence_axis)
+
+        def run(inputs: Operands, state: Array) -> Any:
+            return self._dense(backend, inputs, state, starts, rule=rule)
+
         if sequence_axis is None:
             y, state = run(inputs, initial)
         else:
             axis = MeshAxis.named(sequence_axis)
             # A part's own output, or what it reads of a state, may leave float16's range.
             dtype = inputs.values.dtype
-            operands = float32(inputs) if dtype == jnp.float16 else inputs
+            operands = widened(inputs) if dtype == jnp.float16 else inputs
             with jax.numpy_rank_promotion("allow"):
-                y, state = self._across(run, operands, float32(initial), rule, axis)
+                y, state = self._across(run, operands, widened(initial), rule, axis)
             y = y.astype(dtype)
         return y, state.astype(initial.dtype)
 
     def packed(
         self, backend: str, binding: Binding, inputs: Operands, initial_state: Any, rule: Any
     ) -> tuple[Array, Array]:
-        states = binding.states(initial_state, self._dims, jnp.float32)
+        states = binding.states(initial_state, self._dims, _state_dtype(inputs))
         y, states = self._packed(backend, inputs, states, binding.batch, rule=rule)
         return y, states
 
@@ -122,3 +136,7 @@ class Family:
     ) -> Any:
         slots = binding.pool("pool", pool, self._dims)
         return op(backend, inputs, slots, binding.batch, rule=rule)
+
+
+def _state_dtype(inputs: Operands) -> Any:
+    return jnp.float64 if inputs.values.dtype == jnp.float64 else jnp.float32

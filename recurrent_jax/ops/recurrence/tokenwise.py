@@ -9,10 +9,10 @@ from jax import Array, lax
 
 from pallas_kernels.batch.table import Batch, owners
 from pallas_kernels.common.indexing import iota
+from pallas_kernels.common.maths import widened
 from pallas_kernels.recurrence.step import Operands, Step
 from recurrent_jax.ops.packed import (
     blank_output,
-    float32,
     keep,
     over_requests,
     put,
@@ -26,13 +26,23 @@ TokenFormula: TypeAlias = Callable[[Any, Array, Any], tuple[Array, Array, Step]]
 
 
 def dense(
-    formula: TokenFormula, inputs: Operands, state: Array, *, rule: Any
+    formula: TokenFormula,
+    inputs: Operands,
+    state: Array,
+    starts: Array | None,
+    valid: Array | None = None,
+    *,
+    rule: Any,
 ) -> tuple[Array, Array]:
+    """Scans a dense batch. The state stays as it is at the times that are not `valid`."""
+
     def advance(state: Array, t: Array) -> tuple[Array, Array]:
-        y, state, _ = formula(float32(inputs.map_tokens(lambda x: x[:, t])), state, rule)
+        entering = state if starts is None else keep(~starts[:, t], state)
+        y, leaving, _ = formula(widened(inputs.map_tokens(lambda x: x[:, t])), entering, rule)
+        state = leaving if valid is None else jnp.where(valid[t], leaving, state)
         return state, y.astype(inputs.values.dtype)
 
-    final, y = lax.scan(advance, float32(state), iota(inputs.values.shape[1]))
+    final, y = lax.scan(advance, widened(state), iota(inputs.values.shape[1]))
     return y.swapaxes(0, 1), final.astype(state.dtype)
 
 
@@ -43,9 +53,9 @@ def packed(
         state, pool = carry
         request = owners(batch, row)
         (start, end), slots = batch.rows(request), batch.slots(request)
-        state = jnp.where(row == start, float32(read_states(pool, slots)), state)
+        state = jnp.where(row == start, widened(read_states(pool, slots)), state)
         token = inputs.map_tokens(lambda x: take(x, row, slots.live))
-        y, state, _ = formula(float32(token), state, rule)
+        y, state, _ = formula(widened(token), state, rule)
         if batch.checkpoints:
             checkpoint = batch.checkpoint(request)
             pool = put(pool, checkpoint.slot, checkpoint.saves & (row + 1 == checkpoint.row), state)
@@ -54,7 +64,7 @@ def packed(
             inputs.values.dtype
         )
 
-    blank = jnp.zeros_like(pool[0], jnp.float32)
+    blank = widened(jnp.zeros_like(pool[0]))
     (_, pool), y = lax.scan(advance, (blank, pool), iota(len(inputs.values)))
     return y, pool
 
@@ -101,11 +111,11 @@ def _side_by_side(
     def advance(carry: tuple[Array, Array], t: Array) -> tuple[tuple[Array, Array], Step]:
         y, states = carry
         rows, real = start + t, slots.live & (start + t < end)
-        token = float32(inputs.map_tokens(lambda x: take(x, rows, real)))
+        token = widened(inputs.map_tokens(lambda x: take(x, rows, real)))
         output, states, step = formula(token, states, rule)
         return (put(y, rows, real, output), states), Step(*(keep(real, x) for x in step))
 
-    carry = y, float32(read_states(pool, slots))
+    carry = y, widened(read_states(pool, slots))
     (y, states), records = lax.scan(advance, carry, iota(steps))
     return y, states, records
 

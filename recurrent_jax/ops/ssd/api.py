@@ -1,15 +1,18 @@
 """The public Mamba-2 ops."""
 
 import math
+from typing import Any
 
+import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from pallas_kernels.ssd import backends
 from pallas_kernels.ssd.inputs import SSDInputs, StepRule
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import Shapes, flag, number
 from recurrent_jax.ops.dispatch import Backend
+from recurrent_jax.ops.eager import jitted_when_eager
 from recurrent_jax.ops.recurrence.commit import Records
 from recurrent_jax.ops.recurrence.family import Family
 from recurrent_jax.ops.sequence import AxisName
@@ -18,10 +21,12 @@ from recurrent_jax.ops.ssd.docstrings import SSD
 from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.plan import Plan
 
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _NO_LIMIT = (0.0, math.inf)
 
 
 @documented(SSD, rows="batch, time")
+@jitted_when_eager
 def ssd(
     x: Float[Array, "batch time heads dim"],
     dt: Float[Array, "batch time heads"],
@@ -35,6 +40,7 @@ def ssd(
     dt_softplus: bool = False,
     dt_limit: tuple[float, float] = _NO_LIMIT,
     initial_state: Float[Array, "batch heads dim state"] | None = None,
+    segment_ids: Int[Array, "batch time"] | None = None,
     sequence_axis: AxisName | None = None,
     backend: Backend = "auto",
 ) -> tuple[Float[Array, "batch time heads dim"], Float[Array, "batch heads dim state"]]:
@@ -46,6 +52,7 @@ def ssd(
         $operands
         $options
         initial_state: `[batch, heads, dim, state]`. Zeros by default.
+        $document_states
         $sequence_axis
         $backend
 
@@ -63,13 +70,14 @@ def ssd(
 
     $paper
     """
-    shapes = Shapes()
+    shapes = Shapes(on_mesh=True, backend=backend)
     inputs = _checked(shapes, "batch time", SSDInputs(x, dt, A, B, C, D, z, dt_bias))
     rule = _step_size(dt_softplus, dt_limit)
-    return _FAMILY.dense(backend, shapes, inputs, initial_state, rule, sequence_axis)
+    return _FAMILY.dense(backend, shapes, inputs, initial_state, rule, segment_ids, sequence_axis)
 
 
 @documented(SSD, rows="tokens")
+@jitted_when_eager
 def packed_ssd(
     x: Float[Array, "tokens heads dim"],
     dt: Float[Array, "tokens heads"],
@@ -104,7 +112,7 @@ def packed_ssd(
 
     $paper
     """
-    binding = Binding(plan)
+    binding = Binding(plan, backend=backend)
     inputs = _checked(binding.shapes, "tokens", SSDInputs(x, dt, A, B, C, D, z, dt_bias))
     return _FAMILY.packed(
         backend, binding, inputs, initial_state, _step_size(dt_softplus, dt_limit)
@@ -112,6 +120,7 @@ def packed_ssd(
 
 
 @documented(SSD, rows="tokens")
+@jitted_when_eager
 def ssd_prefill(
     x: Float[Array, "tokens heads dim"],
     dt: Float[Array, "tokens heads"],
@@ -165,6 +174,7 @@ def ssd_prefill(
 
 
 @documented(SSD, rows="tokens")
+@jitted_when_eager
 def ssd_decode(
     x: Float[Array, "tokens heads dim"],
     dt: Float[Array, "tokens heads"],
@@ -208,6 +218,7 @@ def ssd_decode(
 
 
 @documented(SSD, rows="tokens")
+@jitted_when_eager
 def ssd_verify(
     x: Float[Array, "tokens heads dim"],
     dt: Float[Array, "tokens heads"],
@@ -275,12 +286,20 @@ def _step_size(softplus: bool, limit: tuple[float, float]) -> StepRule:
     low, high = (number("dt_limit", bound) for bound in limit)
     if low > high:
         raise ValueError(f"dt_limit must have low ≤ high, got {limit!r}")
+    high = high if high <= _LARGEST_FLOAT32 else math.inf  # Configs write no limit as 1e308 too.
     return StepRule(flag("dt_softplus", softplus), low, high)
+
+
+def _dims(inputs: SSDInputs) -> Any:
+    rows, shared = "batch time heads dim", "batch time groups state"
+    skip = "heads dim" if getattr(inputs.D, "ndim", 1) > 1 else "heads"
+    return SSDInputs._make([rows, "batch time heads", "heads", shared, shared, skip, rows, "heads"])
 
 
 _FAMILY = Family(
     "ssd",
     "heads dim state",
+    dims=_dims,
     token=formulas.token,
     chunk=formulas.chunk,
     across=formulas.across,

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.common.backends import Implementation
-from pallas_kernels.common.maths import LOG2_DECAY_FLOOR, LOG2_E
+from pallas_kernels.common.maths import LOG2_DECAY_FLOOR, LOG2_E, widened
 from pallas_kernels.recurrence.step import Step
 from pallas_kernels.ssd.inputs import SSDInputs, StepRule, decay_rate
-from recurrent_jax.ops.packed import einsum, float32, keep
+from recurrent_jax.ops.packed import einsum, keep
 from recurrent_jax.ops.recurrence.segments import segment_sums
 from recurrent_jax.ops.recurrence.tokenwise import repeat_heads
 from recurrent_jax.ops.sequence import MeshAxis
@@ -62,12 +62,12 @@ def across(
     grouped = entering.reshape(len(y), inputs.C.shape[2], -1, *entering.shape[2:])
     recalled = einsum("btgn,bghpn->btghp", inputs.C, grouped, like=y).reshape(y.shape)
     added = _skip_and_gate(inputs._replace(D=None), decay[..., None] * recalled)
-    return (float32(y) + added).astype(y.dtype), final
+    return (widened(y) + added).astype(y.dtype), final
 
 
 def _skip_and_gate(inputs: SSDInputs, y: Array) -> Array:
     """(y + D ⊙ x) ⊙ silu(z)."""
-    x, skip, gate = float32((inputs.x, inputs.D, inputs.z))
+    x, skip, gate = widened((inputs.x, inputs.D, inputs.z))
     if skip is not None:
         y += skip.reshape(len(skip), -1) * x
     return y if gate is None else y * jax.nn.silu(gate)

@@ -7,10 +7,11 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
+from pallas_kernels.common.maths import widened
 from pallas_kernels.ssd.backends import STATE_PASSING
 from recurrent_jax.ops.checks import Shapes, float_dtype
 from recurrent_jax.ops.dispatch import Backend, Op
-from recurrent_jax.ops.packed import float32, keep
+from recurrent_jax.ops.packed import keep
 from recurrent_jax.ops.ssd.docstrings import SSD
 from recurrent_jax.ops.varying import vary
 from recurrent_jax.plans.docstrings import documented
@@ -76,8 +77,8 @@ def _formula(
         state, previous = carry
         new, log_decay, owner = chunk
         start = zeros if initial is None else jnp.take(initial, owner, axis=0, mode="fill")
-        state = jnp.where(owner != previous, float32(start), state)
-        state = jnp.exp(float32(log_decay))[:, None] * state + new
+        state = jnp.where(owner != previous, widened(start), state)
+        state = jnp.exp(widened(log_decay))[:, None] * state + new
         return (state, owner), keep(owner >= 0, state).astype(out_dtype)
 
     blank = vary((zeros, jnp.int32(-1)), like=states)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.batch.sums import RowSums
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.device import current_device
 from pallas_kernels.common.indexing import iota
@@ -26,7 +27,9 @@ from pallas_kernels.mosaic_lib.launch import Role, in_one_warp, launch
 from pallas_kernels.mosaic_lib.ring import CONSUMERS
 
 
-def gradients(inputs: DeltaInputs, batch: Batch, swept: Swept, rule: Rule) -> DeltaInputs:
+def gradients(
+    inputs: DeltaInputs, batch: Batch, swept: Swept, rule: Rule, sums: RowSums
+) -> DeltaInputs:
     """Returns the gradients that `BlockKernel` describes."""
     tokens, heads, _ = inputs.v.shape
     programs = current_device().sm_count
@@ -76,8 +79,8 @@ def gradients(inputs: DeltaInputs, batch: Batch, swept: Swept, rule: Rule) -> De
     if not per_channel:
         return d._replace(gate=add_consumers(d.gate))
     d_gate = d.gate.reshape(inputs.gate.shape)
-    d_a_log = None if inputs.A_log is None else add_consumers(d.A_log).sum(0)
-    d_bias = None if inputs.dt_bias is None else d_gate.sum(0, dtype=jnp.float32)
+    d_a_log = None if inputs.A_log is None else sums.of_rows(add_consumers(d.A_log))
+    d_bias = None if inputs.dt_bias is None else sums.of_rows(d_gate)
     return d._replace(gate=d_gate, A_log=d_a_log, dt_bias=d_bias)
 
 

@@ -1,0 +1,1 @@
+"""A sweep of paged and latent attention beside FlashAttention-3."""
