@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import recurrent_jax as rj
-from examples.serving import model
+from examples.serving import loading, model
 from examples.serving.engine import Engine, Request, Settings
 from examples.serving.text import Text
 
@@ -32,6 +32,8 @@ def main(argv: list[str] | None = None) -> None:
     add("--ids", action="store_true", help="read and write tokens, with no tokenizer")
     add("--max-new", type=int, default=64, help="the most tokens in an answer (%(default)s)")
     add("--drafts", type=int, default=3, help="0 turns speculation off (%(default)s)")
+    add("--temperature", type=float, default=0, help="0, the default, takes the likeliest tokens")
+    add("--seed", type=int, help="makes the samples repeat")
     add("--dtype", choices=("float32", "bfloat16"), default="float32")
     try:
         serve(parser.parse_args(argv))
@@ -47,7 +49,7 @@ def serve(arguments: argparse.Namespace) -> None:
     else:
         pretrained = rj.layers.Pretrained(arguments.model, ignore=arguments.ignore)
         text = None if arguments.ids else Text(pretrained)
-        network, weights = model.load(pretrained, dtype, scan=jax.default_backend() == "cpu")
+        network, weights = loading.load(pretrained, dtype, scan=jax.default_backend() == "cpu")
     titles = arguments.prompts or (PROMPTS if text else _token_prompts(len(weights["embedding"])))
     prompts = [text.encode(title) if text else list(map(int, title.split())) for title in titles]
 
@@ -56,7 +58,9 @@ def serve(arguments: argparse.Namespace) -> None:
     engine = Engine(
         network, weights, Settings(context=context, pages=pages, drafts=arguments.drafts)
     )
-    requests = [engine.submit(p, arguments.max_new, text.stop if text else ()) for p in prompts]
+    options = {"temperature": arguments.temperature, "seed": arguments.seed}
+    stop = text.stop if text else ()
+    requests = [engine.submit(prompt, arguments.max_new, stop, **options) for prompt in prompts]
     began = time.perf_counter()
     for title, request in zip(titles, requests, strict=True):
         print(f"> {title}")

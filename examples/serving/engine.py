@@ -6,7 +6,9 @@ so the slot of a finished block always holds the state at that block's end, and 
 
 import collections
 import dataclasses
+import math
 import operator
+import random
 from collections.abc import Collection, Iterator, Sequence
 from typing import TypeAlias
 
@@ -16,7 +18,7 @@ import numpy as np
 import recurrent_jax as rj
 from examples.serving.memory import Allocator, Prefix, PrefixCache
 from examples.serving.model import Model, Tree
-from examples.serving.sampling import greedy_step, ngram_drafts
+from examples.serving.sampling import Sampling, ngram_drafts, sampling_step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Settings:
     pages: int = 256
     drafts: int = 3
     prefix_cache: bool = True
+    evict: bool = True  # Whether to free the pages that a sliding window has left behind.
 
     def __post_init__(self) -> None:
         if self.block < 1 or self.block % rj.CHECKPOINT_ALIGNMENT:
@@ -45,8 +48,10 @@ class Request:
     prompt_length: int
     limit: int  # It ends at so many tokens, or at one of `stop`.
     stop: Collection[int]
+    temperature: float
+    seed: int
     computed: int = 0
-    pages: list[int] = dataclasses.field(default_factory=list)
+    pages: list[int] = dataclasses.field(default_factory=list)  # −1 once evicted.
     slots: dict[int, int] = dataclasses.field(default_factory=dict)  # By block.
     done: bool = False
 
@@ -85,6 +90,7 @@ class Engine:
             mixed, tokens=settings.requests * window, tokens_per_request=window, checkpoints=False
         )
         self._capacities = {True: mixed, False: decode}
+        self._window = model.window if settings.evict else None
         self._policy = rj.CheckpointPolicy(hash_block_size=block)
         self.caches = model.init_caches(mixed, weights["embedding"].dtype)
         self.slots, self.pages = Allocator(settings.slots), Allocator(settings.pages)
@@ -95,7 +101,16 @@ class Engine:
         for kind in self._capacities:  # Empty batches compile all that will ever run.
             self._run({}, mixed=kind)
 
-    def submit(self, prompt: Sequence[int], max_new: int, stop: Collection[int] = ()) -> Request:
+    def submit(
+        self,
+        prompt: Sequence[int],
+        max_new: int,
+        stop: Collection[int] = (),
+        *,
+        temperature: float = 0,
+        seed: int | None = None,
+    ) -> Request:
+        """Queues a request. Its tokens depend on `seed` alone, which by default is drawn afresh."""
         try:
             tokens, max_new = list(map(operator.index, prompt)), operator.index(max_new)
             stop, settings = frozenset(map(operator.index, stop)), self.settings
@@ -106,9 +121,15 @@ class Engine:
             raise ValueError("a request needs a prompt, and max_new of at least 1")
         if not 0 <= min(tokens) <= max(tokens) < vocabulary:
             raise ValueError(f"the prompt has tokens outside the vocabulary of {vocabulary}")
-        if limit > (most := min(settings.context, settings.pages * settings.block)):
+        seed = random.getrandbits(32) if seed is None else operator.index(seed)
+        if not (0 <= temperature < math.inf and 0 <= seed < 2**32):
+            raise ValueError(f"needs temperature ≥ 0 and a 32-bit seed, got {temperature}, {seed}")
+        most = settings.pages * settings.block
+        if self._window and self._window + settings.tokens + 2 * settings.block <= most:
+            most = settings.context  # A window and a step's tokens fit, and no more is ever held.
+        if limit > (most := min(settings.context, most)):
             raise ValueError(f"the request needs {limit} tokens, but context and pages hold {most}")
-        self.waiting.append(Request(tokens, len(tokens), limit, stop))
+        self.waiting.append(Request(tokens, len(tokens), limit, stop, temperature, seed))
         return self.waiting[-1]
 
     def stream(self) -> Iterator[tuple[Request, int]]:
@@ -178,7 +199,7 @@ class Engine:
         """Evicts cached prefixes, but only if that can free enough."""
         while len(self.slots.free) < slots or len(self.pages.free) < pages:
             held_slots = {slot for request in self.running for slot in request.slots.values()}
-            held_pages = {page for request in self.running for page in request.pages}
+            held_pages = {page for request in self.running for page in request.pages} - {-1}
             fits = len(held_slots) + slots <= self.settings.slots
             if not (fits and len(held_pages) + pages <= self.settings.pages):
                 return False
@@ -191,12 +212,13 @@ class Engine:
         page_table, slot_table = np.full((2, len(batch), self._blocks), -1)
         tokens = np.zeros(capacity.tokens, np.int32)
         rows = np.zeros((capacity.requests, 1 + self.settings.drafts), np.int32)
+        temperatures, seeds = (np.zeros(capacity.requests, x) for x in (np.float32, np.uint32))
         end = 0
         for i, (request, new) in enumerate(batch.items()):
             page_table[i, : len(request.pages)] = request.pages
             slot_table[i, list(request.slots)] = list(request.slots.values())
             start, end = end, end + len(new)
-            tokens[start:end] = new
+            tokens[start:end], temperatures[i], seeds[i] = new, request.temperature, request.seed
             rows[i] = np.minimum(start + request.pending - 1 + np.arange(rows.shape[1]), end - 1)
         plan = rj.plan_batch(
             [len(new) for new in batch.values()],
@@ -207,8 +229,15 @@ class Engine:
             speculative=[r.pending == 1 for r in batch] if self.settings.drafts else None,
             capacity=capacity,
         )
-        *results, self.caches = greedy_step(
-            self.model, self.weights, self.caches, tokens, rows, plan, mixed
+        *results, self.caches = sampling_step(
+            self.model,
+            self.weights,
+            self.caches,
+            tokens,
+            rows,
+            Sampling(temperatures, seeds),
+            plan,
+            mixed,
         )
         sampled, accepted = jax.device_get(results)
         return [sampled[i, : accepted[i]].tolist() for i in range(len(batch))]
@@ -228,10 +257,13 @@ class Engine:
         for column, slot in sorted(request.slots.items()):
             end = (column + 1) * block
             if self.settings.prefix_cache and request.computed - count < end <= request.computed:
-                prefix = Prefix(tuple(request.pages[: column + 1]), slot)
+                prefix = Prefix(tuple(self._evicted(request.pages[: column + 1], end)), slot)
                 self.prefixes.add(request.tokens[:end], prefix)
             if column != (request.computed - 1) // block:
                 self.slots.release([request.slots.pop(column)])
+        kept = self._evicted(request.pages, request.computed)
+        self.pages.release(old for old, new in zip(request.pages, kept, strict=True) if new < 0)
+        request.pages = kept
 
         if stops := [i for i, token in enumerate(samples) if token in request.stop]:
             del request.tokens[len(request.tokens) - len(samples) + stops[0] + 1 :]
@@ -240,6 +272,11 @@ class Engine:
             request.done = True
             self._release(request)
         return samples
+
+    def _evicted(self, pages: list[int], computed: int) -> list[int]:
+        """Makes holes of the pages behind the window. A token sees the `window − 1` before it."""
+        behind = max(computed - self._window + 1, 0) // self.settings.block if self._window else 0
+        return [-1] * behind + pages[behind:]
 
     def _requeue(self, request: Request) -> None:
         self._release(request)

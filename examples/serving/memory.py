@@ -6,7 +6,10 @@ from typing import NamedTuple
 
 
 class Allocator:
-    """Numbers with reference counts, since requests share the slots and pages of a prefix."""
+    """Numbers with reference counts, since requests share the slots and pages of a prefix.
+
+    An evicted page, −1, has no holders.
+    """
 
     def __init__(self, size: int) -> None:
         self.free = list(range(size))
@@ -18,11 +21,11 @@ class Allocator:
         return number
 
     def share(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
+        for number in (x for x in numbers if x >= 0):
             self._holders[number] += 1
 
     def release(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
+        for number in (x for x in numbers if x >= 0):
             self._holders[number] -= 1
             if not self._holders[number]:
                 self.free.append(number)

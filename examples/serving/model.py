@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import math
-import re
 from typing import Any, TypeAlias
 
 import jax
@@ -18,15 +16,32 @@ Tree: TypeAlias = Any
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """`pattern`, so many times over. Each place in it has stacks of weights and caches."""
+    """`pattern`, so many times over. Each place in it has stacks of weights and caches.
 
-    pattern: tuple[rj.layers.Layer, ...]
+    A place without a mixer, None, has only an MLP. The three factors are Granite's.
+    """
+
+    pattern: tuple[rj.layers.Layer | None, ...]
     repeats: int
     eps: float = 1e-6
     backend: rj.Backend = "auto"
+    embedding_factor: float = 1
+    residual_factor: float = 1
+    logits_factor: float = 1
+
+    @property
+    def window(self) -> int | None:
+        """The most positions that any layer sees in its pages, if all have a bound."""
+        windows = [mix.window for mix in self.pattern if isinstance(mix, rj.layers.Attention)]
+        paged = [mix for mix in self.pattern if mix and "state" not in mix.cache_shapes()]
+        bounded = [window for window in windows if window]
+        return max(bounded, default=None) if len(bounded) == len(paged) else None
 
     def init_caches(self, capacity: rj.Capacity, dtype: DTypeLike) -> list[Tree]:
-        return [mix.init_cache(capacity, layers=self.repeats, dtype=dtype) for mix in self.pattern]
+        return [
+            mix and mix.init_cache(capacity, layers=self.repeats, dtype=dtype)
+            for mix in self.pattern
+        ]
 
     def forward(
         self, weights: Tree, caches: list[Tree], tokens: Array, plan: rj.Plan, *, mixed: bool
@@ -35,116 +50,54 @@ class Model:
 
         def repeat(carry: Tree, scanned: Tree) -> tuple[Tree, list[Tree]]:
             (x, caches), (blocks, index) = carry, scanned
-            caches, records = list(caches), []
+            caches, records = list(caches), [None] * len(caches)
             for i, (mix, block) in enumerate(zip(self.pattern, blocks, strict=True)):
-                arguments = block["mixer"], self._norm(x, block["norm"]), caches[i], plan
-                if plan.capacity.speculative_tokens:
-                    y, caches[i], record = mix.verify(
-                        *arguments, mixed=mixed, layer=index, backend=self.backend
-                    )
-                    records.append(record)
-                else:
-                    y, caches[i] = mix.step(*arguments, layer=index, backend=self.backend)
-                x += y
+                if mix:
+                    arguments = block["mixer"], self._norm(x, block["norm"]), caches[i], plan
+                    options: Tree = {"layer": index, "backend": self.backend}
+                    if plan.capacity.speculative_tokens:
+                        y, caches[i], records[i] = mix.verify(*arguments, mixed=mixed, **options)
+                    else:
+                        y, caches[i] = mix.step(*arguments, **options)
+                    x += self.residual_factor * y
                 if "mlp_norm" in block:
-                    u = self._norm(x, block["mlp_norm"])
-                    inner = jax.nn.silu(_linear(u, block["gate"])) * _linear(u, block["up"])
-                    x += _linear(inner, block["down"])
+                    x += self.residual_factor * _mlp(block, self._norm(x, block["mlp_norm"]))
             return (x, caches), records
 
         # The caches are carried whole: scanning over them would copy them.
+        x = self.embedding_factor * weights["embedding"][tokens]
         scanned = weights["blocks"], jnp.arange(self.repeats)
-        (x, caches), records = lax.scan(repeat, (weights["embedding"][tokens], caches), scanned)
+        (x, caches), records = lax.scan(repeat, (x, caches), scanned)
         return x, caches, records
 
     def commit(
         self, records: list[Tree], caches: list[Tree], plan: rj.Plan, accepted: Array
     ) -> list[Tree]:
         return [
-            mix.commit(record, cache, plan, accepted, backend=self.backend)
+            mix and mix.commit(record, cache, plan, accepted, backend=self.backend)
             for mix, record, cache in zip(self.pattern, records, caches, strict=True)
         ]
 
     def logits(self, weights: Tree, x: Array) -> Array:
-        return _linear(self._norm(x, weights["norm"]), weights.get("head", weights["embedding"]))
+        head = weights.get("head", weights["embedding"])
+        return self.logits_factor * _linear(self._norm(x, weights["norm"]), head)
 
     def _norm(self, x: Array, gain: Array) -> Array:
         u = x.astype(jnp.float32)
         return (gain * u * lax.rsqrt(jnp.mean(u * u, -1, keepdims=True) + self.eps)).astype(x.dtype)
 
 
+def _mlp(block: Tree, x: Array) -> Array:
+    """SwiGLU, or without a gate Nemotron's squared ReLU."""
+    up = _linear(x, block["up"])
+    inner = jax.nn.silu(_linear(x, block["gate"])) * up if "gate" in block else jax.nn.relu(up) ** 2
+    return _linear(inner, block["down"])
+
+
 def _linear(x: Array, weight: Array) -> Array:
     x, weight = lax.optimization_barrier((x, weight))  # Or XLA joins gate and up in every step.
     precision = "highest" if x.dtype == jnp.float32 else None
     return jnp.einsum("...i,oi->...o", x, weight, precision=precision)
-
-
-def load(
-    pretrained: rj.layers.Pretrained, dtype: DTypeLike = jnp.float32, *, scan: bool = True
-) -> tuple[Model, Tree]:
-    """A Llama, Mistral, Qwen3.5 or Mamba-2 model, without experts.
-
-    A scan compiles sooner, but XLA copies each layer's weights out of their stack. Without one,
-    the pattern is the whole model.
-    """
-    config, layers, prefix = pretrained.config, pretrained.layers, pretrained.prefix
-    kind = config["model_type"].removesuffix("_text")
-    if kind not in ("llama", "mistral", "qwen3_5", "mamba2"):
-        raise NotImplementedError(f"this example has no MLP or embedding for model_type {kind}")
-    for key, (only, *same) in (("hidden_act", ["silu", "swish"]), ("mlp_bias", [False])):
-        if config.get(key, only) not in (only, *same):
-            raise NotImplementedError(f"this example needs {key}={only}, got {config[key]}")
-    mamba, hidden, count = kind == "mamba2", layers[0].hidden, len(layers)
-    periods = (n for n in range(1, count + 1) if layers == layers[:n] * (count // n))
-    period = next(periods) if scan else count
-    eps = config.get("layer_norm_epsilon", 1e-5) if mamba else config.get("rms_norm_eps", 1e-6)
-    if not isinstance(eps, int | float) or not 0 < eps < math.inf:
-        raise ValueError(f"config.json's rms_norm_eps or layer_norm_epsilon is {eps!r}, not > 0")
-    unused = {name for name in pretrained.names if name.startswith((prefix, "lm_head."))}
-    mixers = (re.match(r".*layers\.(\d+)\.(self_attn|linear_attn|mixer)\..*", n) for n in unused)
-    unused -= {mixer[0] for mixer in mixers if mixer and int(mixer[1]) < count}
-
-    def size(key: str) -> int:
-        if not isinstance(value := config.get(key), int) or value < 1:
-            raise ValueError(f"config.json's {key} must be a positive integer, got {value!r}")
-        return value
-
-    def matrix(name: str | list[str], shape: list[int], dtype: DTypeLike = dtype) -> Array:
-        unused.difference_update([name] if isinstance(name, str) else name)
-        return pretrained.tensor(name, shape, dtype=dtype)
-
-    def gain(name: str | list[str]) -> Array:
-        return matrix(name, [hidden], jnp.float32) + (kind == "qwen3_5")  # It stores gain − 1.
-
-    def block(indices: range) -> Tree:
-        def names(module: str) -> list[str]:
-            return [f"{prefix}layers.{i}.{module}.weight" for i in indices]
-
-        mixer = pretrained.weights(indices, dtype=dtype)
-        if mamba:
-            return {"mixer": mixer, "norm": gain(names("norm"))}
-        inner = size("intermediate_size")
-        return {
-            "mixer": mixer,
-            "norm": gain(names("input_layernorm")),
-            "mlp_norm": gain(names("post_attention_layernorm")),
-            "gate": matrix(names("mlp.gate_proj"), [inner, hidden]),
-            "up": matrix(names("mlp.up_proj"), [inner, hidden]),
-            "down": matrix(names("mlp.down_proj"), [hidden, inner]),
-        }
-
-    embedding, norm = ("embeddings", "norm_f") if mamba else ("embed_tokens", "norm")
-    table = [size("vocab_size"), hidden]
-    weights = {
-        "embedding": matrix(f"{prefix}{embedding}.weight", table),
-        "blocks": [block(range(first, count, period)) for first in range(period)],
-        "norm": gain(f"{prefix}{norm}.weight"),
-    }
-    if "lm_head.weight" in unused or not config.get("tie_word_embeddings"):
-        weights["head"] = matrix("lm_head.weight", table)
-    if unused:
-        raise ValueError(f"this example does not use {', '.join(sorted(unused))}")
-    return Model(layers[:period], count // period, eps), weights
 
 
 def random_hybrid(vocabulary: int = 8, dtype: DTypeLike = jnp.float32) -> tuple[Model, Tree]:

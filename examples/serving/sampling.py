@@ -1,15 +1,24 @@
 """One step on the device, and the drafts that it checks."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 import recurrent_jax as rj
 from examples.serving.model import Model, Tree
 
 _LONGEST_NGRAM, _LOOKBACK = 3, 1024
+
+
+class Sampling(NamedTuple):
+    """Each request's options, as `[requests]`. A temperature of 0 takes the likeliest token."""
+
+    temperatures: ArrayLike
+    seeds: ArrayLike
 
 
 def ngram_drafts(tokens: list[int], count: int) -> list[int]:
@@ -22,12 +31,13 @@ def ngram_drafts(tokens: list[int], count: int) -> list[int]:
 
 
 @functools.partial(jax.jit, static_argnames=("model", "mixed"), donate_argnames="caches")
-def greedy_step(
+def sampling_step(
     model: Model,
     weights: Tree,
     caches: list[Tree],
     tokens: Array,
     rows: Array,
+    sampling: Sampling,
     plan: rj.Plan,
     mixed: bool,
 ) -> tuple[Array, Array, list[Tree]]:
@@ -41,9 +51,21 @@ def greedy_step(
         The samples, how many of them each request keeps, and the caches.
     """
     x, caches, records = model.forward(weights, caches, tokens, plan, mixed=mixed)
-    sampled = model.logits(weights, x[rows]).argmax(axis=-1)
+    logits = model.logits(weights, x[rows])
+    sampled = jax.vmap(_sample)(logits, plan.positions[rows], *sampling)
     agrees = (rows[:, 1:] > rows[:, :-1]) & (tokens[rows[:, 1:]] == sampled[:, :-1])
     accepted = 1 + jnp.cumprod(agrees, axis=1).sum(axis=1)
     if plan.capacity.speculative_tokens:
         caches = model.commit(records, caches, plan, accepted)
     return sampled, accepted, caches
+
+
+def _sample(logits: Array, positions: Array, temperature: ArrayLike, seed: ArrayLike) -> Array:
+    """Samples one request's tokens, by adding Gumbel noise to their logits.
+
+    The noise depends only on the seed and the position. So a draft is kept exactly when it is the
+    token that the request would have drawn anyway.
+    """
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), positions)
+    noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[-1:]))(keys)
+    return (logits + temperature * noise).argmax(axis=-1)

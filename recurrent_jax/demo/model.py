@@ -28,15 +28,15 @@ class Step:
     outputs: Arrays = dataclasses.field(default_factory=dict)
     writes: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
-    def run(self, chunks: rj.MLAChunkPlan | None) -> None:
-        """Runs every family's ops for this step. Only a prefill has `chunks`.
+    def run(self) -> None:
+        """Runs every family's ops for this step.
 
         A speculative step skips attention, which needs no op of its own to speculate.
         """
         self._recurrences()
         if self.plan.capacity.speculative_tokens is None:
             self._attention()
-            self._mla(chunks)
+            self._mla()
             self._inkling()
 
     def _output(self, op: Callable[..., Any], *arrays: Any, **options: Any) -> Any:
@@ -92,17 +92,15 @@ class Step:
         self._update(rj.write_kv_cache, kv=list(caches))
         self._output(rj.paged_attention, self.inputs["q"], *caches, plan, window=self.sizes.window)
 
-    def _mla(self, chunks: rj.MLAChunkPlan | None) -> None:
+    def _mla(self) -> None:
         sizes, plan, (latent, rope_key) = self.sizes, self.plan, self.inputs["latent"]
         cache = rj.write_latent_cache(
             latent, rope_key, self.pools["latent"], plan, backend=self.backend
         )
         self._update(rj.write_latent_cache, latent=cache)
         operands, rope_dim = (self.inputs["mla_q"], self.weights["up"], cache), sizes.rope_dim
-        if chunks is not None:
-            self._output(
-                rj.mla_prefill, *operands, plan, chunks, rope_dim=rope_dim, window=chunks.window
-            )
+        if plan.capacity.tokens_per_request != 1:
+            self._output(rj.mla_prefill, *operands, plan, rope_dim=rope_dim, window=sizes.window)
             return
         self._output(rj.mla_decode, *operands, plan, rope_dim=rope_dim, window=sizes.window)
         picks = plan.positions[:, None] - 2 * jnp.arange(sizes.top_k)  # An indexer's choice.

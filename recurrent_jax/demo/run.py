@@ -36,19 +36,19 @@ def main() -> int:
     weights, pools, right = arrays.make_weights(sizes, rng), arrays.make_pools(sizes), True
     phases = []
     with ThreadPoolExecutor() as threads:  # Compiling takes most of the demo's time.
-        for phase, plans, steps in _phases(sizes):
-            inputs = arrays.make_projections(sizes, rng, steps, plans[0].capacity.tokens)
-            arguments, writes = (weights, inputs, pools, *plans), dict[str, list[str]]()
+        for phase, plan, steps in _phases(sizes):
+            inputs = arrays.make_projections(sizes, rng, steps, plan.capacity.tokens)
+            arguments, writes = (weights, inputs, pools, plan), dict[str, list[str]]()
             serve = functools.partial(_serve, sizes, "auto", writes)
             check = functools.partial(_check, functools.partial(_serve, sizes, "reference", {}))
             served = jax.jit(serve, donate_argnums=2).lower(*arguments)
             checked = jax.jit(check).lower(served.out_info, *arguments)
             programs = [threads.submit(_compile, *job) for job in ((served, 1), (checked, 0))]
             backends = dict(rj.backends_of(serve, *arguments))
-            phases.append((phase, plans, steps, inputs, programs, backends, writes))
+            phases.append((phase, plan, steps, inputs, programs, backends, writes))
 
-    for phase, plans, steps, inputs, (serving, checking), backends, writes in phases:
-        arguments = (weights, inputs, pools, *plans)
+    for phase, plan, steps, inputs, (serving, checking), backends, writes in phases:
+        arguments = (weights, inputs, pools, plan)
         seconds, results = _time(serving.result(), *arguments)
         of_outputs, of_pools = jax.device_get(checking.result()(results, *arguments))
         print(f"\n{phase:<22}{'backend':<10}distance from the reference")
@@ -57,14 +57,14 @@ def main() -> int:
             worst = float(max(jax.tree.leaves(own)))
             right &= worst <= TOLERANCE
             print(f"  {op:<20}{backend:<10}{worst:.1e}{'' if worst <= TOLERANCE else '  WRONG'}")
-        print(f"  {steps * int(plans[0].lengths.sum()) / seconds:,.0f} tokens per second")
+        print(f"  {steps * int(plan.lengths.sum()) / seconds:,.0f} tokens per second")
         pools = results[1]
     print("\nAll results match the reference." if right else "\nSome results are wrong.")
     return int(not right)
 
 
-def _phases(sizes: Sizes) -> list[tuple[str, tuple[rj.Plan, rj.MLAChunkPlan | None], int]]:
-    """Lists each phase's name, first plans and number of steps."""
+def _phases(sizes: Sizes) -> list[tuple[str, rj.Plan, int]]:
+    """Lists each phase's name, first plan and number of steps."""
     count, width = len(sizes.prompts), sizes.pages_per_request
     table = np.random.default_rng(1).permutation(count * width).reshape(count, width)
 
@@ -92,11 +92,10 @@ def _phases(sizes: Sizes) -> list[tuple[str, tuple[rj.Plan, rj.MLAChunkPlan | No
     decode = plan([1] * count, prompts, tokens=count + 1, tokens_per_request=1)
     window, decoded = 1 + arrays.DRAFTS, [n + sizes.decode_steps for n in prompts]
     verify = plan([window] * count, decoded, tokens=window * (count + 1), speculative_tokens=window)
-    chunks = rj.plan_mla_chunks(prompts, window=sizes.window, capacity=prefill.capacity)
     return [
-        ("Prefill", (prefill, chunks), 1),
-        ("Decode", (decode, None), sizes.decode_steps),
-        ("Speculate", (verify, None), 1),
+        ("Prefill", prefill, 1),
+        ("Decode", decode, sizes.decode_steps),
+        ("Speculate", verify, 1),
     ]
 
 
@@ -108,7 +107,6 @@ def _serve(
     inputs: Arrays,
     pools: Arrays,
     plan: rj.Plan,
-    chunks: rj.MLAChunkPlan | None,
 ) -> tuple[Arrays, Arrays]:
     """Runs every step on the device, where the plan advances: each op's outputs, and the pools.
 
@@ -117,7 +115,7 @@ def _serve(
 
     def advance(carry: tuple[Arrays, rj.Plan], inputs: Arrays) -> tuple[Any, Any]:
         step = Step(sizes, backend, weights, inputs, carry[0], carry[1])
-        step.run(chunks)
+        step.run()
         writes.update(step.writes)
         return (step.pools, step.plan.advance()), step.outputs
 
@@ -144,13 +142,13 @@ def distance(got: Array, expected: Array) -> Array:
 
 
 def _time(
-    serve: Callable[..., Any], weights: Arrays, inputs: Arrays, pools: Arrays, *plans: Any
+    serve: Callable[..., Any], weights: Arrays, inputs: Arrays, pools: Arrays, plan: rj.Plan
 ) -> tuple[float, Any]:
     """Returns the median seconds for a phase, and its results."""
     times = []
     for _ in range(1 + _TIMED_RUNS):
         donated = jax.block_until_ready(jax.device_put(pools, may_alias=False))
         began = time.perf_counter()
-        results = jax.block_until_ready(serve(weights, inputs, donated, *plans))
+        results = jax.block_until_ready(serve(weights, inputs, donated, plan))
         times.append(time.perf_counter() - began)
     return float(np.median(times[1:])), results

@@ -6,10 +6,12 @@ from recurrent_jax.layers.delta import KDA, GatedDeltaNet
 from recurrent_jax.layers.indexer import Indexer
 from recurrent_jax.layers.inkling import Inkling
 from recurrent_jax.layers.loading.pretrained import Pretrained
+from recurrent_jax.layers.loading.recipes import Recipe, Source
 from recurrent_jax.layers.mamba2 import Mamba2
 from recurrent_jax.layers.mla import MLA
 from recurrent_jax.layers.rope import Rope
 from recurrent_jax.layers.shards import Shards
+from recurrent_jax.layers.weights import Parameter
 
 __all__ = [
     "KDA",
@@ -20,7 +22,10 @@ __all__ = [
     "Inkling",
     "Layer",
     "Mamba2",
+    "Parameter",
     "Pretrained",
+    "Recipe",
     "Rope",
     "Shards",
+    "Source",
 ]

@@ -7,6 +7,8 @@ LAYERS = COMMON | {
         hidden: The channels of the layer's input and output.
         heads_axis: The mesh axis along which other devices hold the other heads. None by default;
             `Shards` sets it.
+        copies: How many devices along that axis hold each KV head or group. 1 by default; `Shards`
+            sets it.
     """,
     "taps": "taps: The width of the convolution, at least 2; 4 by default.",
     "grouped_heads": """
@@ -16,6 +18,10 @@ LAYERS = COMMON | {
         window: The most positions that a query sees, counting its own. No bound by default.
     """,
     "kv_cache": "k, v: `[pages, page_size, kv_heads, dim]`: the keys and the values.",
+    "cache_scales": """
+        cache_scales: Whether the weights hold the scales of a `float8_e4m3fn` cache, which stores
+            x / scale, saturated at ±448. False by default, for scales of 1. Other caches use none.
+    """,
     "delta_attributes": """
         $hidden
         heads: The number of value heads.
@@ -24,6 +30,8 @@ LAYERS = COMMON | {
         key_heads: The number of query and key heads, which divides `heads` and is that by default.
         $taps
         eps: The epsilon of the norm over each head's output; 1e-6 by default.
+        negative_eigenvalues: Whether a token writes with a strength of up to 2, and so can reflect
+            the state. False by default.
     """,
     "delta_weights": """
         q_proj, k_proj: `[hidden, key_heads × key_dim]`.
@@ -74,14 +82,16 @@ LAYERS = COMMON | {
         `commit`. An attention layer's is empty, since the next step overwrites rejected keys.
     """,
     "chunks": """
-        chunks: From `plan_mla_chunks`, with this layer's window. They make prefills take the
-            expanded form, which is faster. A sparse layer has no such form. By default every
-            request is absorbed.
+        chunks: From `plan_mla_chunks`, with this layer's window, to set the workspace of the
+            expanded form or its threshold for decodes. A sparse layer has no such form. By default
+            each request takes its faster form, in that planner's default workspace.
     """,
     "cache_options": """
         layers: The size of a leading axis of layers, which `step`, `verify` and `commit` then index
             by `layer`. By default there is no such axis.
-        dtype: That of keys, values and conv histories, usually that of `x`; float32 by default.
+        dtype: That of keys, values and conv histories, which should be that of `x`; float32 by
+            default. `Attention` and `MLA` also take `float8_e4m3fn`, and an indexer's keys are then
+            bfloat16.
         state_dtype: That of a recurrent state; float32 by default.
     """,
     "stacked": "stacked: Whether the arrays have a leading axis of layers. False by default.",

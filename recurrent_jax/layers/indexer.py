@@ -1,13 +1,11 @@
-"""The indexer that chooses the keys of a sparse MLA layer, in plain JAX."""
+"""The indexer that chooses the keys of a sparse MLA layer: its weights and its operands."""
 
 import dataclasses
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from recurrent_jax.layers.base import LayerIndex
 from recurrent_jax.layers.config import Config
 from recurrent_jax.layers.rope import Rope, rotate
 from recurrent_jax.layers.weights import (
@@ -22,12 +20,9 @@ from recurrent_jax.layers.weights import (
     split_heads,
 )
 from recurrent_jax.ops.mla.docstrings import MLA
-from recurrent_jax.ops.packed import narrow_einsum, put, repeat
-from recurrent_jax.ops.varying import vary
+from recurrent_jax.ops.mla.indexer import index_scores
 from recurrent_jax.plans.docstrings import documented
-from recurrent_jax.plans.plan import Plan, batch_of
 
-_QUERIES = 64  # The queries that are scored at once.
 _EPS = 1e-6
 
 
@@ -87,56 +82,14 @@ def operands(
     return lax.stop_gradient((Queries(q, project(weights, "index_weight_proj", x)), k[..., 0, :]))
 
 
-def choose(top_k: int, queries: Queries, keys: Array, seen: Array) -> Array:
-    """Returns the best keys that each query sees, as `[queries, k]`; −1 where they run out."""
-    q, weights = queries
-    products = narrow_einsum("qhd,kd->qhk", q, keys.astype(q.dtype))
-    scores = jnp.sum(weights.astype(jnp.float32)[..., None] * jax.nn.relu(products), axis=1)
-    best, chosen = lax.top_k(jnp.where(seen, scores, -jnp.inf), min(top_k, len(keys)))
-    return jnp.where(best > -jnp.inf, chosen, -1)
-
-
 def dense_bias(top_k: int, queries: Queries, keys: Array, distance: Array) -> Array:
     """Returns the bias for `biased_attention`: 0 on the chosen keys, and −∞ on the others."""
-    chosen = choose(top_k, queries, keys, distance >= 0)
+    scores = index_scores(*queries, keys, distance >= 0)
+    # `lax.top_k` would gather a batch that is split over devices.
+    chosen = jnp.argsort(-scores, axis=-1, stable=True)[:, :top_k]
+    best = jnp.take_along_axis(scores, chosen, axis=-1)
     place = (
         jnp.arange(len(chosen), dtype=jnp.int32)[:, None],
-        jnp.where(chosen < 0, len(keys), chosen),
+        jnp.where(best > -jnp.inf, chosen, len(keys)),
     )
     return jnp.full(distance.shape, -jnp.inf, jnp.float32).at[place].set(0, mode="drop")[None]
-
-
-def choose_paged(
-    top_k: int, queries: Queries, cache: Array, plan: Plan, layer: LayerIndex
-) -> Array:
-    """Runs `choose` for each packed token, over the whole width of its request's page table.
-
-    Requests are cut into tiles of queries, each of which gathers its keys once.
-    """
-    table, bounds, positions = plan.page_table, plan.cu_seqlens, plan.positions
-    tokens, page_size = len(positions), cache.shape[-2]
-    context, size = table.shape[1] * page_size, min(_QUERIES, batch_of(plan).longest)
-    group = min(_QUERIES // size, plan.capacity.requests)
-    tiles = -(-plan.lengths // size)
-    passed = jnp.cumsum(tiles, dtype=jnp.int32)
-
-    def tile(number: Array) -> tuple[Array, Array, Array]:
-        request = jnp.minimum(jnp.sum(passed <= number), len(table) - 1)
-        rows = (
-            bounds[request]
-            + (number - passed[request] + tiles[request]) * size
-            + jnp.arange(size, dtype=jnp.int32)
-        )
-        own, position = jax.tree.map(lambda x: x.at[rows].get(mode="clip"), (queries, positions))
-        pages = table[request]
-        keys = cache[pages] if layer is None else cache[layer, pages]
-        seen = (jnp.arange(context, dtype=jnp.int32)[None] <= position[:, None]) & jnp.repeat(
-            pages >= 0, page_size
-        )[None]
-        return rows, rows < bounds[request + 1], choose(top_k, own, keys.reshape(context, -1), seen)
-
-    def some(i: Array, chosen: Array) -> Array:
-        return put(chosen, *jax.vmap(tile)(i * group + jnp.arange(group, dtype=jnp.int32)))
-
-    blank = jnp.full((tokens, min(top_k, context)), -1, jnp.int32)
-    return repeat(-(-passed[-1] // group), some, vary(blank, like=(queries, cache, layer)))

@@ -78,25 +78,23 @@ class Inkling(GroupedHeads):
         shared = self.kv_heads * self.dim
         return self.heads * self.dim, shared, shared, self.heads * self.features
 
-    def _fused_widths(self) -> dict[str, tuple[int, ...]]:
-        return {"qkvr_proj": self._widths()}
-
-    def _parameters(self) -> Parameters:
+    def parameters(self) -> Parameters:
         conv = Parameter("filter", (self.kv_heads * self.dim, self.taps))
         # A shard's projection has one more axis, so that one which did not go through
         # `Shards.place`, and has its columns in the wrong order, is refused.
+        widths = self._widths()
         shard = () if self.heads_axis is None else (1,)
         return {
-            "qkvr_proj": Parameter("matrix", (self.hidden, *shard, sum(self._widths()))),
+            "qkvr_proj": Parameter("matrix", (self.hidden, *shard, sum(widths)), widths),
             **{"k_conv": conv, "v_conv": conv},
             **gains(q_norm=self.dim, k_norm=self.dim),
             **linear("rel_proj", self.features, self.extent),
             **linear("out_proj", self.heads * self.dim, self.hidden),
         }
 
-    def _cache_shapes(self) -> CacheShapes:
+    def cache_shapes(self) -> CacheShapes:
         conv = ("conv_pages", self.kv_heads, "conv_page_size", 2 * self.dim)
-        return super()._cache_shapes() | {"conv": conv}
+        return super().cache_shapes() | {"conv": conv}
 
     def _project(self, weights: Arrays, x: Array) -> Array:
         return project({"qkvr": weights["qkvr_proj"].reshape(self.hidden, -1)}, "qkvr", x)
@@ -106,18 +104,23 @@ class Inkling(GroupedHeads):
             return None
         return log_scaling_factors(positions, alpha=self.log_alpha, floor=self.log_floor)
 
-    def _dense(self, weights: Arrays, x: Array, backend: Backend) -> Array:
+    def mix_dense(
+        self, weights: Arrays, x: Array, segment_ids: Array | None, backend: Backend
+    ) -> Array:
         inner, shared, *_ = self._widths()
         columns = [inner, inner + shared, inner + 2 * shared]
         q, k, v, r = jnp.split(self._project(weights, x), columns, axis=-1)
         k, v = (
-            split_heads(u + causal_conv(u, weights[name], backend=backend)[0], self.kv_heads)
+            split_heads(
+                u + causal_conv(u, weights[name], segment_ids=segment_ids, backend=backend)[0],
+                self.kv_heads,
+            )
             for u, name in ((k, "k_conv"), (v, "v_conv"))
         )
         k = rms_norm(k, weights["k_norm"], self.eps)
         q = rms_norm(split_heads(q, self.heads), weights["q_norm"], self.eps)
         r = split_heads(r, self.heads)
-        if (tau := self._scaling(dense_positions(x))) is not None:
+        if (tau := self._scaling(dense_positions(x, segment_ids))) is not None:
             q, r = ((u.astype(tau.dtype) * tau[..., None, None]).astype(x.dtype) for u in (q, r))
 
         def bias(r: Array, _: None, distance: Array) -> Array:
@@ -125,10 +128,12 @@ class Inkling(GroupedHeads):
             index = jnp.clip(distance, 0, self.extent - 1)[None]
             return jnp.where(distance[None] == index, jnp.take_along_axis(logits, index, -1), 0)
 
-        y = biased_attention(q, k, v, bias, r, scale=1 / self.dim, window=self.window)
-        return self._project_out(weights, merge_heads(y))
+        y = biased_attention(
+            q, k, v, bias, r, segment_ids=segment_ids, scale=1 / self.dim, window=self.window
+        )
+        return self.project_out(weights, merge_heads(y))
 
-    def _step(
+    def mix_step(
         self,
         weights: Arrays,
         x: Array,
@@ -156,4 +161,4 @@ class Inkling(GroupedHeads):
             backend=backend,
         )
         y = relative_attention(q, rel, k, v, plan, window=self.window, layer=layer, backend=backend)
-        return self._project_out(weights, merge_heads(y)), {"k": k, "v": v, "conv": conv}
+        return self.project_out(weights, merge_heads(y)), {"k": k, "v": v, "conv": conv}

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,12 +24,14 @@ from recurrent_jax.layers.weights import (
     merge_heads,
     project,
     rms_norm,
+    scales,
     split_heads,
 )
 from recurrent_jax.ops.attention.api import attention
 from recurrent_jax.ops.dispatch import Backend
-from recurrent_jax.ops.mla.api import mla_decode, mla_prefill, write_latent_cache
+from recurrent_jax.ops.mla.api import mla_prefill, write_latent_cache
 from recurrent_jax.ops.mla.docstrings import MLA as MLA_OPS
+from recurrent_jax.ops.mla.indexer import sparse_mla_indices
 from recurrent_jax.ops.mla.sparse import sparse_mla, sparse_mla_rows
 from recurrent_jax.plans.docstrings import documented
 from recurrent_jax.plans.mla_chunks import MLAChunkPlan
@@ -46,7 +48,7 @@ class _Projected(NamedTuple):
 @documented(LAYERS, MLA_OPS)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MLA(Layer):
-    """Multi-head latent attention, as in DeepSeek-V3.2, Dots3 NOTE and Kimi-Linear.
+    """Multi-head latent attention, as in DeepSeek-V3, GLM-5, Dots3 NOTE and Kimi's models.
 
     It caches one latent and one rotary key for each token, which all heads share. Its plans need
     pages.
@@ -68,9 +70,10 @@ class MLA(Layer):
             default.
         rescale: Whether each normed latent is multiplied by √(hidden / its size). False by default.
         rope_key_norm: Whether the rotary key gets an RMSNorm. False by default.
-        gated: Whether a sigmoid gate scales each head before the output projection. False by
-            default.
+        gated: Whether a sigmoid gate comes before the output projection. True scales each head, and
+            "channels" each channel. False by default.
         eps: The epsilon of the RMSNorms; 1e-6 by default.
+        $cache_scales
 
     Weights:
         q_down, q_norm: `[hidden, q_rank]` and `[q_rank]`, with a `q_rank`.
@@ -79,7 +82,8 @@ class MLA(Layer):
         kv_norm: `[rank]`.
         kv_proj: `[rank, heads × (nope_dim + v_dim)]`: the up-projection.
         rope_key_norm: `[rope_dim]`, if that option is set.
-        z_proj: `[hidden, heads]`, if `gated`.
+        z_proj: `[hidden, heads]`, if `gated`; or `[hidden, heads × v_dim]`, by channels.
+        latent_scale: A scalar, if `cache_scales`.
         out_proj: `[heads × v_dim, hidden]`.
         q_down_bias, kv_down_bias, out_proj_bias: A value for each column of that matrix, if `bias`.
         index_q_proj: `[q_rank or hidden, indexer.heads × indexer.dim]`, with an `indexer`.
@@ -107,10 +111,12 @@ class MLA(Layer):
     bias: bool = False
     rescale: bool = False
     rope_key_norm: bool = False
-    gated: bool = False
+    gated: bool | Literal["channels"] = False
     eps: float = 1e-6
+    cache_scales: bool = False
 
-    _HEAD_FIELDS = ("heads",)
+    head_fields = ("heads",)
+    _FP8_ARRAYS = ("latent",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -145,7 +151,9 @@ class MLA(Layer):
         if chunks is not None and self.indexer:
             raise ValueError("chunks are for dense and sliding layers, and this one has an indexer")
         weights, x = self._checked_step(weights, x, cache, plan)
-        return self._step(weights, x, cache, plan, layer, backend, chunks)
+        if chunks is None:
+            return self.mix_step(weights, x, cache, plan, layer, backend)
+        return self._serve(weights, x, cache, plan, layer, backend, chunks)
 
     @documented(LAYERS)
     def verify(
@@ -174,7 +182,7 @@ class MLA(Layer):
         """
         return *self.step(weights, x, cache, plan, chunks=chunks, layer=layer, backend=backend), {}
 
-    def _parameters(self) -> Parameters:
+    def parameters(self) -> Parameters:
         q_inputs = self.q_rank or self.hidden
         parameters = {
             **linear("q_proj", q_inputs, self.heads * (self.nope_dim + self.rope_dim)),
@@ -189,31 +197,38 @@ class MLA(Layer):
         if self.rope_key_norm:
             parameters |= gains(rope_key_norm=self.rope_dim)
         if self.gated:
-            parameters |= linear("z_proj", self.hidden, self.heads)
+            gates = self.v_dim if self.gated == "channels" else 1
+            parameters |= linear("z_proj", self.hidden, self.heads * gates)
+        if self.cache_scales:
+            parameters |= scales("latent_scale")
         if self.indexer:
             parameters |= indexing.parameters(self.indexer, self.hidden, q_inputs)
         return parameters
 
-    def _cache_shapes(self) -> CacheShapes:
+    def cache_shapes(self) -> CacheShapes:
         shapes: CacheShapes = {"latent": ("pages", "page_size", self.rank + self.rope_dim)}
         if self.indexer:
             shapes["index"] = ("pages", "page_size", self.indexer.dim)
         return shapes
 
-    def _dense(self, weights: Arrays, x: Array, backend: Backend) -> Array:
-        q, latent, rope_key, index = self._project(weights, x, dense_positions(x))
+    def mix_dense(
+        self, weights: Arrays, x: Array, segment_ids: Array | None, backend: Backend
+    ) -> Array:
+        q, latent, rope_key, index = self._project(weights, x, dense_positions(x, segment_ids))
         expanded = split_heads(project(weights, "kv_proj", latent), self.heads)
         k, v = jnp.split(expanded, [self.nope_dim], axis=-1)
         k = jnp.concatenate([k, jnp.repeat(rope_key[:, :, None], self.heads, axis=2)], axis=-1)
         scale = self.scale or q.shape[-1] ** -0.5
         if self.indexer and index:
             bias = functools.partial(indexing.dense_bias, self.indexer.top_k)
-            y = biased_attention(q, k, v, bias, *index, scale=scale)
+            y = biased_attention(q, k, v, bias, *index, segment_ids=segment_ids, scale=scale)
         else:
-            y = attention(q, k, v, window=self.window, scale=scale, backend=backend)
+            y = attention(
+                q, k, v, segment_ids=segment_ids, window=self.window, scale=scale, backend=backend
+            )
         return self._output(weights, x, y)
 
-    def _step(
+    def mix_step(
         self,
         weights: Arrays,
         x: Array,
@@ -221,22 +236,36 @@ class MLA(Layer):
         plan: Plan,
         layer: LayerIndex,
         backend: Backend,
-        chunks: MLAChunkPlan | None = None,
+    ) -> tuple[Array, Cache]:
+        return self._serve(weights, x, cache, plan, layer, backend, None)
+
+    def _serve(
+        self,
+        weights: Arrays,
+        x: Array,
+        cache: Cache,
+        plan: Plan,
+        layer: LayerIndex,
+        backend: Backend,
+        chunks: MLAChunkPlan | None,
     ) -> tuple[Array, Cache]:
         q, latent, rope_key, index = self._project(weights, x, plan.positions)
         write = functools.partial(write_latent_cache, plan=plan, layer=layer, backend=backend)
-        written = {"latent": write(latent, rope_key, cache["latent"])}
+        cache_scale = self._cache_scale(weights, cache, "latent")
+        written = {"latent": write(latent, rope_key, cache["latent"], cache_scale=cache_scale)}
         arrays = q, split_heads(weights["kv_proj"].astype(x.dtype), self.heads), written["latent"]
         options: dict[str, Any] = {"rope_dim": self.rope_dim, "scale": self.scale}
-        options |= {"layer": layer, "backend": backend}
+        options |= {"cache_scale": cache_scale, "layer": layer, "backend": backend}
         if self.indexer and index:
             queries, keys = index
             keys = written["index"] = write(keys, None, cache["index"])
-            chosen = indexing.choose_paged(self.indexer.top_k, queries, keys, plan, layer)
+            context = (plan.capacity.pages_per_request or 0) * (plan.capacity.page_size or 0)
+            top_k = min(self.indexer.top_k, context)
+            chosen = sparse_mla_indices(
+                *queries, keys, plan, top_k=top_k, layer=layer, backend=backend
+            )
             rows = sparse_mla_rows(chosen, plan, written["latent"], backend=backend)
             y = sparse_mla(*arrays, *rows, **options)
-        elif chunks is None:
-            y = mla_decode(*arrays, plan, window=self.window, **options)
         else:
             y = mla_prefill(*arrays, plan, chunks, window=self.window, **options)
         return self._output(weights, x, y), written
@@ -263,5 +292,5 @@ class MLA(Layer):
 
     def _output(self, weights: Arrays, x: Array, y: Array) -> Array:
         if self.gated:
-            y *= jax.nn.sigmoid(project(weights, "z_proj", x))[..., None]
-        return self._project_out(weights, merge_heads(y))
+            y *= split_heads(jax.nn.sigmoid(project(weights, "z_proj", x)), self.heads)
+        return self.project_out(weights, merge_heads(y))

@@ -10,6 +10,7 @@ from jax import Array
 from jaxtyping import Float
 
 from recurrent_jax.layers.base import Cache, CacheShapes, Layer, LayerIndex
+from recurrent_jax.layers.config import is_chosen
 from recurrent_jax.layers.weights import Arrays, Parameter, Parameters, linear, project
 from recurrent_jax.ops.checks import flag
 from recurrent_jax.ops.conv.api import causal_conv, conv_decode, conv_prefill, conv_verify
@@ -97,8 +98,8 @@ class Recurrent(Layer):
         layer: LayerIndex = None,
         backend: Backend = "auto",
     ) -> Cache:
-        self._check_names("records", records, self._cache_shapes())
-        self._check_names("cache", cache, self._cache_shapes())
+        self._check_names("records", records, self.cache_shapes())
+        self._check_names("cache", cache, self.cache_shapes())
         commit = functools.partial(
             recoverssm_commit, plan=plan, accepted=accepted, layer=layer, backend=backend
         )
@@ -109,29 +110,35 @@ class Recurrent(Layer):
             for name, pool in cache.items()
         }
 
-    def _stream_parameters(self, bias: bool = False, conv_bias: bool = False) -> Parameters:
+    def _stream_parameters(
+        self, bias: bool | tuple[str, ...] = False, conv_bias: bool = False
+    ) -> Parameters:
         parameters: Parameters = {}
         for name, channels in self._streams().items():
-            parameters |= linear(f"{name}_proj", self.hidden, channels, bias)
+            parameters |= linear(f"{name}_proj", self.hidden, channels, is_chosen(name, bias))
             parameters[f"{name}_conv"] = Parameter("filter", (channels, self.taps))
             if conv_bias:
                 parameters[f"{name}_conv_bias"] = Parameter("bias", (channels,))
         return parameters
 
-    def _cache_shapes(self) -> CacheShapes:
+    def cache_shapes(self) -> CacheShapes:
         histories: CacheShapes = {
             f"{name}_conv": ("slots", self.taps - 1, channels)
             for name, channels in self._streams().items()
         }
         return histories | {"state": ("slots", *self._state_shape())}
 
-    def _dense(self, weights: Arrays, x: Array, backend: Backend) -> Array:
+    def mix_dense(
+        self, weights: Arrays, x: Array, segment_ids: Array | None, backend: Backend
+    ) -> Array:
         def run(forms: Forms, _: str, operands: Operands) -> Array:
-            return forms.dense(*operands[0], **operands[1], backend=backend)[0]
+            return forms.dense(
+                *operands[0], **operands[1], segment_ids=segment_ids, backend=backend
+            )[0]
 
         return self._mix(weights, x, run, backend)
 
-    def _step(
+    def mix_step(
         self,
         weights: Arrays,
         x: Array,
@@ -140,11 +147,6 @@ class Recurrent(Layer):
         layer: LayerIndex,
         backend: Backend,
     ) -> tuple[Array, Cache]:
-        if plan.capacity.speculative_tokens:
-            raise ValueError(
-                "plan may hold speculative requests (capacity.speculative_tokens), which step "
-                "would skip: call verify and then commit"
-            )
         pools = _Pools(dict(cache), plan, layer, backend)
         return self._mix(weights, x, pools.advance, backend), pools.cache
 
@@ -155,7 +157,7 @@ class Recurrent(Layer):
             return run(_CONV, f"{name}_conv", (arrays, options))
 
         y = run(self._FORMS, "state", self._operands(weights, x, *map(stream, self._streams())))
-        return self._project_out(weights, self._gate(weights, x, y, backend))
+        return self.project_out(weights, self._gate(weights, x, y, backend))
 
 
 def _ordinary_rows(plan: Plan) -> Array:

@@ -5,15 +5,17 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jaxtyping import Float, Int
 
 from recurrent_jax.layers.config import Config
 from recurrent_jax.layers.weights import along
-from recurrent_jax.ops.checks import positive
+from recurrent_jax.ops.checks import FLOATS, INTEGERS, broadcasts_to, check_array, positive
+from recurrent_jax.ops.documents import bounds, starts_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Rope(Config):
-    """Rotary position embeddings (RoPE), as an option of a layer.
+    """Rotary position embeddings (RoPE), as an option of a layer or through `apply`.
 
     Pair i of a head's channels is rotated by the angle position × theta^(−2i / dim) / stretch[i].
 
@@ -52,6 +54,39 @@ class Rope(Config):
             factors = tuple(positive("Rope.stretch", factor) for factor in self.stretch)
             object.__setattr__(self, "stretch", factors)
 
+    def apply(
+        self, x: Float[Array, "*tokens heads channels"], positions: Int[Array, "*#tokens"]
+    ) -> Float[Array, "*tokens heads channels"]:
+        """Rotates the first `dim` channels of queries or keys. It is differentiable.
+
+        Args:
+            x: `[..., heads, channels]`, in bfloat16, float16 or float32.
+            positions: Integers `[...]`, such as `plan.positions`. They broadcast to the axes of `x`
+                before the heads, so `[time]` serves `[batch, time, heads, channels]`.
+
+        Returns:
+            An array with the shape and dtype of `x`, and with each pair in its place.
+
+        Example:
+            >>> x = jnp.array([[[1.0, 0.0]]] * 2)
+            >>> (100 * rj.layers.Rope(dim=2).apply(x, jnp.arange(2))).round().tolist()
+            [[[100.0, 0.0]], [[54.0, 84.0]]]
+        """
+        check_array("x", x, FLOATS)
+        check_array("positions", positions, INTEGERS)
+        if x.ndim < 2 or x.shape[-1] < self.dim:
+            raise ValueError(f"x must have shape [..., heads, {self.dim} or more], got {x.shape}")
+        tokens, given = x.shape[:-2], positions.shape
+        if not broadcasts_to(given, tokens):
+            raise ValueError(
+                f"positions must broadcast to {tokens}, the axes of x before its heads; got {given}"
+            )
+        y = rotate(self, jnp.asarray(x), lax.broadcast_to_rank(positions, len(tokens)))
+        if not self.interleaved:
+            return y
+        pairs = jnp.stack(jnp.split(y[..., : self.dim], 2, axis=-1), axis=-1)
+        return jnp.concatenate([lax.collapse(pairs, -2), y[..., self.dim :]], axis=-1)
+
 
 def frequencies(dim: int, theta: float) -> np.ndarray:
     return theta ** -(np.arange(0, dim, 2) / dim)
@@ -87,6 +122,7 @@ def rotate(rope: Rope | None, x: Array, positions: Array, start: int = 0) -> Arr
     return result
 
 
-def dense_positions(x: Array) -> Array:
-    """Returns the positions of the tokens of `[batch, time, …]`, as `[1, time]`."""
-    return jnp.arange(x.shape[1], dtype=jnp.int32)[None]
+def dense_positions(x: Array, segment_ids: Array | None = None) -> Array:
+    """Returns each token's position in its document, as `[batch or 1, time]`."""
+    time = jnp.arange(x.shape[1], dtype=jnp.int32)[None]
+    return time if segment_ids is None else time - bounds(starts_of(segment_ids))[0]

@@ -1,17 +1,18 @@
 """A layer on a mesh, with its heads or its requests split over devices."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from recurrent_jax.layers.base import Cache, Layer
 from recurrent_jax.layers.docstrings import LAYERS
+from recurrent_jax.layers.splitting import doubled, splits
 from recurrent_jax.layers.weights import Arrays
 from recurrent_jax.ops.checks import flag
 from recurrent_jax.plans.capacity import Capacity
@@ -24,8 +25,9 @@ class Shards:
     Args:
         layer: The whole layer.
         mesh: The `jax.sharding.Mesh` to run on.
-        heads: The mesh axis that splits the heads. Its size must divide their number, and that of
-            the groups, key heads or KV heads. By default they are not split.
+        heads: The mesh axis that splits the heads. Its size must divide their number. It must also
+            divide that of the groups, key heads or KV heads, or be a multiple of it: then each is
+            copied to the devices whose heads share it. By default the heads are not split.
         requests: The mesh axis that splits the batch. Each shard has its own slots, pages and plan.
             By default it is not split.
 
@@ -49,19 +51,10 @@ class Shards:
             raise ValueError(f"heads and requests must be different axes, got {heads!r} for both")
         self._whole, self._mesh, self._heads, self._requests = layer, mesh, heads, requests
         self._count = 1 if heads is None else mesh.shape[heads]
-        self._fused = {} if heads is None else layer._fused_widths()
-        sizes: dict[str, Any] = {}
-        for field in layer._HEAD_FIELDS:
-            sizes[field], rest = divmod(getattr(layer, field), self._count)
-            if rest:
-                raise ValueError(
-                    f"{layer._name(field)} is {getattr(layer, field)}, which the {self._count} "
-                    f"devices along {heads!r} do not divide"
-                )
-        self.local = dataclasses.replace(layer, **sizes, heads_axis=heads)
-        # The dimensions to split are those that grow with the heads, even on a lone device.
-        doubled: dict[str, Any] = {field: 2 * size for field, size in sizes.items()}
-        self._wider = dataclasses.replace(self.local, **doubled)
+        self.local = _local_layer(layer, heads, self._count)
+        whole, own = layer.parameters(), self.local.parameters()
+        self._by_shard = {name for name, x in own.items() if len(x.shape) > len(whole[name].shape)}
+        self._splits = {} if heads is None else splits(self.local)
 
     @documented(LAYERS)
     def weight_specs(self, *, stacked: bool = False) -> dict[str, PartitionSpec]:
@@ -73,13 +66,13 @@ class Shards:
         Returns:
             A `PartitionSpec` for each weight's name.
         """
-        wider, stack = self._wider._parameters(), [None] * flag("stacked", stacked)
-        return {
-            name: PartitionSpec(*stack, None, self._heads, None)
-            if name in self._fused
-            else PartitionSpec(*stack, *map(self._axis, wider[name].shape, own.shape))
-            for name, own in self.local._parameters().items()
-        }
+        stack, specs = [None] * flag("stacked", stacked), {}
+        for name, parameter in self.local.parameters().items():
+            axes: list[str | None] = [None] * len(parameter.shape)
+            if split := self._splits.get(name):
+                axes[split.axis - (name in self._by_shard)] = self._heads
+            specs[name] = PartitionSpec(*stack, *axes)
+        return specs
 
     @documented(LAYERS)
     def cache_specs(self, *, stacked: bool = False) -> dict[str, PartitionSpec]:
@@ -91,10 +84,11 @@ class Shards:
         Returns:
             A `PartitionSpec` for the name of each array of the cache.
         """
-        wider, stack = self._wider._cache_shapes(), [None] * flag("stacked", stacked)
+        wider = doubled(self.local, self.local.head_fields).cache_shapes()
+        stack = [None] * flag("stacked", stacked)
         return {
             name: PartitionSpec(*stack, self._requests, *map(self._axis, wider[name][1:], own[1:]))
-            for name, own in self.local._cache_shapes().items()
+            for name, own in self.local.cache_shapes().items()
         }
 
     @documented(LAYERS)
@@ -106,18 +100,22 @@ class Shards:
             $stacked
 
         Returns:
-            The sharded weights. A projection that fuses several, as Inkling's does, becomes
-            `[hidden, shards, columns]`.
+            The sharded weights. A fused projection has its columns in another order, and Inkling's
+            becomes `[hidden, shards, columns]`. A copied KV head or group appears once for each
+            device, and through `dense` each copy gets the gradient of all of them.
         """
         self._whole._check_weights(weights, stacked=flag("stacked", stacked))
         placed = {}
         for name, spec in self.weight_specs(stacked=stacked).items():
             array: Any = weights[name]
-            if name in self._fused:
-                parts = jnp.split(array, np.cumsum(self._fused[name][:-1]), axis=-1)
-                array = jnp.concatenate(
-                    [x.reshape(*x.shape[:-1], self._count, -1) for x in parts], axis=-1
-                )
+            if (split := self._splits.get(name)) and sum(split.copies) > 1:
+                parts = zip(split.parts(array, self._count), split.copies, strict=True)
+                by_device = [
+                    jnp.repeat(_unfold(x, split.axis, self._count // n), n, split.axis - 1)
+                    for x, n in parts
+                ]
+                array = jnp.concatenate(by_device, split.axis)
+                array = array if name in self._by_shard else _fold(array, split.axis)
             placed[name] = jax.device_put(array, NamedSharding(self._mesh, spec))
         return placed
 
@@ -132,16 +130,21 @@ class Shards:
         Returns:
             The arrays in the whole layer's layout. Every device holds the whole of each.
         """
-        self._whole._check_names("weights", weights, self._whole._parameters())
+        self._whole._check_names("weights", weights, self._whole.parameters())
         whole = jax.device_put(dict(weights), NamedSharding(self._mesh, PartitionSpec()))
-        for name, widths in self._fused.items():
-            if whole[name].shape[-2:] != (own := (self._count, sum(widths) // self._count)):
+        for name, split in self._splits.items():
+            array, own = whole[name], (self._count, sum(split.widths))
+            axis, has_axis = array.ndim + split.axis, name in self._by_shard
+            placed = own if has_axis else (math.prod(own),)
+            if array.shape[axis - has_axis : axis + 1] != placed:
                 raise ValueError(
-                    f"weights[{name!r}] must come from place, with a shape that ends in {own}; "
-                    f"got {whole[name].shape}"
+                    f"weights[{name!r}] must come from place, which gives it the sizes {placed}; "
+                    f"got {array.shape}"
                 )
-            parts = jnp.split(whole[name], np.cumsum(widths[:-1]) // self._count, axis=-1)
-            whole[name] = jnp.concatenate([x.reshape(*x.shape[:-2], -1) for x in parts], axis=-1)
+            array = array if has_axis else _unfold(array, split.axis, self._count)
+            parts = zip(split.parts(array), split.copies, strict=True)
+            firsts = (lax.slice_in_dim(x, 0, None, n, x.ndim + split.axis - 1) for x, n in parts)
+            whole[name] = jnp.concatenate([_fold(x, split.axis) for x in firsts], split.axis)
         self._whole._check_weights(whole, stacked=flag("stacked", stacked))
         return dict(whole)
 
@@ -176,3 +179,34 @@ class Shards:
 
     def _axis(self, wider: int | str, own: int | str) -> str | None:
         return None if wider == own else self._heads
+
+
+def _local_layer(layer: Layer, axis: str | None, devices: int) -> Layer:
+    """Divides a layer's heads among the devices."""
+    if axis is not None and not layer.head_fields:
+        raise ValueError(f"{type(layer).__name__} has no head_fields, so heads cannot split it")
+    sizes: dict[str, Any] = {}
+    for i, field in enumerate(layer.head_fields):
+        size = getattr(layer, field)
+        if size % devices == 0:
+            sizes[field] = size // devices
+        elif i == 1 and devices % size == 0:
+            sizes |= {field: 1, "copies": devices // size}
+        else:
+            raise ValueError(
+                f"{layer._name(field)} is {size}, which the {devices} devices along {axis!r} do "
+                f"not divide{', nor are they a multiple of it' * (i == 1)}"
+            )
+    return dataclasses.replace(layer, **sizes, heads_axis=axis)
+
+
+def _unfold(x: Array, axis: int, count: int) -> Array:
+    """Cuts an axis, counted from the end, into `count` runs along a new axis before it."""
+    axis += x.ndim
+    return x.reshape(*x.shape[:axis], count, -1, *x.shape[axis + 1 :])
+
+
+def _fold(x: Array, axis: int) -> Array:
+    """Undoes `_unfold`."""
+    axis += x.ndim
+    return lax.collapse(x, axis - 1, axis + 1)

@@ -41,7 +41,7 @@ def test_the_random_model_hits_its_prefix_cache(capsys):
         ({"tensors": {"lm_head.bias": np.ones(4, "f")}}, "does not use lm_head.bias"),
         ({"config": {"num_hidden_layers": 1}}, "does not use .*layers.1.self_attn"),
         ({"config": {"intermediate_size": None}}, "intermediate_size must be a positive"),
-        ({"config": {"rms_norm_eps": -1.0}}, "rms_norm_eps .* is -1.0"),
+        ({"config": {"rms_norm_eps": -1.0}}, "rms_norm_eps is -1.0"),
     ],
 )
 def test_a_fault_in_a_checkpoint_is_named(tmp_path, changes, message):

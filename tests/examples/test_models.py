@@ -7,7 +7,7 @@ import pytest
 
 import recurrent_jax as rj
 from examples.serving import __main__ as command
-from examples.serving import model
+from examples.serving import loading
 from examples.serving.engine import Engine, Settings
 
 pytestmark = [pytest.mark.transformers, pytest.mark.serving, pytest.mark.slow]
@@ -23,13 +23,13 @@ def greedy(theirs, prompt, steps, **options):
 
 def served(source, prompts, steps):
     settings = Settings(tokens=48, requests=3, context=96, pages=18, slots=12)
-    engine = Engine(*model.load(rj.layers.Pretrained(source)), settings)
+    engine = Engine(*loading.load(rj.layers.Pretrained(source)), settings)
     requests = [engine.submit(prompt, steps) for prompt in prompts]
     list(engine.stream())
     return [request.output for request in requests]
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "mamba2"])
+@pytest.mark.parametrize("name", ["qwen3_5", "mamba2", "nemotron_h", "granite"])
 def test_a_recurrent_checkpoint_gives_the_same_tokens(tmp_path, name):
     theirs = importlib.import_module("tests.layers.tiny_models").build(name)
     theirs.save_pretrained(tmp_path)

@@ -12,7 +12,7 @@ import pytest
 
 from examples.serving import model
 from examples.serving.engine import Engine, Settings
-from examples.serving.sampling import ngram_drafts
+from examples.serving.sampling import _sample, ngram_drafts
 
 pytestmark = [pytest.mark.serving, pytest.mark.slow]
 
@@ -126,6 +126,61 @@ def test_a_stop_token_ends_a_request_even_among_accepted_drafts():
     assert_nothing_leaked(engine)
 
 
+def test_samples_follow_their_seed_alone_whatever_else_runs():
+    def outputs(settings, seeds):
+        engine = Engine(*hybrid(), settings)
+        requests = [engine.submit(prompts()[0], NEW, temperature=3, seed=seed) for seed in seeds]
+        list(engine.stream())
+        return [request.output for request in requests], engine.stats
+
+    (first, second, third), stats = outputs(SHORT, [1, 2, 1])
+    assert outputs(BATCHING, [1])[0] == [first] == [third]
+    assert len({tuple(x) for x in (first, second, alone()[0])}) == 3
+    assert stats["accepted"] > 0
+
+
+def test_samples_have_the_softmax_at_their_temperature():
+    logits, draws = np.log([1.0, 4, 9, 16], dtype=np.float32), 4000
+    tokens = _sample(np.tile(logits, (draws, 1)), np.arange(draws), 2.0, 7)
+    np.testing.assert_allclose(np.bincount(tokens) / draws, [0.1, 0.2, 0.3, 0.4], atol=0.025)
+
+
+@functools.cache
+def windowed():
+    """The hybrid's weights, with a window on its attention."""
+    network, weights = hybrid()
+    *recurrent, attention = network.pattern
+    pattern = (*recurrent, dataclasses.replace(attention, window=20))
+    return dataclasses.replace(network, pattern=pattern), weights
+
+
+# Without eviction, its pages hold a hundredth of its context.
+WINDOWED = dataclasses.replace(SHORT, context=10_240, pages=7)
+
+
+def test_eviction_changes_no_token():
+    def outputs(evict):
+        engine = Engine(*windowed(), dataclasses.replace(WINDOWED, evict=evict))
+        requests, holes = [engine.submit(prompt, NEW) for prompt in prompts()], 0
+        for _ in engine.stream():
+            holes += sum(request.pages.count(-1) for request in engine.running)
+        assert (holes > 0) == evict
+        assert_nothing_leaked(engine)
+        return [request.output for request in requests]
+
+    assert outputs(True) == outputs(False) != alone()
+
+
+def test_a_cached_prefix_leaves_room_for_the_request_that_hits_it():
+    engine, prompt = Engine(*windowed(), WINDOWED), prompts()[7] * 3
+    for length in (49, 200):
+        request = engine.submit(prompt[:length], 1)
+        for _ in range(9):
+            engine.step()
+        assert request.done
+    assert engine.stats["cached"] == 48
+
+
 def test_a_system_prompt_that_was_submitted_alone_is_cached():
     engine, system = Engine(*hybrid(), HITS), prompts()[2][:35]
     for prompt in system, [*system, *[1] * 20]:
@@ -134,8 +189,24 @@ def test_a_system_prompt_that_was_submitted_alone_is_cached():
     assert engine.stats["cached"] == 32
 
 
+def one_place(network, weights, i):
+    """A model of one kind of layer, for long runs."""
+    blocks = weights["blocks"][i : i + 1]
+    return dataclasses.replace(network, pattern=network.pattern[i : i + 1]), weights | {
+        "blocks": blocks
+    }
+
+
+def test_a_windowed_requests_pages_stay_bounded_over_10000_steps():
+    settings = dataclasses.replace(WINDOWED, drafts=0, prefix_cache=False)
+    engine = Engine(*one_place(*windowed(), 2), settings)
+    request = engine.submit(prompts()[0], 10_001)
+    held = {settings.pages - len(engine.pages.free) for _ in engine.stream()}
+    assert (engine.stats["decoded"], len(request.output), max(held)) == (10_000, 10_001, 3)
+
+
 def test_memory_stays_flat_over_10000_decode_steps():
-    engine, rng = Engine(*hybrid(), SHORT), np.random.default_rng(1)
+    engine, rng = Engine(*one_place(*hybrid(), 1), SHORT), np.random.default_rng(1)
 
     def held_after(steps):
         end = engine.stats["decoded"] + steps

@@ -27,6 +27,8 @@ def weights(layer, seed=0):
 
     def draw(name, like):
         x = rng.standard_normal(like.shape, np.float32)
+        if not x.ndim:  # A cache's scale.
+            return np.asarray(0.1, np.float32)
         return x / np.float32(len(x) ** 0.5) if x.ndim > 1 else x / 2 + np.float32(offset(name))
 
     def offset(name):

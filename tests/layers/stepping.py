@@ -55,6 +55,11 @@ def jitted_step(layer, backend):
     return quick_jit(functools.partial(layer.step, backend=backend))
 
 
+@functools.cache
+def jitted_dense(layer):
+    return quick_jit(layer.dense)
+
+
 def serve(step, weights, cache, sequences, schedule):
     """Each sequence's outputs, and the cache."""
     computed, outputs = np.zeros(len(sequences), int), [[] for _ in sequences]

@@ -10,7 +10,7 @@ import recurrent_jax as rj
 from tests.layers.checkpoints import llama, save
 
 MODELS = ["llama", "mistral", "qwen3_5_text", "mamba2", "kimi_linear", "deepseek_v32"]
-MODELS += ["dots3_note_text", "inkling_text"]
+MODELS += ["dots3_note_text", "inkling_text", "gemma3_text", "nemotron_h", "falcon_h1"]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 
 
@@ -68,6 +68,7 @@ def test_entries_about_anything_else_have_no_effect(layers, model):
         ("llama", {"partial_rotary_factor": 1.0, "layer_types": ["full_attention"] * 4}),
         ("llama", {"rope_scaling": {}, "rope_parameters": {"rope_theta": 1e4}}),
         ("kimi_linear", {"linear_attn_config": {"use_full_rank_gate": False}}),
+        ("nemotron_h", {"mamba_num_groups": 8, "mamba_state_dim": 128, "num_query_groups": 8}),
         ("inkling_text", {"use_sconv": True, "q_bias": False, "gate_activation": "sigmoid"}),
     ],
 )
@@ -94,10 +95,25 @@ def test_other_spellings_of_the_defaults_have_no_effect(layers, model, entries):
         ("llama", {"sliding_window": 8}, None),
         ("llama", {"layer_types": ["sliding_attention"] * 4}, None),
         ("llama", {"attn_logit_softcapping": 50.0}, None),
-        ("llama", {"quantization_config": {"quant_method": "fp8"}}, None),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, None),
         ("llama", {"text_config": {"hidden_size": 64}}, None),
         ("qwen3_5", {"is_causal": False, "text_config": {}}, None),
         ("inkling_text", {"q_bias": True}, None),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, None),
+        ("gemma2", {"use_bidirectional_attention": True}, None),
+        ("qwen2", {"layer_types": ["sliding_attention"] * 4}, None),
+        ("qwen3_moe", {"dual_chunk_attention_config": {"chunk_size": 8}}, None),
+        ("glm_moe_dsa", {"indexer_types": ["full", "shared"] * 2}, None),
+        ("glm_moe_dsa", {"index_topk_freq": 4}, None),
+        ("glm_moe_dsa", {"indexer_rope_interleave": False}, None),
+        ("nemotron_h", {"hybrid_override_pattern": "MX"}, None),
+        ("nemotron_h", {"sliding_window": 8}, None),
+        ("nemotron_h", {"attention_head_dim": 64}, None),
+        ("granitemoehybrid", {"position_embedding_type": "alibi"}, None),
+        ("falcon_h1", {"ssm_multipliers": [1, 1]}, None),
+        ("kimi_k3", {"text_config": {"num_hidden_layers": 4}}, "use_full_rank_gate"),
+        ("kimi_linear", {"mla_use_output_gate": True}, None),
+        ("kimi_linear", {"dsa_config": {"dsa_layers": [4]}}, None),
         ("kimi_linear", {"linear_attn_config": {"gate_lower_bound": -5.0}}, "gate_lower_bound"),
         ("kimi_linear", {"linear_attn_config": {"kda_layers": [1]}}, "full_attn_layers"),
         (

@@ -107,20 +107,20 @@ def test_verify_moves_on_only_the_requests_that_are_not_speculative():
 
 
 @pytest.mark.slow
-def test_mla_expands_the_prefills_of_its_chunks():
+def test_mla_expands_its_prefills_and_needs_no_chunks():
     layer, inputs = LAYERS["sliding MLA"], small.sequences()
     cache, computed = stepping.dirty_cache(layer), np.zeros(3, int)
     verify = functools.partial(layer.verify, small.weights(layer))
     step = quick_jit(verify)
+    chunks = rj.plan_mla_chunks([], capacity=MIXED, window=layer.window, decode_tokens=1)
     for new in (19, 1, 3), (2, 1, 29), (46, 2, 1):
-        chunks = rj.plan_mla_chunks(new, computed=computed, capacity=MIXED, window=layer.window)
         x = stepping.pack(inputs, new, computed, MIXED)
         plan = stepping.plan_for(new, computed, MIXED)
         y, cache, _ = step(x, cache, plan, chunks=chunks)
         for i, rows in enumerate(row_slices(new)):
             assert_close(y[rows], dense_outputs("sliding MLA")[i][computed[i] :][: new[i]])
         computed += new
-    assert "mla_prefill" in dict(rj.backends_of(verify, x, cache, plan, chunks=chunks))
+    assert "mla_prefill" in dict(rj.backends_of(verify, x, cache, plan))
 
 
 @pytest.mark.gpu

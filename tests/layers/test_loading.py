@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 
 import recurrent_jax as rj
 from tests.layers.checkpoints import INDEX, Q, llama, save
+from tests.support import FP8
 
 
 @pytest.mark.parametrize("sharded", [False, True])
@@ -157,7 +158,7 @@ def load(folder):
     pretrained = rj.layers.Pretrained(folder)
     if sys.argv[3] == "layers":
         return [pretrained.weights(i) for i in range(2)]
-    return pretrained.tensor(pretrained.names, dtype=sys.argv[4])
+    return pretrained.tensor([x for x in pretrained.names if "scale" not in x], dtype=sys.argv[4])
 
 load(sys.argv[1])
 before = kilobytes("VmRSS")
@@ -166,22 +167,40 @@ print(1024 * (kilobytes("VmHWM") - before), "torch" in sys.modules)
 """
 
 
+@pytest.fixture(scope="module")
+def small_and_large(tmp_path_factory):
+    """The folders of two checkpoints, and the elements of each tensor in the second.
+
+    The large one's first layer is in fp8.
+    """
+    root, (config, tensors) = tmp_path_factory.mktemp("checkpoints"), llama()
+    config |= {"hidden_size": 4096}
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    wide, narrow = (np.ones((4096, 4096), dtype) for dtype in (np.float32, FP8))
+    scales = {f"{name}_scale_inv": np.ones((32, 32), "f") for name in tensors if ".0." in name}
+    tensors = {name: narrow if ".0." in name else wide for name in tensors} | scales
+    return save(root / "warm", *llama()), save(root / "large", config, tensors), wide.size
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 @pytest.mark.parametrize(
     ("what", "dtype", "most"),
     # Eight tensors, one more, and the blocks of 4 MiB that are being read. A stack has room for
     # the one in flight before it arrives.
-    [("layers", "float32", 9.25), ("stack", "float32", 10.5), ("stack", "bfloat16", 11)],
+    [
+        ("layers", "float32", 9.25),
+        pytest.param("stack", "float32", 10.5, marks=pytest.mark.spare),
+        ("stack", "bfloat16", 11),
+    ],
 )
 def test_loading_holds_at_most_one_tensor_twice_and_needs_no_torch(
-    tmp_path, monkeypatch, what, dtype, most
+    small_and_large, monkeypatch, what, dtype, most
 ):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    config, tensors = llama(hidden=4096)
-    folders = save(tmp_path / "warm", *llama()), save(tmp_path / "large", config, tensors)
+    *folders, elements = small_and_large
     grown, torch = subprocess.check_output(
         [sys.executable, "-c", PEAK, *folders, what, dtype], text=True
     ).split()
-    assert 7 < int(grown) / (tensors[Q].size * jnp.dtype(dtype).itemsize) < most
+    assert 7 < int(grown) / (elements * jnp.dtype(dtype).itemsize) < most
     assert torch == "False"

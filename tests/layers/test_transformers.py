@@ -27,6 +27,29 @@ LAYERS = {
     "GQA": ("llama", 1),
     "sliding GQA": ("mistral", 1),
 }
+# These add options and recipes to the same ops. A number counts the model's mixers.
+VARIANTS = {
+    f"{name}, {index}": (name, index)
+    for name, indices in {
+        **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "deepseek_v3", "glm_moe_dsa"), (1,)),
+        **dict.fromkeys(("gpt_oss", "gemma2", "gemma3"), (0,)),
+        **dict.fromkeys(
+            ("qwen3_next", "olmo_hybrid", "nemotron_h", "granite", "falcon_h1"), (0, 1)
+        ),
+    }.items()
+    for index in indices
+}
+
+
+def mixers(pretrained):
+    """Each mixer of each layer, with its weights."""
+    for i, layer in enumerate(pretrained.layers):
+        weights = pretrained.weights(i)
+        assert (layer is None) == (weights is None)
+        if layer:
+            yield from (
+                zip(layer, weights, strict=True) if type(layer) is tuple else [(layer, weights)]
+            )
 
 
 @pytest.fixture(scope="module")
@@ -45,10 +68,10 @@ def case(tiny, tmp_path_factory):
         return rj.layers.Pretrained(folder), calls
 
     def load(title):
-        name, index = LAYERS[title]
+        name, index = (LAYERS | VARIANTS)[title]
         pretrained, calls = saved(name)
         inputs, outputs = zip(*(call[index] for call in calls), strict=True)
-        return pretrained.layers[index], pretrained.weights(index), inputs, outputs
+        return *list(mixers(pretrained))[index], inputs, outputs
 
     return load
 
@@ -69,17 +92,25 @@ def test_steps_match(case, title, backend):
         assert_matches(np.concatenate(got), np.concatenate(outputs))
 
 
-@pytest.mark.parametrize("title", LAYERS)
+@pytest.mark.parametrize("title", VARIANTS)
+def test_chunked_prefill_and_then_decode_matches(case, title):
+    layer, weights, inputs, outputs = case(title)
+    step, cache = stepping.jitted_step(layer, "xla"), stepping.dirty_cache(layer)
+    got, _ = stepping.serve(step, weights, cache, inputs, stepping.CHUNKED)
+    assert_matches(np.concatenate(got), np.concatenate(outputs))
+
+
+@pytest.mark.parametrize("title", LAYERS | VARIANTS)
 def test_dense_matches(case, title):
     layer, weights, inputs, outputs = case(title)
-    assert_matches(stepping.quick_jit(layer.dense)(weights, inputs[0][None])[0], outputs[0])
+    assert_matches(stepping.jitted_dense(layer)(weights, inputs[0][None])[0], outputs[0])
 
 
 def check_dense(tiny, model, folder):
     pretrained = rj.layers.Pretrained(folder)
-    calls = tiny.mixer_calls(model, np.arange(40))
-    for i, (layer, (x, y)) in enumerate(zip(pretrained.layers, calls, strict=True)):
-        assert_matches(stepping.quick_jit(layer.dense)(pretrained.weights(i), x[None])[0], y)
+    calls = tiny.mixer_calls(model, np.arange(stepping.LENGTHS[0]))
+    for (layer, weights), (x, y) in zip(mixers(pretrained), calls, strict=True):
+        assert_matches(stepping.jitted_dense(layer)(weights, x[None])[0], y)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +128,7 @@ def test_rope_scaling_matches(tiny, tmp_path, rope):
     check_dense(tiny, model, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "inkling"])
+@pytest.mark.parametrize("name", ["qwen3_5", "inkling", "gemma3"])
 def test_the_text_layers_of_a_multimodal_checkpoint_match(tiny, tmp_path, name):
     model = tiny.build_multimodal(name)
     model.save_pretrained(tmp_path)
@@ -107,6 +138,7 @@ def test_the_text_layers_of_a_multimodal_checkpoint_match(tiny, tmp_path, name):
 ABSENT = object()
 KIMI = {"num_heads": 2, "head_dim": 8, "short_conv_kernel_size": 3}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+LINEAR = {"rope_type": "linear", "factor": 8.0}
 DOTS = {"num_hidden_layers": 3, "mlp_layer_types": ["dense"] * 3}
 OLD = {"layer_types": ABSENT, "rope_parameters": ABSENT}
 SPELLINGS = [
@@ -127,6 +159,16 @@ SPELLINGS = [
     ("inkling", OLD | {"local_layer_ids": [1], "sliding_window": 5}),
     ("dots3_note", OLD | DOTS | {"use_dsa": False}),
     ("dots3_note", {"per_layer_config": {"0": {"kv_lora_rank": 12}}, "rope_parameters": {}}),
+    ("gemma3", {"rope_theta": 300, "rope_local_base_freq": 50, "rope_scaling": LINEAR}),
+    ("gemma2", {"attn_logit_softcapping": None, "num_hidden_layers": 1}),
+    ("gpt_oss", {"rope_theta": 300, "rope_scaling": YARN, "layer_types": ["full_attention"] * 2}),
+    ("deepseek_v3", {"rope_interleave": False, "q_lora_rank": None}),
+    ("olmo_hybrid", OLD | {"rope_parameters": {"rope_theta": None}}),
+    ("olmo_hybrid", {"rope_parameters": None, "linear_allow_neg_eigval": False}),
+    ("nemotron_h", {"hybrid_override_pattern": ABSENT, "layers_block_type": ["mamba", "mlp"]}),
+    ("granite", {"layer_types": ["attention", "mamba"], "position_embedding_type": "rope"}),
+    ("falcon_h1", {"mamba_rms_norm": True, "mamba_proj_bias": False, "projectors_bias": True}),
+    ("falcon_h1", {"mamba_rms_norm": True, "mamba_norm_before_gate": False, "mamba_d_ssm": None}),
 ]
 
 
@@ -148,13 +190,15 @@ def test_a_config_that_transformers_has_not_rewritten_means_the_same(tiny, tmp_p
     "model_type",
     [
         *("llama", "mistral", "mamba2", "qwen3_5_text", "qwen3_5_moe_text", "kimi_linear"),
-        *("deepseek_v32", "dots3_note_text", "inkling_text"),
+        *("deepseek_v32", "dots3_note_text", "inkling_text", "qwen2", "qwen3", "qwen3_moe"),
+        *("gpt_oss", "gemma2", "gemma3_text", "deepseek_v3", "glm_moe_dsa", "qwen3_next"),
+        *("olmo_hybrid", "nemotron_h", "granitemoehybrid", "falcon_h1"),
     ],
 )
 def test_absent_entries_take_the_defaults_of_transformers(tiny, tmp_path, model_type):
     """The YaRN options leave out the original context, so that the longest one shows too."""
     bare = {"model_type": model_type}
-    if model_type not in ("mamba2", "kimi_linear", "inkling_text"):
+    if model_type not in ("mamba2", "kimi_linear", "inkling_text", "gemma3_text", "nemotron_h"):
         bare["rope_parameters"] = {"rope_type": "yarn", "factor": 4.0}
     for entries in ({"model_type": model_type}, bare):
         expected = rj.layers.Pretrained(save(tmp_path, entries, llama()[1])).layers

@@ -1,12 +1,17 @@
-"""Reads the MLA layers of DeepSeek-V3.2, Dots3 NOTE and Kimi-Linear from their configs."""
+"""Reads the MLA layers of each model from its config."""
 
-import dataclasses
 from typing import Any
 
 from recurrent_jax.layers.indexer import Indexer
 from recurrent_jax.layers.loading.options import Options
 from recurrent_jax.layers.loading.recipes import Recipe, modules
-from recurrent_jax.layers.loading.rotary import read_rope, rope_options, score_gain, whole_rope
+from recurrent_jax.layers.loading.rotary import (
+    read_rope,
+    rope_options,
+    score_gain,
+    skip_rope,
+    whole_rope,
+)
 from recurrent_jax.layers.mla import MLA
 from recurrent_jax.layers.rope import Rope
 
@@ -24,27 +29,55 @@ _DOTS_KINDS = "sliding_attention", "full_attention", "indexed_attention"
 _DOTS_SLIDING = {"heads": 64, "rank": 1024, "nope_dim": 192, "v_dim": 128, "q_rank": 1024}
 
 
-def kimi_attention(config: Options) -> Recipe:
+def kimi_attention(config: Options, is_k3: bool) -> Recipe:
     config.fixed(mla_use_nope=True)
-    # These layers have no RoPE, so its options have no effect.
-    config.skip("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor")
-    config.skip("rope_interleave")
-    return _recipe(config, _sizes(config))
+    skip_rope(config)
+    if not is_k3:
+        return _recipe(config, _sizes(config))
+    config.fixed(attention_bias=False)
+    gated = config.flag("mla_use_output_gate", False) and "channels"
+    return _recipe(config, _sizes(config), gated=gated, eps=config.number("rms_norm_eps", 1e-6))
+
+
+def deepseek_v3(config: Options, index: int) -> Recipe:
+    config.layer_type(index, ["full_attention"], "full_attention")
+    interleaved = config.flag("rope_interleave", not config.is_null("rope_interleave"))
+    return _deepseek(config, interleaved=interleaved)
 
 
 def deepseek_v32(config: Options, index: int) -> Recipe:
+    return _sparse(config, index, indexer_interleaves=False)
+
+
+def glm_moe_dsa(config: Options, index: int) -> Recipe:
+    """Later GLMs let a layer reuse the keys that an earlier one chose, which is not implemented."""
+    config.fixed(index_topk_freq=1)
+    config.skip("index_skip_topk_offset")
+    for key in ("indexer_types", "index_topk_pattern"):
+        if not set(config.get(key, ())) <= {"full", "F"}:
+            raise NotImplementedError(
+                f"{config.name(key)} has layers that share an indexer, which is not implemented"
+            )
+    return _sparse(config, index, indexer_interleaves=True)
+
+
+def _sparse(config: Options, index: int, *, indexer_interleaves: bool) -> Recipe:
     config.layer_type(index, ["indexed_attention"], "indexed_attention")
-    config.fixed(rope_interleave=True, indexer_rope_interleave=False)
+    config.fixed(rope_interleave=True, indexer_rope_interleave=indexer_interleaves)
+    indexer = _indexer(config, _deepseek_rope(config, indexer_interleaves))
+    return _deepseek(config, interleaved=True, indexer=indexer)
+
+
+def _deepseek(config: Options, *, interleaved: bool, indexer: Indexer | None = None) -> Recipe:
+    sizes, rope = _sizes(config), _deepseek_rope(config, interleaved)
+    scale = score_gain(rope_options(config)) * (sizes["nope_dim"] + sizes["rope_dim"]) ** -0.5
+    return _recipe(config, sizes, rope=rope, indexer=indexer, scale=scale)
+
+
+def _deepseek_rope(config: Options, interleaved: bool) -> Rope:
     whole_rope(config)
-    sizes, own = _sizes(config), rope_options(config)
-    rope = read_rope(config, own, sizes["rope_dim"], theta=config.number("rope_theta", 1e4))
-    return _recipe(
-        config,
-        sizes,
-        rope=dataclasses.replace(rope, interleaved=True),
-        indexer=_indexer(config, rope),
-        scale=score_gain(own) * (sizes["nope_dim"] + sizes["rope_dim"]) ** -0.5,
-    )
+    dim, theta = config.size("qk_rope_head_dim"), config.number("rope_theta", 1e4)
+    return read_rope(config, rope_options(config), dim, theta=theta, interleaved=interleaved)
 
 
 def dots3_note(config: Options, index: int) -> Recipe:
@@ -76,7 +109,7 @@ def _dots_kind(config: Options, index: int) -> str:
 
 def _lists_layers(config: Options) -> bool:
     """Says whether the config has the newer form, with `per_layer_config`. A null one counts."""
-    return "per_layer_config" in config or config.is_null("per_layer_config")
+    return config.has("per_layer_config")
 
 
 def _dots_layer(config: Options, index: int) -> Options:

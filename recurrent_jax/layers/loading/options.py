@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from recurrent_jax.layers.loading.harmless import is_harmless
-from recurrent_jax.ops.checks import flag, one_of, positive
+from recurrent_jax.ops.checks import flag, number, one_of, positive
 from recurrent_jax.plans.metadata import integer
 
 _REQUIRED: Any = object()
@@ -30,8 +30,12 @@ class Options:
     def __contains__(self, key: str) -> bool:
         return self._entries.get(key) is not None
 
+    def has(self, key: str) -> bool:
+        """Says whether the entry is there, even as a null."""
+        return key in self._entries
+
     def is_null(self, key: str) -> bool:
-        return key in self._entries and key not in self
+        return self.has(key) and key not in self
 
     def not_null(self, key: str) -> None:
         if self.is_null(key):
@@ -52,6 +56,16 @@ class Options:
 
     def size(self, key: str, default: Any = _REQUIRED) -> Any:
         return self.get(key, default, lambda name, value: integer(name, value, 1))
+
+    def count(self, key: str, default: int) -> Any:
+        return self.get(key, default, lambda name, value: integer(name, value, 0))
+
+    def word(self, key: str, choices: Collection[str], default: str) -> Any:
+        return self.get(key, default, lambda name, value: one_of(name, value, choices))
+
+    def factor(self, key: str) -> Any:
+        """Reads a multiplier of either sign, which is 1 if it is absent."""
+        return self.get(key, 1, number)
 
     def number(self, key: str, default: Any = _REQUIRED) -> Any:
         return self.get(key, default, positive)

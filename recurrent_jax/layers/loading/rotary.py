@@ -22,6 +22,11 @@ def rope_options(config: Options) -> Options:
     return config.child("rope_scaling" if config.get("rope_scaling", None) else "rope_parameters")
 
 
+def skip_rope(config: Options) -> None:
+    """Accepts the RoPE options of a model without RoPE, where they have no effect."""
+    config.skip("rope_theta", "rope_scaling", "rope_parameters", _SHARE, "rope_interleave")
+
+
 def whole_rope(config: Options) -> None:
     """Refuses a partial RoPE for a model whose heads transformers always rotates whole.
 
@@ -93,7 +98,7 @@ def _kind(own: Options) -> str:
 def _yarn_ramp(own: Options, most_turns: float, theta: float, dim: int) -> np.ndarray:
     """Returns YaRN's ramp: 1 at the pair that turns `beta_fast` times, and 0 at `beta_slow`."""
     limits = np.array([_unless_zero(own, "beta_fast", 32), _unless_zero(own, "beta_slow", 1)])
-    first, last = dim / 2 * np.log(most_turns / limits) / math.log(theta)
+    first, last = (dim / 2 * np.log(most_turns / limits) / math.log(theta)).tolist()
     if own.flag("truncate", not own.is_null("truncate")):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, dim - 1)
