@@ -11,7 +11,7 @@ include_patterns = [
 ]
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme = "furo"
-myst_heading_anchors = 2
+myst_heading_anchors = 3
 nb_execution_mode = "off"
 default_role = "code"
 autodoc_member_order = "bysource"
