@@ -18,7 +18,7 @@ from pallas_kernels.recurrence.verify import verify
 # state.
 HOPPER_STAGE = 64
 _HOPPER_COLUMNS = 64, 128  # The widths of state that it takes.
-_MAX_WINDOW = 16  # In tokens. Verify and commit are unrolled, and their compile time grows steeply.
+_MAX_WINDOW = 16  # In tokens. Commit, and the convolution's verify, are unrolled over them.
 
 
 def window_obstacle(batch: Batch) -> str | None:

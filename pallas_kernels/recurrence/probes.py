@@ -14,17 +14,21 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels.batch.schedule import count_workers, for_each
 from pallas_kernels.batch.table import Batch
-from pallas_kernels.common.indexing import divide, tile_size
+from pallas_kernels.common.indexing import Index, divide, iota, tile_size
 from pallas_kernels.common.tracing import Ref
-from pallas_kernels.recurrence.step import LoadToken, Operands, decay_axis
+from pallas_kernels.recurrence.step import LoadToken, Operands, Token, decay_axis
 from pallas_kernels.triton_lib.launch import launch
-from pallas_kernels.triton_lib.tiles import block, store
+from pallas_kernels.triton_lib.tiles import Axis, block, store
 
 _PROGRAMS_PER_SM = 32
+# Both kernels unroll a window of up to so many tokens, and loop over a longer one. Triton takes
+# seven times as long to compile twice as many.
+UNROLLED_TOKENS = 8
+_ALIGNMENT = 4  # A thread loads so many floats at once.
 
 
 class StateProbe(NamedTuple):
@@ -35,8 +39,8 @@ class StateProbe(NamedTuple):
     Attributes:
         vectors: `[requests, tokens, heads, columns]` of G ⊙ x. With a scalar G, it holds x alone,
             for each key head.
-        weights: `[requests, tokens, heads, 1 + tokens]`. First comes the factor on S₀·vector, which
-            is a scalar G or else 1, and then the overlap with each token s.
+        weights: `[requests, tokens, heads, entries]`. Entry 0 is the factor on S₀·vector, which is
+            a scalar G or else 1. Those of `overlap_entries` are the overlaps with each token s.
     """
 
     vectors: Ref
@@ -48,12 +52,61 @@ class StateProbes(NamedTuple):
     query: StateProbe
 
 
+def overlap_entries(window: int) -> range:
+    """Where a row of `StateProbe.weights` holds its overlaps.
+
+    A loop loads them as one vector, so there they are aligned, and zero for the tokens to come.
+    """
+    if window <= UNROLLED_TOKENS:
+        return range(1, 1 + window)
+    return range(_ALIGNMENT, _ALIGNMENT + tile_size(window))
+
+
+class _KeyList(NamedTuple):
+    """Each key_s ⊙ the decays after s so far, as a vector for each token."""
+
+    keys: list[Array]
+
+    def decayed(self, decay: Array) -> "_KeyList":
+        return _KeyList([x * decay for x in self.keys])
+
+    def with_key(self, _: Index, key: Array) -> "_KeyList":
+        return _KeyList([*self.keys, key])
+
+    def overlaps(self, x: Array, entries: range) -> list[tuple[Any, Array]]:
+        """Returns the overlaps with x, each after the entry that takes it."""
+        return [(entries[s], jnp.sum(x * key)) for s, key in enumerate(self.keys)]
+
+
+class _KeyTile(NamedTuple):
+    """The same as the rows of one tile, which a loop can carry. Rows of tokens to come are zero."""
+
+    keys: Array
+
+    def decayed(self, decay: Array) -> "_KeyTile":
+        return _KeyTile(self.keys * decay)
+
+    def with_key(self, t: Index, key: Array) -> "_KeyTile":
+        return _KeyTile(jnp.where(iota(len(self.keys))[:, None] == t, key, self.keys))
+
+    def overlaps(self, x: Array, entries: range) -> list[tuple[Any, Array]]:
+        return [(Axis(entries.start + iota(len(entries))), jnp.sum(self.keys * x, axis=1))]
+
+
+class _History(NamedTuple):
+    """What the tokens up to t leave for the next one."""
+
+    decay: Array  # G_t
+    keys: _KeyList | _KeyTile
+
+
 def find_probes(
     load_token: LoadToken, inputs: Operands, batch: Batch, rule: Any, heads: int, width: int
 ) -> tuple[StateProbes, Array, Array]:
     """Returns the probes for states of `width` columns, and the records' keys and decays."""
     key_heads, decay_size = inputs.record_sizes
     window = batch.speculative_tokens
+    entries = overlap_entries(window)
     workers = count_workers(batch.requests, heads, _PROGRAMS_PER_SM)
 
     def kernel(
@@ -64,47 +117,58 @@ def find_probes(
         tile = (head, block(0, 1, 1), columns)  # Nothing here depends on the state's rows.
 
         def run(request: Array) -> None:
-            def store_once(ref: Ref, t: int, vector: Array) -> None:
+            def store_once(ref: Ref, t: Index, vector: Array) -> None:
                 """Of the heads that share a row of `ref`, only the first stores it."""
                 shared_head, member = divide(head, heads // ref.shape[2])
                 store(ref, request, t, shared_head, columns, value=vector, where=member == 0)
 
-            def store_probe(
-                probe: StateProbe, t: int, x: Array, keys: list[Array], in_vector: Any, factor: Any
-            ) -> None:
-                """Stores the probe of x, where G_t = in_vector · factor."""
+            def store_probe(probe: StateProbe, t: Index, x: Array, seen: _History) -> None:
+                in_vector, factor = (1.0, seen.decay) if decay_size == 1 else (seen.decay, 1.0)
                 store_once(probe.vectors, t, x * in_vector)
-                overlaps = [jnp.sum(x * decayed_key) for decayed_key in keys]
-                for s, weight in enumerate([factor, *overlaps]):
-                    store(probe.weights, request, t, head, s, value=weight)
+                for entry, weight in [(0, factor), *seen.keys.overlaps(x, entries)]:
+                    store(probe.weights, request, t, head, entry, value=weight)
 
-            start, end = batch.rows(request)
-            live = batch.slots(request).live
-            real = [live & (start + t < end) for t in range(window)]
-            tokens = [load_token(inputs, start + t, real[t], tile, rule) for t in range(window)]
-
-            total_decay = jnp.float32(1)  # G_t
-            decayed_keys: list[Array] = []  # Each key_s ⊙ the decays after s up to t.
-            for t, token in enumerate(tokens):
-                q, k, g = (jnp.where(real[t], x, 0) for x in (token.query, token.key, token.decay))
+            def run_token(t: Index, token: Token, real: Array, earlier: _History) -> _History:
+                q, k, g = (jnp.where(real, x, 0) for x in (token.query, token.key, token.decay))
                 store_once(key, t, k)
                 store(decay, request, t, head, decay_axis(tile, decay_size), value=g)
 
-                total_decay *= g
-                earlier_keys = [x * g for x in decayed_keys]
-                decayed_keys = [*earlier_keys, k]
-                in_vector, factor = (1.0, total_decay) if decay_size == 1 else (total_decay, 1.0)
-                if jnp.ndim(factor):  # A per-channel gate on keys of size 1 is a vector of one.
-                    factor = jnp.sum(factor)
+                if decay_size == 1 and g.ndim:  # A per-channel gate on keys of size 1.
+                    g = jnp.sum(g)
+                before = _History(earlier.decay * g, earlier.keys.decayed(g))
+                after = before._replace(keys=before.keys.with_key(t, k))
                 if probes.key is not None:
-                    store_probe(probes.key, t, k, earlier_keys, in_vector, factor)
-                store_probe(probes.query, t, q, decayed_keys, in_vector, factor)
+                    store_probe(probes.key, t, k, before)
+                store_probe(probes.query, t, q, after)
+                return after
+
+            start, end = batch.rows(request)
+            live = batch.slots(request).live
+
+            def run_unrolled() -> None:
+                real = [live & (start + t < end) for t in range(window)]
+                tokens = [load_token(inputs, start + t, real[t], tile, rule) for t in range(window)]
+                history = _History(jnp.float32(1), _KeyList([]))
+                for t, token in enumerate(tokens):
+                    history = run_token(t, token, real[t], history)
+
+            def run_looped() -> None:
+                def turn(t: Array, history: _History) -> _History:
+                    real = live & (start + t < end)
+                    token = load_token(inputs, start + t, real, tile, rule)
+                    return run_token(t, token, real, history)
+
+                no_decay = jnp.ones(() if decay_size == 1 else tile_size(width), jnp.float32)
+                no_keys = _KeyTile(jnp.zeros((len(entries), tile_size(width)), jnp.float32))
+                lax.fori_loop(jnp.int32(0), jnp.int32(window), turn, _History(no_decay, no_keys))
+
+            (run_unrolled if window <= UNROLLED_TOKENS else run_looped)()
 
         for_each(worker, workers, batch.requests, run, most=batch.requests)
 
     probe = StateProbe(
         vectors=by_token(batch, key_heads if decay_size == 1 else heads, width),
-        weights=by_token(batch, heads, 1 + window),
+        weights=by_token(batch, heads, entries.stop),
     )
     results = launch(
         kernel,

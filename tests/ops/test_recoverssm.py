@@ -7,7 +7,19 @@ import pytest
 import recurrent_jax as rj
 from tests import delta, oracles, ssd
 from tests.recurrences import blank_pools, commit, draw, pack, run
-from tests.support import BF16, F16, F32, assert_close, cases, jitted, normal, pad_rows, same_bits
+from tests.support import (
+    BF16,
+    F16,
+    F32,
+    assert_close,
+    cases,
+    jitted,
+    normal,
+    only,
+    pad_rows,
+    row_slices,
+    same_bits,
+)
 
 CAPACITY = rj.Capacity(tokens=16, requests=6, slots=7, speculative_tokens=4)
 # A full window, an empty request, a null slot, a prefill, and a new request that forks nothing.
@@ -20,6 +32,15 @@ PLAN = rj.plan_batch(
     capacity=CAPACITY,
 )
 ACCEPTED = np.array([3, 1, 2, 5, 7, 1])
+
+
+def drafts(rng, family, count, rows, columns, dtype):
+    """A family's verify op, its oracle and its options, and then tokens and parameters."""
+    if family == "ssd":
+        operands = ssd.operands(rng, count, dim=rows, state=columns, dtype=dtype)
+        return rj.ssd_verify, oracles.ssd, {"dt_softplus": True}, *operands
+    operands = delta.operands(rng, family, count, value_dim=rows, key_dim=columns, dtype=dtype)
+    return rj.delta_rule_verify, oracles.delta_rule, delta.GATES[family], *operands
 
 
 @pytest.mark.covering("rows", backend=["xla", "pallas"])
@@ -36,13 +57,7 @@ ACCEPTED = np.array([3, 1, 2, 5, 7, 1])
 )
 def test_verify_then_commit(backend, family, rows, columns, dtype, pool_dtype):
     rng = np.random.default_rng(0)
-    if family == "ssd":
-        tokens, params = ssd.operands(rng, 14, dim=rows, state=columns, dtype=dtype)
-        op, oracle, options = rj.ssd_verify, oracles.ssd, {"dt_softplus": True}
-    else:
-        sizes = {"value_dim": rows, "key_dim": columns, "dtype": dtype}
-        tokens, params = delta.operands(rng, family, 14, **sizes)
-        op, oracle, options = rj.delta_rule_verify, oracles.delta_rule, delta.GATES[family]
+    op, oracle, options, tokens, params = drafts(rng, family, 14, rows, columns, dtype)
     tokens = {name: pad_rows(x, 16) for name, x in tokens.items()}
     for x in tokens.values():
         x[3:11] = np.nan  # A rejected draft, and the requests that are not verified.
@@ -63,6 +78,43 @@ def test_verify_then_commit(backend, family, rows, columns, dtype, pool_dtype):
         assert_close(y[kept], output, dtype)
         assert_close(after[slot], state, pool_dtype)
     assert same_bits(np.delete(after, [0, 2], axis=0), np.delete(pool, [0, 2], axis=0))
+
+
+@pytest.mark.covering
+@pytest.mark.parametrize("family", cases(["ssd", "bounded", "gdn"], fast=["bounded"]))
+@pytest.mark.parametrize(
+    ("window", "rows", "columns", "dtype"),
+    [(16, 24, 128, BF16), *only(pytest.mark.slow, (9, 3, 1, F32), (13, 20, 200, F32))],
+)
+def test_a_long_window(family, window, rows, columns, dtype):
+    """The kernels loop over its tokens. The first request's last two drafts are NaN."""
+    rng, lengths = np.random.default_rng(0), [window, 2, window - 3]
+    capacity = rj.Capacity(tokens=3 * window, requests=4, slots=3, speculative_tokens=window)
+    slots = {"computed": [9, 9, 0], "slots": [2, -1, 0]}
+    plan = rj.plan_batch(lengths, **slots, speculative=True, capacity=capacity)
+    op, oracle, options, tokens, params = drafts(rng, family, sum(lengths), rows, columns, dtype)
+    tokens = {name: pad_rows(x, capacity.tokens) for name, x in tokens.items()}
+    for x in tokens.values():
+        x[window - 2 : window + 2] = np.nan
+    pool = np.full((3, 4, rows, columns), np.nan, F32)
+    pool[2] = normal(rng, *pool.shape[1:])
+
+    y, records = jitted(op, backend="pallas", **options)(**tokens, **params, pool=pool, plan=plan)
+    accepted = np.array([window - 2, 2, window, 0])
+    after, _ = commit(records, None, pool, None, plan, accepted, backend="pallas")
+
+    first, null, last = row_slices(lengths)
+    assert not np.r_[y[null], y[last.stop :]].astype(F32).any()
+    for kept, state, slot in (
+        (slice(first.stop - 2), pool[2], 2),
+        (last, np.zeros(pool.shape[1:]), 0),
+    ):
+        own = {name: x[kept] for name, x in tokens.items()}
+        output, state = oracle(**own, **params, state=state, **options)
+        assert_close(y[kept], output, dtype)
+        assert_close(after[slot], state)
+    for field in jax.tree.leaves(records):
+        assert not np.r_[field[1], field[2, lengths[2] :], field[3]].any()
 
 
 def verified(backend, pools, layer=None):
