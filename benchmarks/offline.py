@@ -74,6 +74,7 @@ class Kernel:
     spill_bytes: int  # Stored by one thread.
     shared_bytes: int | None
     serialised: bool  # Whether ptxas had to wait for each tensor-core product before the next.
+    injected_waits: int  # The waits for single products that it had to add.
     ptx: str = dataclasses.field(repr=False)
 
 
@@ -214,7 +215,8 @@ def assemble(target: Target, name: str, ptx: str, shared_bytes: int | None) -> K
         log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     (registers,) = re.findall(r"Used (\d+) registers", log)
     spills = sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
-    return Kernel(name, int(registers), spills, shared_bytes, "are serialized" in log, ptx)
+    serialised, waits = "are serialized" in log, log.count("(C7517)")
+    return Kernel(name, int(registers), spills, shared_bytes, serialised, waits, ptx)
 
 
 @functools.cache

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from benchmarks.builders.attention import Attention
 from benchmarks.builders.mla import MLA
-from benchmarks.builders.recurrent import Recurrent
+from benchmarks.builders.recurrent import Mamba, Recurrent
 from benchmarks.builders.shaped import Shaped
 from benchmarks.builders.training import Training
 from benchmarks.calls import Call, retyped
@@ -28,15 +28,25 @@ def workloads(make: Builder) -> dict[str, Call]:
         "conv/prefill-8x2k": make.conv(even),
         "conv/decode-b256": make.conv([1] * 256),
         **{f"ssd_prefill/{name}": make.ssd(lengths) for name, lengths in LENGTHS.items()},
+        "ssd_prefill/1x16k-h16": make.ssd(long, Mamba(16, 128, 1)),
+        "ssd_prefill/8x2k-z": make.ssd(even, z=True),
+        "ssd_prefill/8x2k-state256": make.ssd(even, Mamba(128, 256, 8)),
+        "ssd_prefill/8x2k-dim128": make.ssd(even, Mamba(24, 256, 1, dim=128)),
         "ssd_state_passing/8x16": make.state_passing(),
         "ssd_decode/b8": make.ssd([1] * 8),
         "ssd_decode/b256": make.ssd([1] * 256),
         **{f"kda_prefill/{name}": make.delta(lengths) for name, lengths in LENGTHS.items()},
         "kda_prefill/8x2k-softplus": make.delta(even, "softplus"),
+        "kda_prefill/1x16k-softplus": make.delta(long, "softplus"),
+        "kda_prefill/1x32k-h12": make.delta([32768], heads=12),
         "gdn_prefill/8x2k": make.delta(even, "scalar"),
+        "gdn_prefill/1x16k": make.delta(long, "scalar"),
+        "gdn_prefill/1x32k-h8": make.delta([32768], "scalar", heads=8, key_heads=2),
+        "gdn_prefill/16k-among-255": make.delta([1] * 255 + long, "scalar"),
         "kda_decode/b8": make.delta([1] * 8),
         "kda_decode/b256": make.delta([1] * 256),
         "recoverssm/verify-b128x4": make.delta([4] * 128, window=4),
+        "recoverssm/verify-b32x16": make.delta([16] * 32, window=16),
         "recoverssm/ssd-verify-b128x4": make.ssd([4] * 128, window=4),
         "recoverssm/conv-verify-b128x4": make.conv([4] * 128, window=4),
         "recoverssm/commit-b128x4": make.commit(128, 4),

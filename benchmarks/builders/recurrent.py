@@ -20,6 +20,7 @@ class Mamba(NamedTuple):
     state: int
     groups: int
     pool_dtype: Any = F32
+    dim: int = 64
 
 
 MAMBA_MODELS = {
@@ -55,13 +56,17 @@ class Recurrent(Base):
         return Call(op, arrays, {"pool": pool}, {"activation": "silu"})
 
     def ssd(
-        self, lengths: Sequence[int], model: Mamba = MAMBA_MODELS["Nemotron-3-Super"], **room: Any
+        self,
+        lengths: Sequence[int],
+        model: Mamba = MAMBA_MODELS["Nemotron-3-Super"],
+        z: bool = False,
+        **room: Any,
     ) -> Call:
         plan = self._pool_plan(lengths, **room)
         heads, groups = self._heads(model.heads), self._heads(model.groups)
         tokens, decode = plan.capacity.tokens, max(lengths) == 1
         arrays = {
-            "x": Random((tokens, heads, 64)),
+            "x": Random((tokens, heads, model.dim)),
             "dt": Random((tokens, heads), mean=0 if decode else -3),
             "A": Random((heads,), F32, low=-1 if decode else -8),
             "B": Random((tokens, groups, model.state)),
@@ -70,19 +75,29 @@ class Recurrent(Base):
             "dt_bias": Random((heads,), F32),
             "plan": plan,
         }
-        pool = Random((plan.capacity.slots or 0, heads, 64, model.state), model.pool_dtype)
+        if z:
+            arrays["z"] = arrays["x"]
+        pool = Random((plan.capacity.slots or 0, heads, model.dim, model.state), model.pool_dtype)
         if plan.capacity.speculative_tokens:
             return Call(rj.ssd_verify, arrays | {"pool": pool}, options={"dt_softplus": True})
         op = rj.ssd_decode if decode else rj.ssd_prefill
         return Call(op, arrays, {"pool": pool}, {"dt_softplus": True})
 
     def delta(
-        self, lengths: Sequence[int], gate: str = "bounded", heads: int = 32, **room: Any
+        self,
+        lengths: Sequence[int],
+        gate: str = "bounded",
+        heads: int = 32,
+        key_heads: int = 16,
+        **room: Any,
     ) -> Call:
-        """`gate` is KDA's "bounded" or "softplus", or "scalar" for Gated DeltaNet."""
+        """`gate` is KDA's "bounded" or "softplus", or "scalar" for Gated DeltaNet.
+
+        Only Gated DeltaNet has `key_heads` of its own.
+        """
         plan, heads = self._pool_plan(lengths, **room), self._heads(heads)
         tokens, channels = plan.capacity.tokens, () if gate == "scalar" else (128,)
-        keys = Random((tokens, self._heads(16) if gate == "scalar" else heads, 128))
+        keys = Random((tokens, self._heads(key_heads) if gate == "scalar" else heads, 128))
         arrays = {
             "q": keys,
             "k": keys,

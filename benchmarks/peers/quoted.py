@@ -19,6 +19,8 @@ _ACTIVATED = "given activated gates"
 QUOTED = {
     "kda_prefill/8x2k-softplus": Quote(*_JLA, 1414, _ACTIVATED),
     "gdn_prefill/8x2k": Quote("FlashInfer", "0.7.8", 295),
+    "gdn_prefill/1x16k": Quote("FlashQLA", "0.1.3", 484, "its approximate split forced on"),
+    "gdn_prefill/1x32k-h8": Quote(*_JLA, 338, _ACTIVATED),
     "flash_attention/swa513-8x2k": Quote(*_FA4, 840),
     "flash_attention/swa4096-1x16k": Quote(*_FA4, 1394),
     "flash_attention/causal-8x2k": Quote("flash-attn3-jax", "0.2.3", 479),

@@ -37,9 +37,14 @@ def _hopper_obstacle(inputs: DeltaInputs, *_: Any, rule: Rule) -> str | None:
         return f"it takes a value_dim of {HOPPER_STAGE}·n, got {inputs.v.shape[-1]}"
     if not rule.normalize:
         return "it needs normalize_qk"
-    if inputs.per_channel and (rule.lower_bound is None or inputs.gate.dtype != jnp.bfloat16):
-        return "a gate for each channel must be in bfloat16, and have a lower_bound"
-    return pipeline_obstacle(inputs.v, inputs.k.shape[-1])
+    if inputs.per_channel and inputs.gate.dtype != jnp.bfloat16:
+        return f"a gate for each channel must be in bfloat16, got {inputs.gate.dtype}"
+    return pipeline_obstacle(inputs.v, inputs.k.shape[-1], widths=(64, 128))
+
+
+def _is_unbounded(inputs: DeltaInputs, rule: Rule) -> bool:
+    """Whether there is a gate for each channel, with no bound on its decay."""
+    return inputs.per_channel and rule.lower_bound is None
 
 
 def _prefers_hopper(inputs: DeltaInputs, _: Array, batch: Batch, *, rule: Rule) -> bool:
@@ -47,7 +52,10 @@ def _prefers_hopper(inputs: DeltaInputs, _: Array, batch: Batch, *, rule: Rule) 
 
     On Hopper an SM prepares only the chunks that it scans. With a gate for each channel that is
     most of the work, so a few heads of long requests are better spread over all the SMs.
+    Where such a gate has no bound, the kernel has not been run on a GPU.
     """
+    if _is_unbounded(inputs, rule):
+        return False
     tokens, heads, value_dim = inputs.v.shape
     is_narrow = batch.requests * heads * value_dim // HOPPER_STAGE <= current_device().sm_count // 4
     is_long = tokens >= _LONG_REQUEST_TOKENS * batch.requests
@@ -55,8 +63,8 @@ def _prefers_hopper(inputs: DeltaInputs, _: Array, batch: Batch, *, rule: Rule) 
     return batch.longest > 1 and not is_spread and not is_always_wide(inputs, rule)
 
 
-def _fits_hopper_backward(inputs: DeltaInputs) -> bool:
-    """Whether the Hopper backward kernel takes these sizes.
+def _fits_hopper_backward(inputs: DeltaInputs, rule: Rule) -> bool:
+    """Whether the Hopper backward kernel takes these sizes and this gate.
 
     It sums the gradients of a shared key in 16 bits, so few heads may share one. A gate for each
     channel leaves no registers for that sum.
@@ -64,7 +72,8 @@ def _fits_hopper_backward(inputs: DeltaInputs) -> bool:
     _, heads, value_dim = inputs.v.shape
     _, key_heads, key_dim = inputs.k.shape
     sharing = 1 if inputs.per_channel else _HOPPER_BACKWARD_HEADS_PER_KEY
-    return key_dim == value_dim == _HOPPER_BACKWARD_DIM and heads <= sharing * key_heads
+    fits = key_dim == value_dim == _HOPPER_BACKWARD_DIM and heads <= sharing * key_heads
+    return fits and not _is_unbounded(inputs, rule)
 
 
 def _hopper_prefill(*arrays: Any, rule: Rule) -> tuple[Array, Array]:
@@ -79,7 +88,7 @@ def _hopper_gradients(
     from pallas_kernels.delta.hopper.backward.kernel import BLOCK_KERNEL
 
     inputs, _, _ = arrays
-    kernel = BLOCK_KERNEL if _fits_hopper_backward(inputs) else None
+    kernel = BLOCK_KERNEL if _fits_hopper_backward(inputs, rule) else None
     return gradients(arrays, kept, cotangents, rule=rule, sums=sums, bfloat16_kernel=kernel)
 
 

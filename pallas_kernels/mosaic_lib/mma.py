@@ -44,7 +44,7 @@ class Place(NamedTuple):
     down: int = BLOCK
     right: int = 0
     transposed: bool = False
-    column: int = 0
+    column: Index = 0
 
     @classmethod
     def transpose(cls, row: Index = 0) -> "Place":

@@ -17,7 +17,6 @@ from pallas_kernels.recurrence.verify import verify
 # The Hopper pipeline takes this many tokens at a time, and a consumer holds as many rows of a
 # state.
 HOPPER_STAGE = 64
-_HOPPER_COLUMNS = 64, 128  # The widths of state that it takes.
 _MAX_WINDOW = 16  # In tokens. Commit, and the convolution's verify, are unrolled over them.
 
 
@@ -28,12 +27,15 @@ def window_obstacle(batch: Batch) -> str | None:
     return None
 
 
-def pipeline_obstacle(values: Array, columns: int) -> str | None:
-    """Says why the Hopper pipeline cannot take these values, with a state of so many columns."""
+def pipeline_obstacle(values: Array, columns: int, widths: tuple[int, ...]) -> str | None:
+    """Says why the Hopper pipeline cannot take these values, with a state of so many columns.
+
+    `widths` are the columns that the family's part in it takes.
+    """
     if values.dtype != jnp.bfloat16:
         return f"it takes bfloat16, got {values.dtype}"
-    if columns not in _HOPPER_COLUMNS:
-        return f"it takes states of {' or '.join(map(str, _HOPPER_COLUMNS))} columns, got {columns}"
+    if columns not in widths:
+        return f"it takes states of {' or '.join(map(str, widths))} columns, got {columns}"
     return None
 
 

@@ -95,10 +95,11 @@ def delta(key_heads, heads, *channels):
     return by_token(q=keys, k=keys, v=(heads, 128), gate=(heads, *channels), beta=(heads,))
 
 
-def ssd(heads):
-    shapes = by_token(x=(heads, 64), dt=(heads,), B=(2, 128), C=(2, 128))
+def ssd(heads, dim=64, state=128, z=False):
+    shapes = by_token(x=(heads, dim), dt=(heads,), B=(2, state), C=(2, state))
+    shapes |= by_token(z=(heads, dim)) if z else {}
     options = {"A": -np.geomspace(0.01, 4, heads, dtype=F32), "dt_softplus": True}
-    return rj.ssd_prefill, pooled_batch, shapes | {"pool": (SLOTS, heads, 64, 128)}, options
+    return rj.ssd_prefill, pooled_batch, shapes | {"pool": (SLOTS, heads, dim, state)}, options
 
 
 def delta_prefill(key_heads, heads, *channels, **options):
@@ -158,9 +159,15 @@ CASES = {
     # With few heads the scans have one consumer and two preparers, and otherwise the reverse.
     "ssd, few heads": ssd(4),
     "ssd": ssd(48),
+    "ssd with z": ssd(48, z=True),
+    "ssd, state of 256": ssd(48, state=256),
+    "ssd, state of 256, few heads": ssd(4, state=256, z=True),
+    "ssd, heads of 128": ssd(24, dim=128, state=256, z=True),
     "gdn": delta_prefill(8, 24),
     "kda, few heads": delta_prefill(2, 2, 128, lower_bound=-5.0),
     "kda": delta_prefill(6, 6, 128, lower_bound=-5.0),
+    "kda softplus, few heads": delta_prefill(2, 2, 128),
+    "kda softplus": delta_prefill(6, 6, 128),
     "gdn gradients": gradients(2, 4),
     "kda gradients": gradients(2, 2, 128, lower_bound=-5.0),
 }

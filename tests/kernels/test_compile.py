@@ -17,7 +17,7 @@ from benchmarks.offline import H100, L4, allocate, assemble, ptx_for, tracing_fo
 from benchmarks.workloads import Builder
 from pallas_kernels.common.versions import equations
 from tests import model
-from tests.kernels.programs import ON_MOSAIC, SPARE, WORKLOADS, largest_copy, size
+from tests.kernels.programs import ON_MOSAIC, ON_REQUEST, SPARE, WORKLOADS, largest_copy, size
 from tests.support import BF16, F16, F32, FP8
 
 pytestmark = [pytest.mark.compiles, pytest.mark.slow]
@@ -85,9 +85,16 @@ FLOAT32_SPILL_LIMITS = {
     "delta_prepare": 512,
     "delta_scan": 576,
 }
-# Outputs of 256 columns or more, and the widener of fp8, leave too few registers between tiles.
-CRAMPED = "d256-8x2k", "b128x1-4k-h128", "fp8-b4x2048-8k"
-CRAMPED_SPILL_LIMITS = {"attention_online": 256, "hopper_attention_mosaic_gpu_kernel": 96}
+# Outputs or states of 256 columns or more, the widener of fp8, and the masks of an unbounded gate
+# leave too few registers.
+CRAMPED = "d256-8x2k", "b128x1-4k-h128", "fp8-b4x2048-8k", "state256", "dim128", "softplus"
+CRAMPED_SPILL_LIMITS = {
+    "attention_online": 256,
+    "ssd_prefill": 384,
+    "hopper_attention_mosaic_gpu_kernel": 96,
+    "hopper_ssd_mosaic_gpu_kernel": 64,
+    "hopper_delta_mosaic_gpu_kernel": 64,
+}
 XLA_KERNELS = ("loop_", "input_", "wrapped_", "fusion", "copy")
 
 
@@ -104,13 +111,16 @@ def workspace_bytes(call):
 
 
 def on(backend, name):
-    is_spare = name in ON_MOSAIC and name.endswith(SPARE[backend])
+    is_spare = name in ON_MOSAIC + ON_REQUEST and name.endswith(SPARE[backend])
     return pytest.param(name, backend, marks=[pytest.mark.spare] * is_spare)
 
 
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [*(on("pallas", name) for name in WORKLOADS), *(on("mosaic", name) for name in ON_MOSAIC)],
+    [
+        *(on("pallas", name) for name in WORKLOADS),
+        *(on("mosaic", name) for name in ON_MOSAIC + ON_REQUEST),
+    ],
 )
 def test_workload_is_lean_on_an_h100(name, backend):
     call = WORKLOADS[name]
@@ -125,7 +135,11 @@ def test_workload_is_lean_on_an_h100(name, backend):
         assert kernel.spill_bytes <= limits[kernel.name], kernel
         # Any shared memory would cost these most of their L1 cache.
         assert not (kernel.name in ("ssd_decode", "delta_decode") and kernel.shared_bytes)
-        assert not (kernel.serialised and "mosaic" in kernel.name), kernel
+        if "mosaic" in kernel.name:
+            assert not kernel.serialised, kernel
+            # Gated DeltaNet decays its state while a product is in flight, and gets a wait for it.
+            is_gdn_scan = "gdn" in name and kernel.name.startswith("hopper_delta_mosaic")
+            assert kernel.injected_waits == is_gdn_scan, kernel
     memory = compiled.memory_analysis()
     assert memory.alias_size_in_bytes == size(state)
     if name.startswith("backward"):  # The initial states are both advanced and kept.

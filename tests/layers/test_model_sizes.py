@@ -88,7 +88,7 @@ def test_nothing_falls_to_xla(tmp_path, model):
         assert chosen <= {"pallas", "mosaic"}
 
 
-WIDE_STATE = pytest.mark.xfail(strict=True, reason="the Hopper kernel takes no state of 256")
+WIDE_STATE = pytest.mark.xfail(strict=True, reason="auto leaves a state of 256 on pallas")
 
 
 @pytest.mark.parametrize("model", each(**{"Nemotron-H-56B": [WIDE_STATE]}))

@@ -1,6 +1,7 @@
 """Mamba-2 and the delta rule on `mosaic`. Its interpreter is slow, so most cases need a GPU."""
 
 import dataclasses
+import itertools
 import math
 
 import numpy as np
@@ -63,7 +64,34 @@ def test_mamba2(requests, heads, groups, width, pool_dtype, changes):
     ssd.check(rj.ssd_prefill, "mosaic", requests, tokens, params | changes, pool, **options)
 
 
-@pytest.mark.parametrize("gate", ["bounded", "gdn"])
+@pytest.mark.parametrize(
+    ("requests", "heads", "dim", "width", "gated"),
+    [
+        *only(slow, (SHORT, (1, 1), 128, 256, True)),
+        *only(
+            gpu,
+            (SHORT, (2, 1), 192, 64, True),
+            (CHECKPOINTED, (16, 2), 64, 128, True),
+            (CHECKPOINTED, (16, 2), 64, 256, False),
+            (MIXED, (16, 2), 64, 256, True),
+            (MIXED, (8, 1), 128, 256, False),
+            (MIXED, (6, 3), 192, 128, False),
+            (DECODES, (3, 3), 128, 64, True),
+        ),
+    ],
+)
+def test_mamba2_with_z_and_larger_states(requests, heads, dim, width, gated):
+    """D has a value for each dim."""
+    rng, sizes = np.random.default_rng(0), {"heads": heads[0], "groups": heads[1], "state": width}
+    tokens, params = ssd.operands(rng, sum(requests.lengths), dim=dim, dtype=BF16, **sizes)
+    if not gated:
+        del tokens["z"]
+    params["D"] = normal(rng, heads[0], dim)
+    pool = normal(rng, requests.capacity.slots, heads[0], dim, width)
+    ssd.check(rj.ssd_prefill, "mosaic", requests, tokens, params, pool, dt_softplus=True)
+
+
+@pytest.mark.parametrize("gate", delta.GATES)
 @pytest.mark.parametrize(
     ("requests", "heads", "dims", "pool_dtype", "options"),
     [
@@ -86,7 +114,7 @@ def test_delta_rule(gate, requests, heads, dims, pool_dtype, options):
 
 
 @gpu
-@pytest.mark.parametrize("gate", ["bounded", "gdn"])
+@pytest.mark.parametrize("gate", delta.GATES)
 @pytest.mark.parametrize(("keys", "values"), [(1, 1), (1e6, 1e12), (1e-2, 1e-12)])
 def test_a_dense_delta_rule_at_any_scale(gate, keys, values):
     rng, options = np.random.default_rng(0), delta.GATES[gate]
@@ -128,6 +156,25 @@ def test_a_write_too_weak_for_float16_reaches_the_output():
     assert o == approx([1, 2, 3], rel=1e-2)
 
 
+@slow
+def test_an_activated_gate_for_each_channel_may_decay_by_anything():
+    """Each token keeps eᵍ of half of the state, and adds a half."""
+    g = np.resize([-5, -100, 0, -math.inf, -0.25, -1e4, -40, -(2**-9), -1], 70)
+    tokens = {
+        "q": (1, 1, 64),
+        "k": (1, 1, 64),
+        "v": (1, 1, 64),
+        "gate": (g, 1, 64),
+        "beta": (0.5, 1),
+    }
+    options = {"scale": 1, "activate_gate": False, "activate_beta": False}
+    o, state = probe(rj.delta_rule_prefill, [70], [1e12], tokens, {}, rows=72, **options)
+    expected = list(
+        itertools.accumulate(np.exp(g), lambda s, kept: (kept * s + 1) / 2, initial=1e12)
+    )
+    assert [*o, *state] == approx([*expected[1:], 0, 0, expected[-1]], rel=1.5e-2)
+
+
 def counter(lengths, initial, x=1, dt=1, A=0, **options):
     tokens = {"x": (x, 2, 64), "dt": (dt, 2), "B": (1, 1, 64), "C": (1, 1, 64)}
     return probe(rj.ssd_prefill, lengths, initial, tokens, {"A": np.full(2, A, F32)}, **options)
@@ -162,8 +209,7 @@ def test_the_faults_of_the_delta_rule(channels):
 
     o, state = run([128], [0], gate=99, beta=0.5)
     assert [o[0], *o[2:], *state] == approx([0.5] + [0.50169] * 127, rel=1.5e-2)
-    if not channels:
-        assert run([128], [0], gate=1e4, beta=0.5, lower_bound=None)[0] == [0.5] * 128
+    assert run([128], [0], gate=1e4, beta=0.5, lower_bound=None)[0] == [0.5] * 128
     v = np.arange(256) % 7
     assert run([256], [0], v=v)[0] == approx(v, abs=1e-4)
     state = run([1], [1], v=0, gate=0, beta=0, activate_beta=True)[1]

@@ -21,6 +21,20 @@ def log2_decay(
     return jnp.where(real, jnp.where(g < LOG2_DECAY_FLOOR, LOG2_DECAY_FLOOR, g), 0)
 
 
+def softplus_terms(
+    rule: Rule, refs: DeltaInputs, head: Array, a_log: Array | None, lane: Array, key_dim: int
+) -> tuple[Array, dict[int, Array]]:
+    """Writes an unbounded gate's g, in base 2, as slope·softplus(gate + offset).
+
+    It returns what `sigmoid_terms` does.
+    """
+    offsets = {}
+    for first in range(0, key_dim, LANES):
+        bias = warp.read(refs.dt_bias, head, first + lane)
+        offsets[first] = rule.biased_gate(jnp.float32(0), a_log, bias)
+    return -LOG2_E * gate_rate(a_log), offsets
+
+
 def sigmoid_terms(
     refs: DeltaInputs, head: Array, a_log: Array | None, lane: Array, key_dim: int
 ) -> tuple[Array, dict[int, Array]]:

@@ -13,11 +13,12 @@ The producer warp fetches q, k and the gate by TMA, and activates β and a scala
 takes them through the four lines above, transposed. Queries and keys stay unnormalised, and their
 norms go into the small matrices.
 
-A gate for each channel must be bounded. Then exp(−Γ) is finite, one tile k·exp(−Γ) serves both the
+If a gate for each channel is bounded, exp(−Γ) is finite. One tile k·exp(−Γ) then serves both the
 scores and the state, and S = (S₀ + Uᵀ (k̂·exp(−Γ)))·diag(exp Γ_last).
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -28,7 +29,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import cdiv, div
 from pallas_kernels.common.tracing import Ref
-from pallas_kernels.delta.hopper.gate import LOG2_SHIFT, log2_decay, sigmoid_terms
+from pallas_kernels.delta.hopper.gate import LOG2_SHIFT, log2_decay, sigmoid_terms, softplus_terms
 from pallas_kernels.delta.hopper.prepare import prepare_stage
 from pallas_kernels.delta.hopper.smem import (
     BETA,
@@ -114,8 +115,13 @@ class _DeltaRule:
         return 3 if self.per_channel else 4
 
     @property
+    def is_bounded(self) -> bool:
+        """Whether it has a gate for each channel, and a bound on that."""
+        return self.per_channel and self.rule.lower_bound is not None
+
+    @property
     def gain(self) -> float:
-        return 2.0**-LOG2_SHIFT if self.per_channel else 1.0
+        return 2.0**-LOG2_SHIFT if self.is_bounded else 1.0
 
     @property
     def copies(self) -> int:
@@ -163,8 +169,11 @@ class _DeltaRule:
                 gamma = warp.running_sum(g, BLOCK)
                 gamma_last = warp.shuffle(gamma, lane | (BLOCK - 1))
                 by_token += [(GAMMA, first, gamma), (GAMMA_TO_END, first, gamma_last - gamma)]
-        if self.per_channel:
-            slope, offsets = sigmoid_terms(inputs, head, a_log, lane, self.key_dim)
+        if self.per_channel and self.rule.activate_gate:
+            terms = (
+                sigmoid_terms if self.is_bounded else functools.partial(softplus_terms, self.rule)
+            )
+            slope, offsets = terms(inputs, head, a_log, lane, self.key_dim)
             by_channel.append((SLOPE, 0, slope))
             by_channel += [(OFFSETS, first, offset) for first, offset in offsets.items()]
 
@@ -210,13 +219,15 @@ class _DeltaRule:
             (solved,) = wgmma_wait(0, solved)
 
             # The third adds Uᵀ·keys to the state, while the output is stored.
-            keys = smem.undecayed_keys(chunk) if self.per_channel else smem.keys(chunk)
+            keys = smem.written_keys(chunk) if self.per_channel else smem.keys(chunk)
             output = reads[:, BLOCK:] * q_factor + solved[:, BLOCK:]
             update = solved[:, :BLOCK].astype(dtype)
+            if self.per_channel and not self.is_bounded:
+                (state,) = optimization_barrier(state * load_row(smem.by_channel.at[chunk]))
             state = wgmma(state, [(update, keys)])
             mma.store(v_smem, v_place, output)
             (state,) = wgmma_wait(0, state)
-            if self.per_channel:
+            if self.is_bounded:
                 state *= load_row(smem.by_channel.at[chunk])
             return state
 

@@ -18,7 +18,7 @@ from pallas_kernels.mosaic_lib.operands import STRIP, operand
 # The rows of `by_token`: β, the factors on S·k and on S·q, and a scalar gate's Γ and Γ_last − Γ.
 _TOKEN_ROWS = 5
 BETA, K_FACTOR, Q_FACTOR, GAMMA, GAMMA_TO_END = range(_TOKEN_ROWS)
-# Row i of `by_channel` is chunk i's exp Γ_last. The results of `gate.sigmoid_terms` follow.
+# Row i of `by_channel` is chunk i's exp Γ_last. The gate's offsets and slope follow; see `gate`.
 OFFSETS, SLOPE = BLOCKS, BLOCKS + 1
 
 # Where each warp finds its chunk, in a strip of `keys_queries` and of `solves`.
@@ -34,7 +34,7 @@ class DeltaStageSmem(NamedTuple):
     keys_queries: Ref  # Each chunk's keys and then its queries, so that one wgmma reads both.
     solves: Ref  # Each chunk's T above its scores·T. The chunks lie side by side.
     by_token: Ref  # Float32 vectors with an element for each token.
-    gate: Ref  # The raw gate, which the preparer replaces by k·exp(−Γ).
+    gate: Ref  # The raw gate, which the preparer replaces by `written_keys`.
     by_channel: Ref  # Float32 vectors with an element for each channel of a key.
 
     @classmethod
@@ -55,8 +55,8 @@ class DeltaStageSmem(NamedTuple):
     def queries(self, chunk: Index) -> Ref:
         return _block(self.keys_queries, 2 * chunk + 1)
 
-    def undecayed_keys(self, chunk: Index) -> Ref:
-        """Returns a prepared chunk's k·exp(−Γ)."""
+    def written_keys(self, chunk: Index) -> Ref:
+        """Returns a prepared chunk's k·exp(−Γ) under a bounded gate, or else k·exp(Γ_last − Γ)."""
         return _block(self.gate, chunk)
 
 
