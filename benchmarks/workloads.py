@@ -7,7 +7,7 @@ from benchmarks.builders.attention import Attention
 from benchmarks.builders.mla import MLA
 from benchmarks.builders.recurrent import Mamba, Recurrent
 from benchmarks.builders.shaped import Shaped
-from benchmarks.builders.training import Training
+from benchmarks.builders.training import Training, trained
 from benchmarks.calls import Call, retyped
 from benchmarks.lengths import LENGTHS
 from benchmarks.shapes import SHAPES
@@ -78,6 +78,9 @@ def workloads(make: Builder) -> dict[str, Call]:
         "qkvr_prep/prefill-4x2k": make.qkvr([2048] * 4, 2048),
         "rel_attention/prefill-4x2k": make.relative([2048] * 4, 2048),
         "rel_attention/decode-b32": make.relative([1] * 32, 8192),
+        "backward/conv-8x2k": make.backward(make.conv(even, 8192)),
+        "backward/conv-ragged": make.packed_conv_backward(ragged, 16896, 8192),
+        "backward/norm-16k": trained(make.norm(16384)),
         "backward/ssd-8x2k": make.backward(make.ssd(even)),
         "backward/kda-8x2k": make.backward(make.delta(even)),
         "backward/kda-8x2k-softplus": make.backward(make.delta(even, "softplus")),

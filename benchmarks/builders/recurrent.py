@@ -41,8 +41,8 @@ DELTA_MODELS = {
 
 
 class Recurrent(Base):
-    def conv(self, lengths: Sequence[int], **room: Any) -> Call:
-        plan, channels = self._pool_plan(lengths, **room), self._less(10240)
+    def conv(self, lengths: Sequence[int], channels: int = 10240, **room: Any) -> Call:
+        plan, channels = self._pool_plan(lengths, **room), self._less(channels)
         arrays = {
             "x": Random((plan.capacity.tokens, channels)),
             "weight": Random((channels, 4)),

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,11 +14,12 @@ from benchmarks.builders.base import Base
 from benchmarks.calls import Call, Random
 
 _DENSE: dict[Callable[..., Any], Callable[..., Any]] = {
+    rj.conv_prefill: rj.causal_conv,
     rj.ssd_prefill: rj.ssd,
     rj.delta_rule_prefill: rj.delta_rule,
     rj.packed_attention: rj.attention,
 }
-_PARAMETERS = ("A", "A_log", "D", "dt_bias")
+_PARAMETERS = ("A", "A_log", "D", "dt_bias", "weight", "bias")
 
 
 class Training(Base):
@@ -33,8 +34,26 @@ class Training(Base):
         arrays = {name: x if name in _PARAMETERS else dense(x) for name, x in given.items()}
         values = arrays.get("x") or arrays["v"]
         heads = arrays["q"].shape[2] if serving.op is rj.packed_attention else values.shape[2]
-        arrays["cotangent"] = Random((*values.shape[:2], heads, values.shape[3]), values.dtype)
+        arrays["cotangent"] = Random((*values.shape[:2], heads, *values.shape[3:]), values.dtype)
         return Call(train, arrays, options={"op": _DENSE[serving.op], **serving.options})
+
+    def packed_conv_backward(self, lengths: Sequence[int], rows: int, channels: int) -> Call:
+        """The convolution of documents that are packed into so many rows."""
+        lengths, channels = [self._less(n) for n in lengths], self._less(channels)
+        capacity = rj.Capacity(tokens=max(self._less(rows), sum(lengths)), requests=len(lengths))
+        arrays = {
+            "x": Random((capacity.tokens, channels)),
+            "weight": Random((channels, 4)),
+            "bias": Random((channels,)),
+            "plan": rj.plan_batch(lengths, capacity=capacity),
+        }
+        return trained(Call(rj.packed_conv, arrays, options={"activation": "silu"}))
+
+
+def trained(call: Call) -> Call:
+    """The output and gradients of a differentiable call whose output is like its `x`."""
+    arrays = call.arrays | {"cotangent": call.arrays["x"]}
+    return Call(train, arrays, options={"op": call.op, **call.options})
 
 
 def train(

@@ -24,6 +24,7 @@ QUOTED = {
     "flash_attention/swa513-8x2k": Quote(*_FA4, 840),
     "flash_attention/swa4096-1x16k": Quote(*_FA4, 1394),
     "flash_attention/causal-8x2k": Quote("flash-attn3-jax", "0.2.3", 479),
+    "backward/conv-8x2k": Quote(*_JLA, 558),
     "backward/ssd-8x2k": Quote(*_JLA, 3851, _ACTIVATED),
     "backward/kda-8x2k": Quote("cuDNN", "frontend 1.35.1", 3511, "given activated inputs"),
     "backward/kda-8x2k-softplus": Quote(*_JLA, 8218, _ACTIVATED),

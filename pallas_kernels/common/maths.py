@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
@@ -84,6 +84,16 @@ def fma(a: Array, b: Array, c: Array) -> Array:
     return intrinsics.fma(*jnp.broadcast_arrays(a, b, c))
 
 
+def sum_of_products(
+    left: Sequence[Array], right: Sequence[Array], start: Array | None = None
+) -> Array:
+    """start + Σ aᵢ·bᵢ, with one instruction for each term."""
+    total = left[0] * right[0] if start is None else fma(left[0], right[0], start)
+    for a, b in zip(left[1:], right[1:], strict=True):
+        total = fma(a, b, total)
+    return total
+
+
 def rounded(x: Array, dtype: DTypeLike) -> Array:
     """x rounded to a dtype, as float32. Without the barrier XLA may drop such a pair of casts."""
     narrow = x.astype(dtype)
@@ -141,3 +151,9 @@ def softplus(x: Array) -> Array:
 def activate(x: Array, activation: str | None) -> Array:
     """Applies "silu" or "sigmoid", or with None nothing."""
     return x if activation is None else {"silu": silu, "sigmoid": sigmoid}[activation](x)
+
+
+def activation_slope(x: Array, activation: str) -> Array:
+    """The derivative of "silu" or "sigmoid" at x."""
+    s = sigmoid(x)
+    return s * {"silu": 1 + x * (1 - s), "sigmoid": 1 - s}[activation]

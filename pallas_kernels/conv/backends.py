@@ -5,7 +5,8 @@ from typing import Any
 from jax import Array
 
 from pallas_kernels.batch.table import Batch
-from pallas_kernels.common.backends import Backends, Kernels
+from pallas_kernels.common.backends import Backends, Backward, Kernels
+from pallas_kernels.conv.backward import gradients
 from pallas_kernels.conv.inputs import ConvInputs
 from pallas_kernels.conv.kernels import decode, prefill, verify
 from pallas_kernels.recurrence.backends import window_obstacle
@@ -23,6 +24,6 @@ def _verify_obstacle(inputs: ConvInputs, _: Array, batch: Batch, **__: Any) -> s
     return _obstacle(inputs) or window_obstacle(batch)
 
 
-PREFILL: Backends = {"pallas": Kernels(prefill, _obstacle)}
+PREFILL: Backends = {"pallas": Kernels(prefill, _obstacle, backward=Backward(gradients))}
 DECODE: Backends = {"pallas": Kernels(decode, _obstacle)}
 VERIFY: Backends = {"pallas": Kernels(verify, _verify_obstacle)}

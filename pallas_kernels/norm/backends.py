@@ -4,7 +4,8 @@ from typing import Any
 
 from jax import Array
 
-from pallas_kernels.common.backends import Backends, Kernels
+from pallas_kernels.common.backends import Backends, Backward, Kernels
+from pallas_kernels.norm.backward import gradients
 from pallas_kernels.norm.kernel import gated_rms_norm
 
 _MAX_GROUP = 32768  # A group stays in one program's registers.
@@ -16,4 +17,4 @@ def _obstacle(x: Array, *_: Any, **__: Any) -> str | None:
     return None
 
 
-NORM: Backends = {"pallas": Kernels(gated_rms_norm, _obstacle)}
+NORM: Backends = {"pallas": Kernels(gated_rms_norm, _obstacle, backward=Backward(gradients))}

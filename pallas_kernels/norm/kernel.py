@@ -8,6 +8,7 @@ A program holds some rows of one group in its registers, so each input is read o
 """
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +35,23 @@ class NormOptions:
     eps: float
 
 
+class NormTiling(NamedTuple):
+    """The tile of one group that a program holds."""
+
+    rows: int
+    channels: int
+    warps: int
+
+    @classmethod
+    def of(cls, rows: int, size: int) -> "NormTiling":
+        channels = tile_size(size)
+        return cls(
+            rows=tile_size(rows, most=max(1, _TILE_ELEMENTS // channels)),
+            channels=channels,
+            warps=tile_size(channels // _CHANNELS_PER_WARP, least=4, most=32),
+        )
+
+
 def formula(x: Array, gate: Array, weight: Array, size: int, form: NormOptions) -> Array:
     """Computes the op in float32, over a last axis that holds `size` channels and then zeros."""
     gate = activate(gate, form.activation)
@@ -51,8 +69,7 @@ def gated_rms_norm(
     form: NormOptions,
 ) -> Float[Array, "rows groups size"]:
     count, groups, size = x.shape
-    width = tile_size(size)
-    height = tile_size(count, most=max(1, _TILE_ELEMENTS // width))
+    height, width, warps = NormTiling.of(count, size)
 
     def kernel(program: Array, x: Ref, gate: Ref, weight: Ref, y: Ref) -> None:
         number, group = divide(program, groups)
@@ -67,6 +84,6 @@ def gated_rms_norm(
         inputs={"x": x, "gate": gate, "weight": weight},
         outputs={"y": jax.ShapeDtypeStruct(x.shape, x.dtype)},
         programs=pl.cdiv(count, height) * groups,
-        warps=tile_size(width // _CHANNELS_PER_WARP, least=4, most=32),
+        warps=warps,
     )
     return jnp.asarray(results["y"])

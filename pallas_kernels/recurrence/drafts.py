@@ -22,7 +22,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.batch.schedule import for_each
 from pallas_kernels.batch.table import Slots
 from pallas_kernels.common.indexing import Index, cdiv, div, iota
-from pallas_kernels.common.maths import fma
+from pallas_kernels.common.maths import sum_of_products
 from pallas_kernels.common.tracing import Ref
 from pallas_kernels.recurrence.probes import StateProbe, StateProbes, overlap_entries
 from pallas_kernels.recurrence.state_grid import Tile
@@ -139,9 +139,9 @@ class Drafts:
 
             def read(probe: StateProbe | None, t: Array, updates: Array) -> Array:
                 assert probe is not None
-                from_state = _sum_of_products(state, self._load_vector(probe, t))
+                from_state = sum_of_products(state, self._load_vector(probe, t))
                 weights = [self._load_weights(probe, t, entry) for entry in (0, overlaps)]
-                return jnp.sum(_sum_of_products([from_state, updates], weights), axis=-1)
+                return jnp.sum(sum_of_products([from_state, updates], weights), axis=-1)
 
             def run_token(t: Array, updates: Array) -> Array:
                 token = self._row_operands(t, rows)
@@ -198,20 +198,13 @@ def _run_tokens(
         """Multiplies token t's key or query by the state after the updates so far."""
         assert get_probe is not None
         probe = get_probe(t)
-        from_state = jnp.sum(_sum_of_products(tile.state, probe.vector), axis=-1)
-        return _sum_of_products([from_state, *updates], probe.weights)
+        from_state = jnp.sum(sum_of_products(tile.state, probe.vector), axis=-1)
+        return sum_of_products([from_state, *updates], probe.weights)
 
     for t, token in enumerate(tile.tokens):
         updates.append(token.update(functools.partial(read, key_probe, t)))
         outputs.append(token.output(read(query_probe, t)))
     return list(zip(outputs, updates, strict=True))
-
-
-def _sum_of_products(left: list[Array], right: list[Array]) -> Array:
-    total = left[0] * right[0]
-    for a, b in zip(left[1:], right[1:], strict=True):
-        total = fma(a, b, total)
-    return total
 
 
 def _repeat(columns: Axis) -> Axis:

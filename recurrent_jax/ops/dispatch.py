@@ -15,6 +15,7 @@ from recurrent_jax.ops.dims import Dims
 from recurrent_jax.ops.eager import on_device_of
 from recurrent_jax.ops.explicit import in_auto_mode, result_specs
 from recurrent_jax.ops.fallback import ACCEPT, guarded_backward, unless_broken, warn_once
+from recurrent_jax.ops.linear import with_transpose
 from recurrent_jax.ops.partitioning import may_be_split, partitioned, watched
 from recurrent_jax.ops.transforms import (
     usual_promotion,
@@ -43,6 +44,8 @@ class Op:
         derivative: The formula through which the op is differentiated where it has no backward
             kernels, on every backend but `reference`. For an op that only serves, the name of the
             call to use instead.
+        every_mode: Whether that formula also gives forward mode and higher derivatives where there
+            are backward kernels. Otherwise those raise.
         dims: For a dense op, names the dimensions of a call's arrays. `vmap` then merges its axis
             into the batch, and a mesh can split the batch and the heads.
         splits_anywhere: Whether XLA can split the formulas along every dimension with no gather.
@@ -59,6 +62,7 @@ class Op:
         kernels: Backends,
         *,
         derivative: Implementation | str,
+        every_mode: bool = False,
         dims: Callable[..., Dims] | None = None,
         splits_anywhere: bool = False,
         names: tuple[str, ...] = (),
@@ -69,6 +73,7 @@ class Op:
         self._implementations |= {backend: x.run for backend, x in kernels.items()}
         self._derivative, self._dims, self._names = derivative, dims, names
         self._splits_anywhere, self._complete = splits_anywhere, complete
+        self._every_mode = every_mode
         self._jitted = functools.lru_cache(maxsize=256)(self._jit)
 
     def __call__(self, backend: str, *arrays: Any, **options: Any) -> Any:
@@ -203,7 +208,7 @@ class Op:
             with usual_promotion():  # A derivative's rule is traced after the call has returned.
                 return vary(function(*operands, **options), like=arrays)
 
-        def formula(derivative: Implementation, *arrays: Any) -> Any:
+        def formula(derivative: Any, *arrays: Any) -> Any:
             if unfused and current_device().is_nvidia:
                 problem = f"{self._name} is differentiated on 'xla', which is slower ({unfused})"
                 warn_once(problem, ACCEPT)
@@ -226,8 +231,11 @@ class Op:
         if (kernels := self._backward(backend)) and not unfused:
             if guarded:
                 kernels = guarded_backward(self._name, self._kernels)
-            forward = mappable(functools.partial(kernels.forward, implementation), "forward")
             backward = mappable(kernels.run, "backward")
+            if self._every_mode:
+                derivative = functools.partial(formula, self._derivative)
+                return with_transpose(mappable(implementation), backward, derivative)
+            forward = mappable(functools.partial(kernels.forward, implementation), "forward")
             reason = (
                 f"{self._name} on {backend!r} has first derivatives in reverse mode only; "
                 'for forward mode or higher derivatives, pass backend="xla"'

@@ -7,7 +7,7 @@ import jax
 from jax import Array, lax
 from jaxtyping import Float
 
-from pallas_kernels.common.backends import Implementation
+from pallas_kernels.common.backends import Backward, Implementation, Kernels
 from pallas_kernels.common.maths import widened
 from pallas_kernels.norm import kernel as kernels
 from pallas_kernels.norm.backends import NORM
@@ -90,7 +90,8 @@ def gated_rms_norm(
         if size < channels and may_be_split(x, seen=True):  # The reshape may have to gather.
             names = " ".join(["batch"] * (rank > 1) + dims.split()[1:-1] + ["heads"])
             x, gate = watched("gated_rms_norm", (x, gate), (names, names), groups=channels // size)
-        grouped = (*(x.shape[:-1] or (1,)), channels // size, size)
+        # Each entry of the batch has a cotangent of the weight, so only `vmap` adds entries.
+        grouped = (1, *(x.shape[:-1] or (1,)), channels // size, size)
         arrays = x.reshape(grouped), gate.reshape(grouped), weight.reshape(grouped[-2:])
         y: Array = _NORM(backend, *arrays, form=form)
         return y.reshape(x.shape)
@@ -110,6 +111,17 @@ def _on_rows(run: Implementation, x: Array, gate: Array, weight: Array, **option
     return y.reshape(x.shape)
 
 
+def _vjp_on_rows(run: Implementation, arrays: Any, kept: None, dy: Array, **options: Any) -> Any:
+    x, gate, dy = (lax.collapse(u, 1, -2) for u in (*arrays[:2], dy))
+    *by_row, d_weight = run((x, gate, arrays[2]), kept, dy, **options)
+    return *(d.reshape(arrays[0].shape) for d in by_row), d_weight
+
+
+def _for_any_rank(kernels: Kernels) -> Kernels:
+    backward = kernels.backward and Backward(functools.partial(_vjp_on_rows, kernels.backward.run))
+    return kernels._replace(run=functools.partial(_on_rows, kernels.run), backward=backward)
+
+
 def _dims(x: Array, *_: Array) -> Dims:
     rows = " ".join(["batch", *(f"axis{i}" for i in range(1, x.ndim - 2)), "groups group_size"])
     return Dims((rows, rows, "groups group_size"), rows)
@@ -119,8 +131,9 @@ _NORM = Op(
     "gated_rms_norm",
     _formula,
     _formula,
-    {name: x._replace(run=functools.partial(_on_rows, x.run)) for name, x in NORM.items()},
+    {name: _for_any_rank(kernels) for name, kernels in NORM.items()},
     derivative=_formula,
+    every_mode=True,
     dims=_dims,
     splits_anywhere=True,
 )

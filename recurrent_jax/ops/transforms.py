@@ -46,18 +46,23 @@ def with_backward(
             results = tuple(x if x is None else own for x, own in zip(results, kept, strict=True))
         return results, (arrays, kept)
 
+    def restore(saved: Any, cotangents: Any) -> Any:
+        return summed_like(backward(*saved, cotangents), saved[0])
+
+    wrapped = jax.custom_vjp(lambda *arrays: run(*arrays))
+    wrapped.defvjp(save, restore)
+    return lambda *arrays: wrapped(*jax.tree.map(lambda x: _reverse_only(x, reason), arrays))
+
+
+def summed_like(cotangents: Any, arrays: tuple[Any, ...]) -> Any:
+    """Sums the leading axis that `Backward.run` gives to each parameter's cotangent."""
+
     def total(cotangent: Array | None, x: Array) -> Array | None:
         if cotangent is None or cotangent.ndim == x.ndim:
             return cotangent
         return cotangent.sum(axis=0).astype(x.dtype)
 
-    def restore(saved: Any, cotangents: Any) -> Any:
-        results = tuple(backward(*saved, cotangents))
-        return jax.tree.map(total, results, saved[0], is_leaf=lambda x: x is None)
-
-    wrapped = jax.custom_vjp(lambda *arrays: run(*arrays))
-    wrapped.defvjp(save, restore)
-    return lambda *arrays: wrapped(*jax.tree.map(lambda x: _reverse_only(x, reason), arrays))
+    return jax.tree.map(total, tuple(cotangents), arrays, is_leaf=lambda x: x is None)
 
 
 def with_names(results: Sequence[Array | None], names: Sequence[str]) -> tuple[Any, ...]:

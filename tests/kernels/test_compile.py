@@ -12,6 +12,7 @@ import pytest
 import recurrent_jax as rj
 from benchmarks import shapes
 from benchmarks.builders.mla import DEEPSEEK, DOTS3, Model
+from benchmarks.builders.training import trained
 from benchmarks.calls import Call, Random, retyped
 from benchmarks.offline import H100, L4, allocate, assemble, ptx_for, tracing_for, triton_kernels
 from benchmarks.workloads import Builder
@@ -27,6 +28,7 @@ pytestmark = [pytest.mark.compiles, pytest.mark.slow]
 SPILL_LIMITS = {
     "conv_prefill": 0,
     "conv_decode": 0,
+    "conv_gradients": 0,
     "ssd_summarise": 0,
     "ssd_prefill": 32,
     "ssd_decode": 0,
@@ -53,6 +55,7 @@ SPILL_LIMITS = {
     "commit_windows": 0,
     "checkpoint_export": 0,
     "gated_rms_norm": 0,
+    "gated_rms_norm_gradients": 0,
     "attention_online": 128,
     "attention_schedule": 0,
     "attention_merge": 0,
@@ -335,7 +338,8 @@ SHAPES = [
     (inkling_call, [1, 300], "global", False, BF16),
     (inkling_call, [1, 30], "global", True, F32),
     (norm_call, 1, F32),
-    (norm_call, 32768, BF16),
+    (lambda: trained(norm_call(32768, BF16)),),
+    (training_call, conv_call, 99, 999, 7, F16),
     (training_call, packed_call, 192, BF16),
     (training_call, packed_call, 80, F32),
     (training_call, ssd_call, 300, 80, 256, F16),

@@ -1,4 +1,4 @@
-"""The backward kernels of SSD and attention, where the shared cases do not reach."""
+"""The backward kernels of all but the delta rule, where the shared cases do not reach."""
 
 import functools
 
@@ -13,8 +13,8 @@ from benchmarks.offline import L4, tracing_for
 from benchmarks.workloads import Builder
 from tests import ssd
 from tests.layers.stepping import quick_jit
-from tests.support import BF16, F16, F32, TOLERANCE, normal
-from tests.transforms.cases import assert_trees_close, loss_of
+from tests.support import BF16, F16, F32, TOLERANCE, assert_close, cases, normal, only, pad_rows
+from tests.transforms.cases import CASES, assert_trees_close, launches, loss_of
 
 pytestmark = pytest.mark.transforms
 
@@ -37,6 +37,77 @@ def test_ssd_with_several_tiles_and_slices_and_clamped_steps(dtype):
     del tokens["z"]
     op = functools.partial(rj.ssd, dt_softplus=True, dt_limit=(0.05, 0.3))
     check(op, tokens | params | {"D": normal(rng, 2, 80)}, dtype)
+
+
+@pytest.mark.parametrize(
+    ("taps", "channels", "activation", "dtype"),
+    [(4, 520, "silu", F32), *only(pytest.mark.slow, (2, 1, None, F32), (7, 9, "silu", BF16))],
+)
+def test_conv_over_several_tiles(taps, channels, activation, dtype):
+    """Requests end on, just before and just after a tile's edge. Others are empty, or short."""
+    rng, lengths = np.random.default_rng(0), [0, 128, 1, 257, 0, 2, 127, 130]
+    plan = rj.plan_batch(lengths, capacity=rj.Capacity(tokens=790, requests=10))
+    arrays = {
+        "x": pad_rows(normal(rng, sum(lengths), channels, dtype=dtype), 790),
+        "weight": normal(rng, channels, taps),
+        "initial_state": normal(rng, 10, taps - 1, channels, dtype=dtype),
+    }
+    op = functools.partial(rj.packed_conv, plan=plan, activation=activation)
+    got = gradients(op, arrays, "pallas")
+    expected = gradients(op, {name: x.astype(F32) for name, x in arrays.items()}, "reference")
+    for name in arrays:
+        assert_close(got[name], expected[name], dtype)
+    assert not got["x"][sum(lengths) :].any()
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "dtype"),
+    [
+        ((301, 200), {"group_size": 100, "eps": 0}, F32),
+        *only(
+            pytest.mark.slow,
+            ((3, 7, 4, 128), {"activation": "sigmoid", "norm_before_gate": True}, BF16),
+            ((3000,), {"activation": "sigmoid"}, F16),
+        ),
+    ],
+)
+def test_norm_over_several_tiles(shape, options, dtype):
+    x, gate = normal(np.random.default_rng(0), 2, *shape, dtype=dtype)
+    arrays = {"x": x, "gate": 5 * gate, "weight": normal(np.random.default_rng(1), shape[-1])}
+    check(functools.partial(rj.gated_rms_norm, **options), arrays, dtype)
+
+
+@pytest.mark.parametrize("name", cases(["conv", "packed conv", "norm"], fast=["norm"]))
+def test_conv_and_norm_keep_every_mode_of_derivative(name):
+    case = CASES[name]()
+    key = next(iter(case.tokens))
+
+    def derivatives(backend):
+        def loss(factors):
+            scaled = {
+                key: factors[0] * case.arrays[key],
+                "weight": factors[1] * case.arrays["weight"],
+            }
+            return loss_of(case.on(backend))(case.arrays | scaled)
+
+        def linearized(x):
+            return jax.linear_transpose(jax.linearize(loss, x)[1], x)(1.0)
+
+        modes = jax.jacfwd(loss), linearized, jax.hessian(loss), jax.jacrev(jax.grad(loss))
+        modes += (jax.jacrev(jax.jacfwd(loss)),)
+        return quick_jit(lambda x: [mode(x) for mode in modes])(jnp.array([1.0, 0.5]))
+
+    case.tokens[key][...] = np.nan_to_num(case.tokens[key])  # The factor's gradient sums all rows.
+    assert_trees_close(derivatives("pallas"), derivatives("reference"))
+
+
+@pytest.mark.parametrize("name", ["conv", "packed conv", "norm"])
+def test_conv_and_norm_have_a_backward_kernel_and_keep_only_their_inputs(name):
+    case = CASES[name]()
+    assert launches(jax.grad(loss_of(case.on("pallas"))), case.arrays) == (2, 0)
+    kept = jax.eval_shape(lambda x: jax.vjp(case.on("pallas"), x)[1], case.arrays)
+    floats = sum(x.size for x in jax.tree.leaves(kept) if x.dtype == F32)
+    assert floats == sum(x.size for x in case.arrays.values())
 
 
 def test_ssd_with_a_state_that_grows():

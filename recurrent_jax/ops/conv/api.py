@@ -271,7 +271,9 @@ def _dims(*_: Any) -> Dims:
 
 
 _PACKED, _TRAIN = (formula.packed, formula.packed), "causal_conv or packed_conv"
-_DOCUMENTS = Op("packed_conv", *_PACKED, backends.PREFILL, derivative=formula.packed)
+_DOCUMENTS = Op(
+    "packed_conv", *_PACKED, backends.PREFILL, derivative=formula.packed, every_mode=True
+)
 _PREFILL = Op("conv_prefill", *_PACKED, backends.PREFILL, derivative=_TRAIN)
 _DECODE = Op("conv_decode", *_PACKED, backends.DECODE, derivative=_TRAIN)
 _VERIFY = Op("conv_verify", formula.verify, formula.verify, backends.VERIFY, derivative=_TRAIN)
@@ -281,5 +283,6 @@ _DENSE = Op(
     formula.dense,
     dense_backends(backends.PREFILL, backends.DECODE),
     derivative=formula.dense,
+    every_mode=True,
     dims=_dims,
 )

@@ -40,14 +40,14 @@ def _dense(prefill: Kernels, decode: Kernels) -> Kernels:
     return Kernels(run, _on_shapes(prefill.obstacle), _on_shapes(prefill.is_preferred), backward)
 
 
-def _vjp(kernels: Implementation, arrays: Any, kept: Any, cotangents: Any, *, rule: Any) -> Any:
+def _vjp(kernels: Implementation, arrays: Any, kept: Any, cotangents: Any, **options: Any) -> Any:
     (inputs, state, starts), (dy, d_final) = arrays, cotangents
     size, time = inputs.values.shape[:2]
 
     def run_group(group: Group) -> tuple[Any, Array]:
         own = group.rows(dy), group.spread(d_final, group.last)
         operands = _packed(group, inputs, state)
-        d_inputs, d_states, _ = kernels(operands, kept, own, rule=rule, sums=group.sums)
+        d_inputs, d_states, _ = kernels(operands, kept, own, **options, sums=group.sums)
         return d_inputs, group.pick(d_states, group.first)
 
     d_rows, d_state = over_groups(run_group, (has_tokens(inputs), False), starts, (size, time))
