@@ -1,6 +1,7 @@
 """The backward kernels of all but the delta rule, where the shared cases do not reach."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import recurrent_jax as rj
 from benchmarks import accuracy
 from benchmarks.offline import L4, tracing_for
 from benchmarks.workloads import Builder
+from pallas_kernels.common.versions import equations
 from tests import ssd
 from tests.layers.stepping import quick_jit
 from tests.support import BF16, F16, F32, TOLERANCE, assert_close, cases, normal, only, pad_rows
@@ -44,8 +46,8 @@ def test_ssd_with_several_tiles_and_slices_and_clamped_steps(dtype):
     [(4, 520, "silu", F32), *only(pytest.mark.slow, (2, 1, None, F32), (7, 9, "silu", BF16))],
 )
 def test_conv_over_several_tiles(taps, channels, activation, dtype):
-    """Requests end on, just before and just after a tile's edge. Others are empty, or short."""
-    rng, lengths = np.random.default_rng(0), [0, 128, 1, 257, 0, 2, 127, 130]
+    """Requests start and end on either side of a tile's edge. Others are empty, or short."""
+    rng, lengths = np.random.default_rng(0), [0, 128, 1, 254, 0, 2, 125, 133]
     plan = rj.plan_batch(lengths, capacity=rj.Capacity(tokens=790, requests=10))
     arrays = {
         "x": pad_rows(normal(rng, sum(lengths), channels, dtype=dtype), 790),
@@ -58,6 +60,22 @@ def test_conv_over_several_tiles(taps, channels, activation, dtype):
     for name in arrays:
         assert_close(got[name], expected[name], dtype)
     assert not got["x"][sum(lengths) :].any()
+
+
+def test_an_infinite_last_token_reaches_only_the_last_taps_gradient():
+    x = jnp.array([1, 2, np.inf]).reshape(1, 3, 1)
+    d_w = jax.grad(lambda w: rj.causal_conv(x, w, backend="pallas")[0].sum())(jnp.ones((1, 3)))
+    assert d_w.ravel().tolist() == [1, 3, np.inf]
+
+
+def test_the_convs_gradient_holds_nothing_that_is_quadratic_in_the_batch():
+    def largest(batch):
+        x, weight = (jax.ShapeDtypeStruct(shape, F32) for shape in ((batch, 16, 8), (8, 4)))
+        gradient = jax.grad(lambda w, x: rj.causal_conv(x, w, backend="pallas")[0].sum())
+        program = equations(jax.make_jaxpr(gradient)(weight, x))
+        return max(math.prod(v.aval.shape) for equation in program for v in equation.outvars)
+
+    assert largest(1024) <= 8 * largest(128)
 
 
 @pytest.mark.parametrize(
