@@ -18,6 +18,7 @@ from pathlib import Path
 
 from benchmarks import offline, report, sweeps
 from benchmarks.calls import Call
+from benchmarks.progress import save_rows
 from benchmarks.workloads import Builder, workloads
 
 RECORD = report.RESULTS.with_name("fingerprints.json")
@@ -93,10 +94,7 @@ def main(argv: list[str] | None = None) -> None:
         for kernel, digest in sorted(set().union(*pool.map(of_workload, names))):
             found[kernel].append(digest)
     if arguments.record:
-        lines = (
-            f" {json.dumps(kernel)}: {json.dumps(digests)}" for kernel, digests in found.items()
-        )
-        arguments.file.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
+        save_rows(arguments.file, found)
         return
     recorded = json.loads(arguments.file.read_text(encoding="utf-8"))
     if changed := list(differences(recorded, found, complete=not prefixes)):

@@ -158,7 +158,7 @@ def most_keys(inputs: AttentionInputs, batch: Batch) -> int:
     """A static bound on the keys of one request."""
     if batch.page_size == 0:
         return len(inputs.k)
-    return batch.pages_per_request * batch.page_size
+    return batch.most_cached
 
 
 def key_rows(batch: Batch, request: Index, position: Array) -> tuple[Array, Array | None]:

@@ -103,6 +103,10 @@ class Cut:
         return self.call.heads // self.rows_per_token
 
     @property
+    def tile_tokens(self) -> int:
+        return pl.cdiv(self.rows, self.rows_per_token)
+
+    @property
     def merge_tiles(self) -> tuple[MergeTile, MergeTile]:
         """How `merge` takes a request of at most `FEW_PIECES`, and one of more."""
         tall, deep = (
@@ -113,7 +117,7 @@ class Cut:
 
     def most_blocks(self, inputs: AttentionInputs, batch: Batch) -> int:
         """A static bound on a tile's blocks."""
-        tokens = min(batch.longest, pl.cdiv(self.rows, self.rows_per_token))
+        tokens = min(batch.longest, self.tile_tokens)
         return pl.cdiv(self.call.mask.span(tokens, most_keys(inputs, batch)), self.keys)
 
     def may_split(self, inputs: AttentionInputs, batch: Batch) -> bool:
@@ -124,7 +128,7 @@ class Cut:
     def partials(self, inputs: AttentionInputs, batch: Batch) -> Partials:
         """Describes the workspace, for a launch to allocate."""
         call = self.call
-        tile_tokens = min(batch.longest, pl.cdiv(self.rows, self.rows_per_token))
+        tile_tokens = min(batch.longest, self.tile_tokens)
         split_items = 2 * self.spare_waves * self.workers  # At least half of them are added ones.
         tokens = min(
             _WORKSPACE_BYTES // (4 * call.heads * (call.v_dim + 2)),

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.inputs import key_count
 from pallas_kernels.attention.schedule import (
@@ -105,8 +104,8 @@ class _Requests(NamedTuple):
         tokens = jnp.where(number < batch.count, end - start, jnp.int32(0))
         keys = key_count(batch, request)
         if batch.page_size:  # A request that has outrun its table must not pass the static bounds.
-            keys = jnp.minimum(keys, min(batch.pages_per_request * batch.page_size, 2**31 - 1))
-        tile_tokens = jnp.minimum(tokens, pl.cdiv(cut.rows, cut.rows_per_token))
+            keys = jnp.minimum(keys, min(batch.most_cached, 2**31 - 1))
+        tile_tokens = jnp.minimum(tokens, cut.tile_tokens)
 
         def blocks_from(oldest: Array) -> Array:
             low, high = call.mask.visible_range(oldest, oldest + tile_tokens - 1, keys)

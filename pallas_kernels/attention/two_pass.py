@@ -53,7 +53,7 @@ class TwoPassTiling:
     def blocks(self, call: AttentionCall, batch: Batch) -> int:
         """The most blocks of keys that a tile sees."""
         tokens = call.tile_tokens(self.rows, batch.longest)
-        keys = batch.pages_per_request * batch.page_size
+        keys = batch.most_cached
         return pl.cdiv(min(call.mask.span(tokens, keys) + self.keys - 1, keys), self.keys)
 
 

@@ -59,6 +59,11 @@ def find_request(batch: Batch, first_item: Callable[[Array, Array], Array], item
     return found
 
 
+def find_owner(batch: Batch, row: Array) -> Array:
+    """Finds the request that a packed row belongs to."""
+    return find_request(batch, lambda _, start: start, row)
+
+
 def bisect_request(batch: Batch, first_item: Callable[[Array, Array], Array], item: Array) -> Array:
     """Does what `find_request` does by bisection, for Hopper's producers, which hold scalars."""
     found = jnp.int32(0)

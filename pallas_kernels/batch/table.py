@@ -105,6 +105,11 @@ class Batch:
         return self.field(START, self.requests)
 
     @property
+    def most_cached(self) -> int:
+        """The most keys that one request's row of the page table can hold."""
+        return self.pages_per_request * self.page_size
+
+    @property
     def speculative(self) -> "Batch":
         """The view in which the speculative requests, and only they, are live."""
         return dataclasses.replace(self, target_field=SPECULATIVE_TARGET)

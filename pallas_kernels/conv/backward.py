@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.batch.schedule import find_request
+from pallas_kernels.batch.schedule import find_owner
 from pallas_kernels.batch.sums import WHOLE, RowSums
 from pallas_kernels.batch.table import END, START, Batch
 from pallas_kernels.common.indexing import cdiv, divide, tile_size
@@ -32,9 +32,8 @@ from pallas_kernels.triton_lib.tiles import Axis, block, fill_rows, load, load_f
 
 _TILE_TOKENS = 128  # A tile's share of d_w then takes a twentieth of the bytes that it moves.
 _CHANNELS, _WARPS = 512, 4
-_UNROLLED_PRODUCTS = (
-    16  # A turn of the loop takes as many tokens as keep tokens × taps within this.
-)
+# A turn of the loop takes as many tokens as keep tokens × taps within this.
+_UNROLLED_PRODUCTS = 16
 
 
 class _Results(NamedTuple):
@@ -157,17 +156,15 @@ def gradients(
         offsets = (jnp.minimum(x * _TILE_TOKENS, run_rows) for x in (place, place + 1))
         low, high = (jnp.clip(origin + offset, 0, batch.tokens) for offset in offsets)
 
-        def owner(row: Array) -> Array:
-            return find_request(batch, lambda _, start: start, row)
-
         def add_request(request: Array, shares: list[Array]) -> list[Array]:
             start, end = batch.rows(request)
             part = jnp.maximum(start, low), jnp.minimum(end, high)
             return own.run(request, (start, end), part, shares)
 
         shares = [jnp.zeros(size, jnp.float32)] * (taps + 1)
-        limit = jnp.where(low < high, owner(high - 1) + 1, 0)
-        for j, share in enumerate(lax.fori_loop(owner(low), limit, add_request, shares)):
+        limit = jnp.where(low < high, find_owner(batch, high - 1) + 1, 0)
+        shares = lax.fori_loop(find_owner(batch, low), limit, add_request, shares)
+        for j, share in enumerate(shares):
             store(out.shares, tile, j, channels, value=share)
         fill_rows(out.d_x, batch.tokens, tokens, channels, worker=tile, workers=tiles)
 

@@ -22,7 +22,7 @@ from pallas_kernels.common.indexing import divide, iota, tile_size
 from pallas_kernels.common.maths import LOG2_E, dot, exp2
 from pallas_kernels.delta.chunks import Chunking, Decayed, Prepared
 from pallas_kernels.delta.inputs import DeltaInputs, Rule
-from pallas_kernels.delta.within import Chunk, halves, to_middle
+from pallas_kernels.delta.within import Chunk, corners, halves, to_middle
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import Axis, block, load, store
 
@@ -171,8 +171,8 @@ class _Preparation(Chunk):
         for half in halves(self.size):
             factor = decay(to_middle(t, s, half))
             q_half, k_half = ((x * factor).astype(dtype) for x in (q, k))
-            qk += jnp.where(self.corners(half), dot(q_half, k_half.T), 0)
-            kk += jnp.where(self.corners(half), dot(k_half, k_half.T), 0)
+            qk += jnp.where(corners(t, s, half), dot(q_half, k_half.T), 0)
+            kk += jnp.where(corners(t, s, half), dot(k_half, k_half.T), 0)
         from_start = decay(s <= t)
         return qk, kk, Decayed(q=q * from_start, k=k * from_start, k_last=k * decay(s > t))
 
@@ -186,10 +186,10 @@ class _Preparation(Chunk):
         dtype = self.rule.small_dtype
         m = kk * beta[None, :]
         scores = jnp.where(t >= s, qk * beta[None, :], 0)
-        inverse = jnp.where(t == s, 1, jnp.where(self.corners(1), -m, 0))
+        inverse = jnp.where(t == s, 1, jnp.where(corners(t, s, 1), -m, 0))
         for half in halves(self.size)[1:]:
             known = inverse.astype(dtype)
-            corner = jnp.where(self.corners(half), m, 0).astype(dtype)
+            corner = jnp.where(corners(t, s, half), m, 0).astype(dtype)
             inverse -= dot(dot(known, corner).astype(dtype), known)
         columns = block(0, self.size, self.size)
         store(self.out.solve, head, self.rows, columns, value=inverse)

@@ -40,16 +40,6 @@ class Chunk:
         """The indices t and s of each entry of a square matrix."""
         return square_indices(self.size)
 
-    def apart(self, half: int) -> Array:
-        """Masks the pairs with one token in each half of one block of 2·half."""
-        t, s = self.pairs
-        return ((t ^ s) >= half) & ((t ^ s) < 2 * half)
-
-    def corners(self, half: int) -> Array:
-        """Masks the pairs that are `apart` and have s < t: the blocks' lower left corners."""
-        t, s = self.pairs
-        return (t > s) & self.apart(half)
-
     def inverse_norm(self, parts: list[Array]) -> Array:
         """Returns each row's `Rule.inverse_norm`, for a tile in parts of its columns."""
         return self.rule.inverse_norm(row_products(parts, parts))
@@ -58,7 +48,7 @@ class Chunk:
         """Returns g in base 2, from a gate whose tokens lie along `axis`."""
         g = LOG2_E * self.rule.log_decay(*gate)
         if self.rule.lower_bound is None:
-            g = jnp.where(g < LOG2_DECAY_FLOOR, LOG2_DECAY_FLOOR, g)
+            g = floored(g)
         return jnp.where(lax.broadcast_in_dim(self.valid, g.shape, (axis,)), g, 0)
 
     def strength(self, head: Array) -> Array:
@@ -85,6 +75,21 @@ def square_indices(size: int) -> tuple[Array, Array]:
 def halves(size: int) -> list[int]:
     """Returns 1, 2, 4, …: the sizes of the halves into which a chunk is cut, and cut again."""
     return [1 << i for i in range(size.bit_length() - 1)]
+
+
+def apart(t: Array, s: Array, half: int) -> Array:
+    """Masks the pairs with one token in each half of one block of 2·half."""
+    return ((t ^ s) >= half) & ((t ^ s) < 2 * half)
+
+
+def corners(t: Array, s: Array, half: int) -> Array:
+    """Masks the pairs that are `apart` and have s < t: the blocks' lower left corners."""
+    return (t > s) & apart(t, s, half)
+
+
+def floored(g: Array) -> Array:
+    """Raises g, in base 2, to `LOG2_DECAY_FLOOR`. A NaN stays one."""
+    return jnp.where(g < LOG2_DECAY_FLOOR, LOG2_DECAY_FLOOR, g)
 
 
 def to_middle(t: Any, s: Any, half: int) -> Any:

@@ -61,7 +61,7 @@ def _prefers_hopper(inputs: AttentionInputs, batch: Batch, *, mask: Mask, **_: A
     tokens, heads, _width = inputs.q.shape
     tiles = max(math.ceil(tokens * heads / _HOPPER_TILE_ROWS), min(tokens, batch.requests))
     programs = tiles * math.ceil(inputs.v_dim / PROGRAM_RANK)
-    keys = mask.span(1, batch.pages_per_request * batch.page_size)
+    keys = mask.span(1, batch.most_cached)
     return keys > _FEW_KEYS or programs * keys > _FEW_KEYS_PER_SM * current_device().sm_count
 
 

@@ -27,10 +27,9 @@ from pallas_kernels.common.indexing import Index, divide, iota
 from pallas_kernels.common.tracing import Ref, compiling_mosaic
 from pallas_kernels.common.versions import read_only
 from pallas_kernels.mosaic_lib.fragments import no_hoist
-from pallas_kernels.mosaic_lib.operands import STRIP
+from pallas_kernels.mosaic_lib.operands import ROW_BYTES, STRIP
 from pallas_kernels.mosaic_lib.ptx import PLAIN, SCALAR, SWIZZLED, assemble, smem_address, thread
 
-_ROW_BYTES = 128  # Those of a strip, and so of a box.
 _UNROLLED = 2  # So many boxes are copied in each round of a loop.
 _LOADS_AHEAD = 4  # `widen_fp8` keeps so many loads in flight.
 
@@ -89,7 +88,7 @@ class Landing:
         if not compiling_mosaic():
             target[:, : boxes.number * box_rows] = _read(boxes, strips).astype(target.dtype)
             return 0
-        columns = _ROW_BYTES // boxes.source.dtype.itemsize
+        columns = ROW_BYTES // boxes.source.dtype.itemsize
         covered = columns // STRIP
         places = [(s * STRIP, min(s + covered, strips) - 1) for s in range(0, strips, covered)]
 
@@ -101,14 +100,14 @@ class Landing:
             is_elected = nvvm.elect_sync()
             for i, first in enumerate(firsts):
                 for column, strip in places:
-                    at = _add(base, _ROW_BYTES * (strip * rows + i * box_rows))
+                    at = _add(base, ROW_BYTES * (strip * rows + i * box_rows))
                     corner = first, head, _add(first_column, column)
                     context.async_copy(
                         src_ref=source,
                         dst_ref=_smem_array(at, shape, source.type.element_type),
                         gmem_slice=tuple(map(_slice, corner, shape)),
                         barrier=mbarrier,
-                        swizzle=_ROW_BYTES,
+                        swizzle=ROW_BYTES,
                         arrive=False,
                         predicate=is_elected,
                     )
@@ -120,7 +119,7 @@ class Landing:
             if boxes.number > each:  # Unrolled, it would spill.
                 assemble(lambda _: '.pragma "nounroll";')
             firsts = [boxes.first_row(step * each + i) for i in range(each)]
-            at = base + step * (each * box_rows * _ROW_BYTES)
+            at = base + step * (each * box_rows * ROW_BYTES)
             given = barrier, at, boxes.first_head, boxes.first_column, *firsts
             types = read_only(PLAIN), *[SCALAR] * len(given)
             plgpu.inline_mgpu(arg_types=types)(emit)(boxes.source, *map(jnp.int32, given))
@@ -129,7 +128,7 @@ class Landing:
             copy_some(0)
         else:
             lax.fori_loop(jnp.int32(0), no_hoist(jnp.int32(boxes.number // each)), copy_some, None)
-        return boxes.number * len(places) * box_rows * _ROW_BYTES
+        return boxes.number * len(places) * box_rows * ROW_BYTES
 
     def publish(self, slot: Index, size: int) -> None:
         """Ends a slot's copies, of so many bytes in all, and publishes the warp's own stores."""
@@ -183,15 +182,15 @@ def widen_fp8(operand: Ref) -> None:
         else:  # Rows that are 4 apart lie in different banks.
             row = (number >> 3 & 8) | (number >> 1 & 4) | (number >> 4 & 3)
             unit = number & 7
-        at = base + _ROW_BYTES * (first * rows + row)
+        at = base + ROW_BYTES * (first * rows + row)
         source = at + 16 * (unit >> 1 ^ row & 7) + 8 * (unit & 1)
-        target = at + _ROW_BYTES * rows * (unit >> 3) + 16 * (unit & 7 ^ row & 7)
+        target = at + ROW_BYTES * rows * (unit >> 3) + 16 * (unit & 7 ^ row & 7)
         firsts = range(0, rows, 16 // width)
-        offsets = [_ROW_BYTES * (box * width * rows + r) for box in range(count) for r in firsts]
+        offsets = [ROW_BYTES * (box * width * rows + r) for box in range(count) for r in firsts]
 
         def write(_: list[str], source: str, target: str) -> str:
             def load(i: int) -> str:
-                n, offset = 2 * (i % _LOADS_AHEAD), offsets[i] + (width - 1) * _ROW_BYTES * rows
+                n, offset = 2 * (i % _LOADS_AHEAD), offsets[i] + (width - 1) * ROW_BYTES * rows
                 return f"ld.shared.v2.b32 {{n{n}, n{n + 1}}}, [{source} + {offset}];"
 
             code = f".reg .b32 n<{2 * _LOADS_AHEAD}>, w<4>; .reg .b16 h<4>;"

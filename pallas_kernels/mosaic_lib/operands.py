@@ -11,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 STRIP = 64  # The columns in a strip.
+ROW_BYTES = 2 * STRIP  # A row of a strip has so many.
 SWIZZLE = (plgpu.SwizzleTransform(128),)  # type: ignore[abstract]
 
 

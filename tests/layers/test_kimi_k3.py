@@ -6,6 +6,7 @@ import pytest
 import recurrent_jax as rj
 from tests.layers import small, stepping
 from tests.layers.checkpoints import save
+from tests.oracles import sigmoid
 
 pytestmark = pytest.mark.slow
 
@@ -34,10 +35,6 @@ MLA = {
     **{"kv_b_proj": (HEADS * (NOPE + V), RANK), "g_proj": (HEADS * V, HIDDEN)},
     "o_proj": (HIDDEN, HEADS * V),
 }
-
-
-def sigmoid(x):
-    return 1 / (1 + np.exp(-x))
 
 
 def rms(x, gain, eps):

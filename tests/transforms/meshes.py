@@ -6,12 +6,13 @@ import re
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import AxisType, Mesh
 
 
-def mesh_of(**sizes):
+def mesh_of(kind=AxisType.Auto, devices=None, **sizes):
     shape = tuple(sizes.values())
-    return Mesh(np.reshape(jax.devices("cpu")[: np.prod(shape)], shape), tuple(sizes))
+    grid = np.reshape(devices or jax.devices("cpu")[: np.prod(shape)], shape)
+    return Mesh(grid, tuple(sizes), axis_types=(kind,) * len(sizes))
 
 
 def collectives(compiled):

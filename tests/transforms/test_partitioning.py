@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from jax import P
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, NamedSharding
 
 import recurrent_jax as rj
 from benchmarks import offline
@@ -16,18 +16,13 @@ from tests.layers import small
 from tests.layers.stepping import quick_jit
 from tests.support import BF16, F32, cases, normal
 from tests.transforms.cases import CASES, assert_trees_close, family, loss_of
-from tests.transforms.meshes import collectives
+from tests.transforms.meshes import collectives, mesh_of
 
 pytestmark = [
     pytest.mark.transforms,
     pytest.mark.usefixtures("on_cpu"),
     pytest.mark.filterwarnings("error:.*cannot keep"),
 ]
-
-
-def mesh_of(kind=AxisType.Auto, devices=None, **sizes):
-    grid = np.reshape(devices or jax.devices("cpu"), tuple(sizes.values()))
-    return Mesh(grid, tuple(sizes), axis_types=(kind,) * len(sizes))
 
 
 def placed(case, mesh):

@@ -25,7 +25,7 @@ from pallas_kernels.common.maths import dot, exp2, fma, reciprocal, rounded, sig
 from pallas_kernels.common.tracing import Ref
 from pallas_kernels.delta.backward.blocks import Block, OverStates, column_products, diagonal
 from pallas_kernels.delta.inputs import RawGate, Rule, gate_rate
-from pallas_kernels.delta.within import halves, to_middle
+from pallas_kernels.delta.within import apart, halves, to_middle
 from pallas_kernels.triton_lib.tiles import Axis, all_of, block, load, store
 
 # In such a run a bounded gate's factors are within e⁴⁰ of 1, which leaves room for the cotangents.
@@ -106,7 +106,7 @@ class ChannelGradients(Block):
         within_runs = [jnp.where((t >= s) & ((t ^ s) < run), x, 0) for x in d_scores]
         mirrored = [jnp.where(t > s, x, x.T) for x in d_scores]  # One product serves both tokens.
         halvings = [
-            (half, span, [jnp.where(self.apart(half), x, 0) for x in mirrored])
+            (half, span, [jnp.where(apart(t, s, half), x, 0) for x in mirrored])
             for half, span in zip(_long_halves(self.size, run), to_middles, strict=True)
         ]
 

@@ -3,8 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.common.maths import LOG2_DECAY_FLOOR, LOG2_E
+from pallas_kernels.common.maths import LOG2_E
 from pallas_kernels.delta.inputs import DeltaInputs, Rule, gate_rate
+from pallas_kernels.delta.within import floored
 from pallas_kernels.mosaic_lib import warp
 from pallas_kernels.mosaic_lib.warp import LANES
 
@@ -18,7 +19,7 @@ def log2_decay(
 ) -> Array:
     """Returns a scalar gate's g in base 2, a token to a lane; 0 for tokens that are not real."""
     g = LOG2_E * rule.log_decay(gate, a_log, warp.read(refs.dt_bias, head))
-    return jnp.where(real, jnp.where(g < LOG2_DECAY_FLOOR, LOG2_DECAY_FLOOR, g), 0)
+    return jnp.where(real, floored(g), 0)
 
 
 def softplus_terms(

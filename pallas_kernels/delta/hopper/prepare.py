@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.delta.hopper.products import corners, find_products
+from pallas_kernels.delta.hopper.products import find_products
 from pallas_kernels.delta.hopper.smem import (
     BETA,
     GAMMA,
@@ -26,6 +26,7 @@ from pallas_kernels.delta.hopper.smem import (
     DeltaStageSmem,
 )
 from pallas_kernels.delta.inputs import Rule
+from pallas_kernels.delta.within import corners
 from pallas_kernels.mosaic_lib import mma
 from pallas_kernels.mosaic_lib.fragments import ROWS, broadcast_column, filled
 from pallas_kernels.mosaic_lib.mma import BLOCK, BLOCKS

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.common.indexing import divide
-from pallas_kernels.common.maths import LOG2_DECAY_FLOOR, LOG2_E, reciprocal, softplus
+from pallas_kernels.common.maths import LOG2_E, reciprocal, softplus
 from pallas_kernels.delta.hopper.gate import LOG2_SHIFT
 from pallas_kernels.delta.hopper.smem import KEYS, OFFSETS, QUERIES, SLOPE, DeltaStageSmem
 from pallas_kernels.delta.inputs import Rule
-from pallas_kernels.delta.within import halves, to_middle
+from pallas_kernels.delta.within import corners, floored, halves, to_middle
 from pallas_kernels.mosaic_lib import mma
 from pallas_kernels.mosaic_lib.fragments import broadcast_column, filled, row_numbers, widen
 from pallas_kernels.mosaic_lib.mma import BLOCK, Place
@@ -40,11 +40,6 @@ def find_products(smem: DeltaStageSmem, tokens: Array, rule: Rule, key_dim: int)
         return _plain_products(smem, key_dim)
     multiply = _nested_anchors if rule.lower_bound is None else _one_anchor
     return multiply(smem, tokens, rule, key_dim)
-
-
-def corners(t: Array, s: Array, half: int) -> Array:
-    """Masks the lower left quarter of each diagonal block of size 2·half."""
-    return (t > s) & ((t ^ s) >= half) & ((t ^ s) < 2 * half)
 
 
 def _plain_products(smem: DeltaStageSmem, key_dim: int) -> Products:
@@ -119,7 +114,7 @@ def _nested_anchors(smem: DeltaStageSmem, tokens: Array, rule: Rule, key_dim: in
             g = smem.by_channel[SLOPE, 0] * softplus(gate + offset)
         else:
             g = LOG2_E * gate
-        return jnp.where(real, jnp.where(g < LOG2_DECAY_FLOOR, LOG2_DECAY_FLOOR, g), 0)
+        return jnp.where(real, floored(g), 0)
 
     def on(mask: Array, left: Array, right: Array, total: Array) -> Array:
         """Adds the masked entries of left·rightᵀ to the total."""

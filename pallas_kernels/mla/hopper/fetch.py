@@ -13,9 +13,9 @@ from jax.experimental import pallas as pl
 from pallas_kernels.common.tracing import Ref, compiling_mosaic
 from pallas_kernels.mla.hopper import gather
 from pallas_kernels.mla.hopper.smem import LatentSmem
-from pallas_kernels.mla.hopper.tiling import BLOCK_KEYS, ROW_BYTES, LatentTiling
+from pallas_kernels.mla.hopper.tiling import BLOCK_KEYS, LatentTiling
 from pallas_kernels.mosaic_lib import warp
-from pallas_kernels.mosaic_lib.operands import STRIP
+from pallas_kernels.mosaic_lib.operands import ROW_BYTES, STRIP
 from pallas_kernels.mosaic_lib.sync import proxy_fence
 
 _GATHERS = 2  # So many slots are gathered at a time.

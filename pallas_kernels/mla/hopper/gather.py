@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from jax import Array
 
 from pallas_kernels.common.tracing import Ref, compiling_mosaic
-from pallas_kernels.mla.hopper.tiling import BLOCK_KEYS, ROW_BYTES, Part
+from pallas_kernels.mla.hopper.tiling import BLOCK_KEYS, Part
 from pallas_kernels.mosaic_lib import warp
+from pallas_kernels.mosaic_lib.operands import ROW_BYTES
 from pallas_kernels.mosaic_lib.ptx import SWIZZLED, assemble, smem_address, thread
 
 STRIP_BYTES = BLOCK_KEYS * ROW_BYTES

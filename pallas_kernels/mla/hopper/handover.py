@@ -1,7 +1,6 @@
 """Passes a block's weights from the scorer to the accumulators, through smem."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +45,7 @@ class Handover:
 
     def write(self, slot: Array, weights: Array, shrink: Array) -> None:
         write_column(self.shrinks.at[slot], shrink)
-        column: Any = (slot & 1) * BLOCK_KEYS
+        column = (slot & 1) * BLOCK_KEYS
         mma.store(self.weights.at[slot >> 1, 0], mma.Place(column=column), weights)
 
     def publish(self, slot: Array) -> None:

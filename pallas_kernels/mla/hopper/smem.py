@@ -21,15 +21,9 @@ from pallas_kernels.common import fp8
 from pallas_kernels.common.tracing import Ref
 from pallas_kernels.mla.hopper.exchange import Exchange
 from pallas_kernels.mla.hopper.handover import Handover
-from pallas_kernels.mla.hopper.tiling import (
-    ACCUMULATORS,
-    BLOCK_KEYS,
-    QUERY_SLOTS,
-    ROW_BYTES,
-    LatentTiling,
-)
+from pallas_kernels.mla.hopper.tiling import ACCUMULATORS, BLOCK_KEYS, QUERY_SLOTS, LatentTiling
 from pallas_kernels.mosaic_lib.fragments import ROWS, row_numbers
-from pallas_kernels.mosaic_lib.operands import STRIP, SWIZZLE, operand
+from pallas_kernels.mosaic_lib.operands import ROW_BYTES, STRIP, SWIZZLE, operand
 from pallas_kernels.mosaic_lib.ring import Ring
 from pallas_kernels.mosaic_lib.warp import uniform
 

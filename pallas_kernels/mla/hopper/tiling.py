@@ -10,13 +10,12 @@ from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.device import current_device
 from pallas_kernels.mla.absorbed import PROGRAM_RANK
 from pallas_kernels.mosaic_lib.fragments import ROWS
-from pallas_kernels.mosaic_lib.operands import STRIP
+from pallas_kernels.mosaic_lib.operands import ROW_BYTES, STRIP
 from pallas_kernels.mosaic_lib.warp import LANES
 
 ACCUMULATORS = 2
 BLOCK_KEYS = LANES  # A lane looks up one key.
 QUERY_SLOTS = ROWS // BLOCK_KEYS  # A tile's queries pass through so many slots of the ring.
-ROW_BYTES = 2 * STRIP  # A row of a strip has so many.
 
 _MOST_HELD_WIDTH = 448  # The scorer has registers for so many columns of the queries.
 _LEAST_COPY_ROWS = 16

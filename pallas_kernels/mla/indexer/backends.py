@@ -25,8 +25,11 @@ def _obstacle(inputs: IndexerInputs, batch: Batch, *, top_k: int) -> str | None:
     key_bytes = tiling.keys * tile_size(dim, 16) * max(inputs.cache.dtype.itemsize, 2)
     if tiling.queries * query_bytes(inputs) + key_bytes > device.shared_bytes:
         return f"no tile of these sizes fits in the shared memory of {device.kind}"
-    if tokens * ((context := batch.pages_per_request * batch.page_size) // UNIT + 2) >= 2**30:
-        return f"{tokens} tokens that may each see {context} keys are too many to count in int32"
+    if tokens * (batch.most_cached // UNIT + 2) >= 2**30:
+        return (
+            f"{tokens} tokens that may each see {batch.most_cached} keys "
+            "are too many to count in int32"
+        )
     return fp8.obstacle(inputs.cache)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.batch.schedule import find_request
+from pallas_kernels.batch.schedule import find_owner
 from pallas_kernels.batch.table import COMPUTED, Batch, owners
 from pallas_kernels.common.indexing import cdiv, divide, iota
 from pallas_kernels.common.tracing import Ref
@@ -32,14 +32,14 @@ class IndexerTile(NamedTuple):
         start, end = batch.rows(request)
         length = jnp.minimum(end - token, tiling.queries)
         position = batch.field(COMPUTED, request) + token - start
-        keys = jnp.minimum(position + length, batch.pages_per_request * batch.page_size)
+        keys = jnp.minimum(position + length, batch.most_cached)
         units = jnp.where(keys > tiling.top_k, cdiv(keys, UNIT), 0)
         return cls(request, token, length, position, keys, units)
 
     @classmethod
     def at(cls, tiling: IndexerTiling, batch: Batch, token: Array) -> "IndexerTile":
         """Finds the tile that starts at a packed row, in a kernel."""
-        return cls.of(tiling, batch, find_request(batch, lambda _, start: start, token), token)
+        return cls.of(tiling, batch, find_owner(batch, token), token)
 
     @property
     def cost(self) -> Array:

@@ -58,7 +58,7 @@ def _is_cheaper_expanded(operands: MLAInputs, mask: Mask, new: Array, keys: Arra
 
 def _has_holes(batch: Batch, mask: Mask, low: Array, high: Array) -> Array:
     """Flags each request with a key from `low` up to `high` in a hole, or past the page table."""
-    most = mask.span(batch.longest, batch.pages_per_request * batch.page_size)
+    most = mask.span(batch.longest, batch.most_cached)
     column = div(low[:, None], batch.page_size) + iota(most // batch.page_size + 2)
     position, request = column * batch.page_size, iota(batch.requests)[:, None]
     return jnp.any((position < high[:, None]) & ~batch.cache_rows(request, position)[1], axis=1)

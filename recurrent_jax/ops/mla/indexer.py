@@ -126,7 +126,7 @@ def _in_order(positions: Array, chosen: Array) -> Array:
 
 def _reference(inputs: IndexerInputs, batch: Batch, *, top_k: int) -> Array:
     """Ranks the whole width of the page table, token by token."""
-    key = iota(max(batch.pages_per_request * batch.page_size, top_k))
+    key = iota(max(batch.most_cached, top_k))
 
     def choose(token: Array) -> Array:
         request = jnp.minimum(owners(batch, token), batch.requests - 1)
@@ -138,7 +138,7 @@ def _reference(inputs: IndexerInputs, batch: Batch, *, top_k: int) -> Array:
 
 def _tiled(inputs: IndexerInputs, batch: Batch, *, top_k: int) -> Array:
     """Keeps a running top k. Decodes run side by side, and prefills a tile at a time."""
-    block, context = max(top_k, _KEYS), batch.pages_per_request * batch.page_size
+    block, context = max(top_k, _KEYS), batch.most_cached
 
     def choose(request: Array, first: Array, size: int, active: Array) -> tuple[Array, ...]:
         rows, (start, end) = first + iota(size), batch.rows(request)

@@ -28,7 +28,7 @@ def streamed(
     """Returns the output of each request that has `key_rows`, and zeros in the other rows."""
     q, up = operands.q, operands.up
     size = min(_QUERIES, batch.longest)
-    block = min(_KEYS, mask.span(batch.longest, batch.pages_per_request * batch.page_size))
+    block = min(_KEYS, mask.span(batch.longest, batch.most_cached))
     blocks = cdiv(key_rows, block)
     passed = jnp.cumsum(blocks, dtype=jnp.int32)
 
