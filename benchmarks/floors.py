@@ -38,6 +38,9 @@ def _work(call: Call, v_dim: int) -> tuple[float, float]:
         return read, 2 * rows.size * q.shape[1] * (q.shape[-1] + v_dim)
     if call.op is rj.sparse_mla_indices:  # It has attention's first product alone.
         return _attention(call, 0, _bytes(stores) // math.prod(stores[0].shape[:2]))
+    if "layer" in call.options:  # Each projection is a product forward, and two backward.
+        weights = sum(math.prod(x.shape) for name, x in arrays.items() if name.endswith("_proj"))
+        return 0, 6 * math.prod(arrays["x"].shape[:2]) * weights
     if "pool" in arrays:
         plan = arrays.get("plan")
         requests = plan.capacity.requests if plan else len(arrays["checkpoint_slots"])

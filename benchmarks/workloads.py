@@ -11,6 +11,10 @@ from benchmarks.builders.training import Training, trained
 from benchmarks.calls import Call, retyped
 from benchmarks.lengths import LENGTHS
 from benchmarks.shapes import SHAPES
+from recurrent_jax.layers import GatedDeltaNet, Mamba2
+
+_GDN_LAYER = GatedDeltaNet(hidden=2048, heads=32, key_heads=16, key_dim=128, value_dim=128)
+_MAMBA2_LAYER = Mamba2(hidden=2048, heads=64, dim=64, state=128, groups=8)
 
 
 class Builder(Recurrent, Attention, MLA, Shaped, Training):
@@ -85,8 +89,14 @@ def workloads(make: Builder) -> dict[str, Call]:
         "backward/kda-8x2k": make.backward(make.delta(even)),
         "backward/kda-8x2k-softplus": make.backward(make.delta(even, "softplus")),
         "backward/gdn-8x2k": make.backward(make.delta(even, "scalar")),
+        "backward/gdn-1x32k-h8": make.backward(make.delta([32768], "scalar", heads=8, key_heads=2)),
         "backward/causal-8x2k": make.backward(make.packed(even, 32, 8, 128, None)),
+        "backward/causal-2x8k": make.backward(make.packed([8192] * 2, 32, 8, 128, None)),
+        "backward/d64-8x2k": make.backward(make.packed(even, 32, 8, 64, None, v_dim=64)),
+        "backward/d256-2x8k": make.backward(make.packed([8192] * 2, 16, 2, 256, None, v_dim=256)),
         "backward/swa513-8x2k": make.backward(make.packed(even, 64, 64, 256, 513)),
+        "backward/gdn-layer": make.layer_backward(_GDN_LAYER, 8, 2048),
+        "backward/mamba2-layer": make.layer_backward(_MAMBA2_LAYER, 8, 2048),
         "float32/attention-8x2k": retyped(make.packed(even, 32, 8, 128, None), jnp.float32),
         "float32/ssd-8x2k": retyped(make.ssd(even), jnp.float32),
         "float32/gdn-8x2k": retyped(make.delta(even, "scalar"), jnp.float32),

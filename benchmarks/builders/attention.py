@@ -23,14 +23,20 @@ INKLING = {
 
 class Attention(Base):
     def packed(
-        self, lengths: Sequence[int], heads: int, kv_heads: int, dim: int, window: int | None
+        self,
+        lengths: Sequence[int],
+        heads: int,
+        kv_heads: int,
+        dim: int,
+        window: int | None,
+        v_dim: int = 128,
     ) -> Call:
         lengths = [self._less(n) for n in lengths]
         tokens, heads, kv_heads = sum(lengths), self._heads(heads), self._heads(kv_heads)
         arrays = {
             "q": Random((tokens, heads, dim)),
             "k": Random((tokens, kv_heads, dim)),
-            "v": Random((tokens, kv_heads, 128)),
+            "v": Random((tokens, kv_heads, v_dim)),
             "plan": rj.plan_batch(lengths, capacity=self._capacity(lengths)),
         }
         return Call(rj.packed_attention, arrays, options={"window": window and self._less(window)})

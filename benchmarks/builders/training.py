@@ -12,6 +12,7 @@ from jax import Array
 import recurrent_jax as rj
 from benchmarks.builders.base import Base
 from benchmarks.calls import Call, Random
+from recurrent_jax.layers import Layer
 
 _DENSE: dict[Callable[..., Any], Callable[..., Any]] = {
     rj.conv_prefill: rj.causal_conv,
@@ -20,6 +21,7 @@ _DENSE: dict[Callable[..., Any], Callable[..., Any]] = {
     rj.packed_attention: rj.attention,
 }
 _PARAMETERS = ("A", "A_log", "D", "dt_bias", "weight", "bias")
+_WEIGHTS = "weights/"  # Begins the name of each of a layer's weights.
 
 
 class Training(Base):
@@ -49,6 +51,24 @@ class Training(Base):
         }
         return trained(Call(rj.packed_conv, arrays, options={"activation": "silu"}))
 
+    def layer_backward(self, layer: Layer, size: int, time: int) -> Call:
+        """A layer's `dense`, with matrices that keep activations near 1."""
+
+        def random(x: jax.ShapeDtypeStruct) -> Random:
+            if x.dtype == jnp.bfloat16:
+                return Random(x.shape, spread=x.shape[0] ** -0.5)
+            return Random(x.shape, x.dtype, mean=0.5 if x.ndim == 1 else 0, spread=0.5)
+
+        shapes = jax.eval_shape(lambda: layer.init_weights(jax.random.key(0), dtype=jnp.bfloat16))
+        arrays = {_WEIGHTS + name: random(x) for name, x in shapes.items()}
+        arrays["x"] = Random((self._less(size), self._less(time), layer.hidden))
+        return trained(Call(_layer_dense, arrays, options={"layer": layer}))
+
+
+def _layer_dense(layer: Layer, x: Array, backend: rj.Backend, **weights: Array) -> Array:
+    named = {name.removeprefix(_WEIGHTS): weight for name, weight in weights.items()}
+    return layer.dense(named, x, backend=backend)
+
 
 def trained(call: Call) -> Call:
     """The output and gradients of a differentiable call whose output is like its `x`."""
@@ -73,7 +93,8 @@ def train(
     # Otherwise XLA would keep the forward pass's workspace, where the backward one repeats it.
     output, pull = jax.lax.optimization_barrier((output, pull))
     (gradients,) = pull(cotangent.astype(output.dtype))
-    return output, {n: x[None] if n in _PARAMETERS else x for n, x in gradients.items()}
+    whole = {name for name in gradients if name in _PARAMETERS or name.startswith(_WEIGHTS)}
+    return output, {name: x[None] if name in whole else x for name, x in gradients.items()}
 
 
 def forward_only(call: Call) -> Call:
