@@ -67,6 +67,7 @@ class Batch:
         layer: `[1]`: the layer of the stack that this call uses; or None for a lone pool.
         requests: The most requests that the table holds.
         longest: A bound on a request's new tokens.
+        is_full: Whether it is known that every request has that many.
         pages_per_request: The width of the page table.
         blocks_per_request: The width of the slot table.
         block_size: The tokens for each column of the slot table; 0 without one.
@@ -83,6 +84,7 @@ class Batch:
     layer: Ref = None
     requests: int = _static(0)
     longest: int = _static(0)
+    is_full: bool = _static(False)
     pages_per_request: int = _static(0)
     blocks_per_request: int = _static(0)
     block_size: int = _static(0)
@@ -238,7 +240,7 @@ def dense_batch(size: int, length: int, key_length: int = 0) -> Batch:
     fields[SOURCE, :size] = fields[TARGET, :size] = request[:size]
     fields[COMPUTED] = 1  # A request resumes from its slot only if it has earlier tokens.
     fields[COUNT] = size
-    return Batch(jnp.asarray(table), requests=size, per_layer=size, longest=length)
+    return Batch(jnp.asarray(table), requests=size, per_layer=size, longest=length, is_full=True)
 
 
 def owners(batch: Batch, rows: Array) -> Array:

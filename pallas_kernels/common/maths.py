@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeVar
 
 import jax
@@ -105,6 +105,13 @@ def exp2(x: Array) -> Array:
     return mosaic_instruction("ex2.approx.ftz.f32", x) if compiling_mosaic() else jnp.exp2(x)
 
 
+def log2(x: Array) -> Array:
+    """log₂ x. In a kernel it is one instruction, and near x = 1 it is off by up to 2⁻²²."""
+    if compiling_mosaic():
+        return mosaic_instruction("lg2.approx.ftz.f32", x)
+    return intrinsics.approximate_log2(x) if in_triton_kernel() else jnp.log2(x)
+
+
 def exp(x: Array) -> Array:
     return exp2(LOG2_E * x) if compiling_mosaic() else jnp.exp(x)
 
@@ -132,15 +139,9 @@ def silu(x: Array) -> Array:
 
 def softplus(x: Array) -> Array:
     """ln(1 + eˣ) up to 20, and x above."""
-    log2: Callable[[Array], Array]
-    if compiling_mosaic():  # Mosaic has no log1p.
-        magnitude = mosaic_instruction("abs.f32", x)
-        log2 = functools.partial(mosaic_instruction, "lg2.approx.ftz.f32")
-    elif in_triton_kernel():  # libdevice's log1p is slow.
-        magnitude = jnp.abs(x)
-        log2 = intrinsics.approximate_log2
-    else:
+    if not (compiling_mosaic() or in_triton_kernel()):  # Mosaic has no log1p, and Triton's is slow.
         return jnp.where(x > 20, x, jnp.log1p(jnp.exp(jnp.minimum(x, 20))))
+    magnitude = mosaic_instruction("abs.f32", x) if compiling_mosaic() else jnp.abs(x)
     # softplus(x) = max(x, 0) + ln(1 + e), where e = exp(−|x|). Adding 1 would round a small e
     # away, so that takes the series instead. Both forms are good to 4e-6.
     e = exp2(-LOG2_E * magnitude)

@@ -8,7 +8,6 @@ from jax import Array
 from pallas_kernels.batch.sums import WHOLE, RowSums
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.backends import Backends, Backward, Kernels
-from pallas_kernels.common.device import current_device
 from pallas_kernels.delta.backward.gradients import gradients
 from pallas_kernels.delta.inputs import MAX_KEY_DIM, DeltaInputs, Rule
 from pallas_kernels.delta.precision import is_always_wide
@@ -21,7 +20,6 @@ from pallas_kernels.recurrence.backends import (
     verify_backends,
 )
 
-_LONG_REQUEST_TOKENS = 1024
 _HOPPER_BACKWARD_DIM = 128  # The only key_dim and value_dim that the Hopper backward kernel takes.
 _HOPPER_BACKWARD_HEADS_PER_KEY = 8
 
@@ -37,8 +35,6 @@ def _hopper_obstacle(inputs: DeltaInputs, *_: Any, rule: Rule) -> str | None:
         return f"it takes a value_dim of {HOPPER_STAGE}·n, got {inputs.v.shape[-1]}"
     if not rule.normalize:
         return "it needs normalize_qk"
-    if inputs.per_channel and inputs.gate.dtype != jnp.bfloat16:
-        return f"a gate for each channel must be in bfloat16, got {inputs.gate.dtype}"
     return pipeline_obstacle(inputs.v, inputs.k.shape[-1], widths=(64, 128))
 
 
@@ -48,19 +44,7 @@ def _is_unbounded(inputs: DeltaInputs, rule: Rule) -> bool:
 
 
 def _prefers_hopper(inputs: DeltaInputs, _: Array, batch: Batch, *, rule: Rule) -> bool:
-    """Whether the Hopper kernel is faster than the two Triton kernels.
-
-    On Hopper an SM prepares only the chunks that it scans. With a gate for each channel that is
-    most of the work, so a few heads of long requests are better spread over all the SMs.
-    Where such a gate has no bound, the kernel has not been run on a GPU.
-    """
-    if _is_unbounded(inputs, rule):
-        return False
-    tokens, heads, value_dim = inputs.v.shape
-    is_narrow = batch.requests * heads * value_dim // HOPPER_STAGE <= current_device().sm_count // 4
-    is_long = tokens >= _LONG_REQUEST_TOKENS * batch.requests
-    is_spread = inputs.per_channel and is_narrow and is_long
-    return batch.longest > 1 and not is_spread and not is_always_wide(inputs, rule)
+    return batch.longest > 1 and not is_always_wide(inputs, rule)
 
 
 def _fits_hopper_backward(inputs: DeltaInputs, rule: Rule) -> bool:
@@ -73,7 +57,8 @@ def _fits_hopper_backward(inputs: DeltaInputs, rule: Rule) -> bool:
     _, key_heads, key_dim = inputs.k.shape
     sharing = 1 if inputs.per_channel else _HOPPER_BACKWARD_HEADS_PER_KEY
     fits = key_dim == value_dim == _HOPPER_BACKWARD_DIM and heads <= sharing * key_heads
-    return fits and not _is_unbounded(inputs, rule)
+    is_wide_gate = inputs.per_channel and inputs.gate.dtype != jnp.bfloat16
+    return fits and not is_wide_gate and not _is_unbounded(inputs, rule)
 
 
 def _hopper_prefill(*arrays: Any, rule: Rule) -> tuple[Array, Array]:
@@ -85,11 +70,11 @@ def _hopper_prefill(*arrays: Any, rule: Rule) -> tuple[Array, Array]:
 def _hopper_gradients(
     arrays: Any, kept: None, cotangents: Any, *, rule: Rule, sums: RowSums = WHOLE
 ) -> Any:
-    from pallas_kernels.delta.hopper.backward.kernel import BLOCK_KERNEL
+    from pallas_kernels.delta.hopper.backward.kernel import PASSES
 
     inputs, _, _ = arrays
-    kernel = BLOCK_KERNEL if _fits_hopper_backward(inputs, rule) else None
-    return gradients(arrays, kept, cotangents, rule=rule, sums=sums, bfloat16_kernel=kernel)
+    passes = PASSES if _fits_hopper_backward(inputs, rule) else None
+    return gradients(arrays, kept, cotangents, rule=rule, sums=sums, bfloat16_passes=passes)
 
 
 PREFILL: Backends = {

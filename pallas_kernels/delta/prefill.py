@@ -8,7 +8,8 @@ chunk, and the pieces of `Prepared`:
     S = S₀·diag(exp Γ_last) + Eᵀ (β·k̂·exp(Γ_last − Γ))
 
 A row of E is a token's error, v − S k̂. Rows of the state are independent, so a program takes one
-slice of one head's rows, for a worker's share of the requests.
+slice of one head's rows, for a worker's share of the requests. A long request is cut into pieces
+first (`delta.summary`).
 """
 
 import dataclasses
@@ -31,14 +32,18 @@ from pallas_kernels.delta.inputs import DeltaInputs, Rule
 from pallas_kernels.delta.precision import at_enough_precision
 from pallas_kernels.delta.prepare import prepare
 from pallas_kernels.delta.scan import PreparedChunk, Scan, ScanTiling, scan_grid
+from pallas_kernels.delta.summary import cut_for_scan, summarise
 from pallas_kernels.recurrence.checkpoint import scan_and_store
+from pallas_kernels.recurrence.split.join import Split, join
+from pallas_kernels.recurrence.split.pieces import FORWARDS, count_spans, find_span, most_spans
 from pallas_kernels.triton_lib.launch import launch
-from pallas_kernels.triton_lib.tiles import fill_rows, load, load_f32, store
+from pallas_kernels.triton_lib.tiles import fill_rows, load, store
 
 # With few rows of state for each SM, time goes by the number of steps, so chunks are long and
 # slices thin. These are the rows at which the slices widen.
 _FEW_ROWS_PER_SM = 48
 _MANY_ROWS_PER_SM = 160
+_LONG_TOKENS = 2048  # Pieces of so many tokens count as requests there.
 
 
 def choose_tiling(inputs: DeltaInputs, batch: Batch, rule: Rule) -> ScanTiling:
@@ -47,6 +52,8 @@ def choose_tiling(inputs: DeltaInputs, batch: Batch, rule: Rule) -> ScanTiling:
     device = current_device()
     width = tile_size(inputs.k.shape[-1], 16)
     rows_per_sm = batch.requests * heads * value_dim / device.sm_count
+    if len(inputs.v) * heads * value_dim >= _LONG_TOKENS * _FEW_ROWS_PER_SM * device.sm_count:
+        rows_per_sm = max(rows_per_sm, _FEW_ROWS_PER_SM)
     if rule.wide:
         stages = 2 if inputs.v.dtype == jnp.float32 else 3
         if rows_per_sm < _FEW_ROWS_PER_SM or width > 128:
@@ -82,18 +89,29 @@ def prefill(
 
 
 def scan_chunks(inputs: DeltaInputs, pool: Array, batch: Batch, rule: Rule) -> tuple[Array, Array]:
-    """Launches the two kernels of `prefill`, once `Rule.wide` is decided."""
+    """Launches the kernels of `prefill`, once `Rule.wide` is decided."""
     tiling = choose_tiling(inputs, batch, rule)
     chunking = Chunking.of(batch, tiling.chunk)
-    grid = scan_grid(pool, batch, tiling)
+    prepared, split = prepare(inputs, batch, chunking, rule), Split()
+    if pieces := cut_for_scan(inputs, batch):
+        effects = summarise(inputs, prepared, pool, batch, chunking, tiling, pieces, FORWARDS)
+        split = join(effects, pool, batch, pieces)
+    grid = scan_grid(pool, most_spans(batch, pieces), tiling)
     tokens = len(inputs.v)
     dtype = rule.operand_dtype
 
     def kernel(
-        program: Array, inputs: DeltaInputs, batch: Batch, prepared: Prepared, o: Ref, pool: Ref
+        program: Array,
+        inputs: DeltaInputs,
+        batch: Batch,
+        prepared: Prepared,
+        split: Split,
+        o: Ref,
+        pool: Ref,
     ) -> None:
         worker, tile = grid.locate(program, least_columns=16)
         head, dims, _ = tile
+        spans = count_spans(batch.count, split.pieces)
 
         def advance(chunk: PreparedChunk, state: Array) -> Array:
             entering = state.astype(dtype)
@@ -104,13 +122,12 @@ def scan_chunks(inputs: DeltaInputs, pool: Array, batch: Batch, rule: Rule) -> t
             return state * chunk.decay + chunk.k_last.write(error)
 
         def run(item: Array) -> None:
-            request = batch.count - 1 - item  # Schedulers put the long requests last.
-            start, end = batch.rows(request)
+            request, start, end, _ = own = find_span(batch, split.pieces, spans, item)
             slots = batch.slots(request)
 
-            @pl.when(slots.live)
+            @pl.when(slots.live & (start < end))
             def _() -> None:
-                state = load_f32(pool, slots.source, *tile, where=slots.resumes)
+                state = split.load_state(batch, own, pool, tile)
                 scan = Scan(inputs, prepared, batch, chunking, request, tile)
                 forwards = functools.partial(scan.run, advance)
                 scan_and_store(forwards, state, (start, end), batch, request, pool, tile)
@@ -119,14 +136,13 @@ def scan_chunks(inputs: DeltaInputs, pool: Array, batch: Batch, rule: Rule) -> t
             blank = batch.blank(request)
             fill_rows(o, start, jnp.where(slots.live, start, end), head, dims, value=blank)
 
-        for_each(worker, grid.workers, batch.count, run)
+        for_each(worker, grid.workers, spans, run)
         fill_rows(o, batch.tokens, tokens, head, dims, worker=worker, workers=grid.workers)
 
-    prepared = prepare(inputs, batch, chunking, rule)
     results = launch(
         kernel,
         name="delta_scan",
-        inputs={"inputs": inputs, "batch": batch, "prepared": prepared},
+        inputs={"inputs": inputs, "batch": batch, "prepared": prepared, "split": split},
         outputs={"o": jax.ShapeDtypeStruct(inputs.v.shape, inputs.v.dtype), "pool": pool},
         programs=grid.programs,
         warps=tiling.warps,

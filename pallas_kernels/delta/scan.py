@@ -35,11 +35,11 @@ class ScanTiling:
     stages: int  # How deeply Triton pipelines the chunks' loads.
 
 
-def scan_grid(states: Array, batch: Batch, tiling: ScanTiling) -> StateGrid:
-    """Gives each program a slice of one head's rows, and a worker's share of the requests."""
+def scan_grid(states: Array, spans: int, tiling: ScanTiling) -> StateGrid:
+    """Gives each program a slice of one head's rows, and a worker's share of so many spans."""
     _, heads, value_dim, key_dim = states.shape
     height = tile_size(value_dim, 16, tiling.rows)
-    workers = count_workers(batch.requests, heads * pl.cdiv(value_dim, height), _PROGRAMS_PER_SM)
+    workers = count_workers(spans, heads * pl.cdiv(value_dim, height), _PROGRAMS_PER_SM)
     return StateGrid(heads, value_dim, key_dim, height, workers, tiling.warps)
 
 

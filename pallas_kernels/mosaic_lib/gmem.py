@@ -136,6 +136,25 @@ def store_gmem_float_rows(ref: Ref, row: Array, tile: Array, first: Array | int 
     assemble(write, ref, row, first + 2 * (thread() & 3), tile, stores=True)
 
 
+def store_gmem_transposed(ref: Ref, row: Array, first: Array, tile: Array) -> None:
+    """Stores the transpose of a float32 tile to `ref[row:, first:]`. Eight threads fill a sector."""
+    if not compiling_mosaic():
+        ref[pl.ds(row, tile.shape[1]), pl.ds(first, ROWS)] = tile.T
+        return
+    pitch = 4 * ref.shape[1]
+
+    def write(_: list[str], memory: str, row: str, column: str, tile: list[str]) -> str:
+        code = f"""
+            .reg .b64 at; mad.wide.s32 at, {row}, {pitch}, {memory}; mad.wide.s32 at, {column}, 4, at;
+        """
+        for i, x in enumerate(tile):
+            code += f"st.global.b32 [at + {(i // 4 * 8 + i % 2) * pitch + i // 2 % 2 * 32}], {x};"
+        return code
+
+    own_row = 16 * (thread() >> 5) + ((thread() & 31) >> 2)
+    assemble(write, ref, row + 2 * (thread() & 3), first + own_row, tile, stores=True)
+
+
 def store_gmem_column(ref: Ref, index: Array, column: Array) -> None:
     """Scatters a float32 column to `ref[index]` in gmem, and skips negative indices."""
     if not compiling_mosaic():

@@ -27,6 +27,8 @@ from pallas_kernels.mosaic_lib.smem import load_row
 
 BLOCK = 16  # The rows of a tile that one warp holds.
 BLOCKS = ROWS // BLOCK
+HALF = BLOCK // 2
+UPPER, LOWER = range(2)  # A block's first 8 rows and its last, which lie in separate registers.
 
 
 class Place(NamedTuple):
@@ -175,45 +177,84 @@ def broadcast_as_rows(column: Array) -> Array:
     return jnp.asarray(assemble(write, column, lane, lane + 4, like=like))
 
 
-def matmul(a: Array, b: Array, start: float = 0) -> Array:
-    """Returns start + a·b in float32, block by block. The blocks of `a` are 16 × 16.
+def stack(upper: tuple[Array, int], lower: tuple[Array, int]) -> Array:
+    """Makes each block from half of one tile's rows, `UPPER` or `LOWER`, above half of another's.
 
-    `mma.sync` takes its right operand by columns, so `movmatrix` first transposes b, 8 × 8 at a
-    time.
+    It only renames registers.
     """
+    (first, i), (second, j) = upper, lower
     if not compiling_mosaic():
-        return start + _einsum("nts,nsc->ntc", a, b)
+        parts = [_blocks(x)[:, HALF * half : HALF * (half + 1)] for x, half in (upper, lower)]
+        return jnp.concatenate(parts, axis=1).reshape(first.shape)
+    run = first.dtype.itemsize // 2  # The registers of a row's pair.
 
-    def write(out: list[str], left: list[str], right: list[str], start: str) -> str:
-        code = ".reg .b32 b<2>;"
-        for i in range(0, len(right), 2):
-            for half in (0, 1):
-                code += f"movmatrix.sync.aligned.m8n8.trans.b16 b{half}, {right[i + half]};"
-            code += _mma(a, out[2 * i :][:4], left, ["b0", "b1"], [start] * 4)
+    def write(out: list[str], *tiles: list[str]) -> str:
+        code = ""
+        for n, name in enumerate(out):
+            half = n // run % 2
+            code += f"mov.b32 {name}, {tiles[half][n + ((i, j)[half] - half) * run]};"
         return code
 
-    like = jax.ShapeDtypeStruct(b.shape, jnp.float32)
-    return jnp.asarray(assemble(write, a, b, jnp.float32(start), like=like))
+    return jnp.asarray(assemble(write, first, second, like=first))
 
 
-def matmul_transposed(a: Array, b: Array, total: Array) -> Array:
+class ByColumns(NamedTuple):
+    """A 16-bit tile in the form that `mma.sync` takes as a right operand."""
+
+    registers: Array
+
+
+def by_columns(b: Array) -> ByColumns:
+    """Transposes a tile 8 × 8 at a time, with `movmatrix`, once for several calls of `matmul`."""
+    if not compiling_mosaic():
+        return ByColumns(b)
+
+    def write(out: list[str], tile: list[str]) -> str:
+        pairs = zip(out, tile, strict=True)
+        return "".join(f"movmatrix.sync.aligned.m8n8.trans.b16 {x}, {y};" for x, y in pairs)
+
+    return ByColumns(assemble(write, b, like=b))
+
+
+def matmul(a: Array, b: Array | ByColumns, start: float | Array = 0) -> Array:
+    """Returns start + a·b in float32, block by block. The blocks of `a` are 16 × 16."""
+    (right,) = b if isinstance(b, ByColumns) else by_columns(b)
+    if not compiling_mosaic():
+        return start + _einsum("nts,nsc->ntc", a, right)
+
+    def write(out: list[str], left: list[str], right: list[str], start: str | list[str]) -> str:
+        sums = [start] * len(out) if isinstance(start, str) else start
+        return "".join(
+            _mma(a, out[2 * i :][:4], left, right[i : i + 2], sums[2 * i :][:4])
+            for i in range(0, len(right), 2)
+        )
+
+    like = jax.ShapeDtypeStruct(right.shape, jnp.float32)
+    return jnp.asarray(assemble(write, a, right, jnp.asarray(start, jnp.float32), like=like))
+
+
+def matmul_transposed(a: Array | tuple[Array, Array | None], b: Array, total: Array) -> Array:
     """Returns total + a·bᵀ in float32, block by block. The result's blocks are 16 × 16.
 
-    The fragments of b are already those that `mma.sync` takes for bᵀ.
+    Each half of its columns is one `mma.sync`, so each may have an `a` of its own, or the second
+    none. The fragments of b are already those that the instruction takes for bᵀ.
     """
+    lefts = [x for x in a if x is not None] if isinstance(a, tuple) else [a, a]
     if not compiling_mosaic():
-        return total + _einsum("ntc,nsc->nts", a, b)
+        half = lax.broadcasted_iota(jnp.int32, total.shape, 1) // HALF
+        terms = (jnp.where(half == i, _einsum("ntc,nsc->nts", x, b), 0) for i, x in enumerate(lefts))
+        return sum(terms, total)
 
-    def write(out: list[str], left: list[str], right: list[str], sums: list[str]) -> str:
-        code = ""
-        for i in range(0, len(left), 4):
-            for half in (0, 1):
+    def write(out: list[str], right: list[str], sums: list[str], *lefts: list[str]) -> str:
+        code = "".join(f"mov.b32 {out[i]}, {sums[i]};" for i in range(4 * len(lefts), len(out)))
+        for i in range(0, len(right), 4):
+            for half, left in enumerate(lefts):
                 result = out[4 * half :][:4]
                 start = result if i else sums[4 * half :][:4]
-                code += _mma(a, result, left[i : i + 4], right[i + half : i + 4 : 2], start)
+                code += _mma(b, result, left[i : i + 4], right[i + half : i + 4 : 2], start)
         return code
 
-    return jnp.asarray(assemble(write, a, b, total, like=total))
+    return jnp.asarray(assemble(write, b, total, *lefts, like=total))
 
 
 def _mma(like: Array, *operands: list[str]) -> str:

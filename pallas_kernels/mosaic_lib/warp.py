@@ -115,7 +115,7 @@ def prefetch(ref: Ref) -> None:
 def read_tokens(ref: Ref, rows: Array, column: Array, ahead: int) -> Array:
     """Reads `ref[rows, column]` in gmem, as float32. Rows past the end read the last row.
 
-    It also prefetches into L2 the elements that lie `ahead` rows further on.
+    It also prefetches into L2 the elements that lie `ahead` rows further on, or back.
     """
     size, last = ref.dtype.itemsize, len(ref) - 1
 
@@ -126,7 +126,7 @@ def read_tokens(ref: Ref, rows: Array, column: Array, ahead: int) -> Array:
         """
 
     if compiling_mosaic():
-        assemble(write, ref, jnp.minimum(rows + ahead, last), column)
+        assemble(write, ref, jnp.clip(rows + ahead, 0, last), column)
     return jnp.asarray(read(ref, jnp.minimum(rows, last), column))
 
 

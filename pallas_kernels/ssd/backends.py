@@ -34,12 +34,8 @@ def _hopper_obstacle(inputs: SSDInputs, *_: Any, **__: Any) -> str | None:
 
 
 def _prefers_hopper(inputs: SSDInputs, _: Array, batch: Batch, **__: Any) -> bool:
-    """Within a single stage, the pipeline's three roles have nothing to overlap.
-
-    With z, larger heads or a state of 256, the kernel has not been run on a GPU.
-    """
-    is_measured = inputs.z is None and inputs.x.shape[-1] == 64 and inputs.B.shape[-1] <= 128
-    return is_measured and batch.longest > 1 and len(inputs.x) > HOPPER_STAGE
+    """Within a single stage, the pipeline's three roles have nothing to overlap."""
+    return batch.longest > 1 and len(inputs.x) > HOPPER_STAGE
 
 
 def _hopper_prefill(*arrays: Any, **options: Any) -> tuple[Array, Array]:

@@ -1,43 +1,41 @@
 """Mamba-2 prefill: one fused kernel scans each request and head, from slot to slot.
 
-A request that holds more than its share of the batch would leave most of the GPU idle, so it is cut
-into *segments* that run side by side. A lighter kernel runs first, and only for such requests: it
-finds each segment's effect on the state, from which the fused kernel gets each entering state.
-
+A long request is cut into pieces (`recurrence.split`), whose effects a lighter kernel finds first.
 Both run `ssd.chunk`, and a program holds some rows of one head's state in its registers.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 from jaxtyping import Float
 
-from pallas_kernels.batch.schedule import (
-    count_tiles,
-    count_workers,
-    find_request,
-    find_tile,
-    for_each,
-)
+from pallas_kernels.batch.schedule import count_workers, for_each
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.device import current_device
-from pallas_kernels.common.indexing import cdiv, div, divide, tile_size
-from pallas_kernels.common.maths import exp2
+from pallas_kernels.common.indexing import divide, tile_size
 from pallas_kernels.common.tracing import Ref
 from pallas_kernels.recurrence.checkpoint import scan_and_store
+from pallas_kernels.recurrence.split.join import Effects, Split, join
+from pallas_kernels.recurrence.split.pieces import (
+    FORWARDS,
+    Pieces,
+    count_spans,
+    cut,
+    find_span,
+    most_spans,
+)
+from pallas_kernels.recurrence.state_grid import Tile
 from pallas_kernels.ssd.chunk import Slice, scan
 from pallas_kernels.ssd.inputs import MAX_STATE, SSDInputs, StepRule
 from pallas_kernels.triton_lib.launch import launch
-from pallas_kernels.triton_lib.tiles import Axis, block, fill_rows, load_f32, store
+from pallas_kernels.triton_lib.tiles import block, fill_rows, store
 
-_SHORTEST_SEGMENT = 512  # In tokens.
-_RESIDENT_PROGRAMS = 2  # One SM runs so many at once. Segments aim to fill these places.
+_RESIDENT_PROGRAMS = 2  # One SM runs so many at once.
 _PROGRAMS_PER_SM = 32  # This bounds the size of the grid.
 
 
@@ -48,17 +46,6 @@ class PrefillTiling:
     warps: int
     stages: int  # The depth of Triton's pipeline of loads.
     columns: int = MAX_STATE  # The most columns in one tile. A wider state is scanned in slices.
-
-
-class Effects(NamedTuple):
-    """What each segment of a cut request does to the state.
-
-    The request's entry 0 holds its initial state. Entry k > 0 is for segment k − 1, which takes S
-    to 2^decay·S + state.
-    """
-
-    state: Ref  # [entries, heads, dim, state]
-    decay: Ref  # [entries, tiles]
 
 
 def choose_tiling(inputs: SSDInputs) -> PrefillTiling:
@@ -74,6 +61,48 @@ def choose_tiling(inputs: SSDInputs) -> PrefillTiling:
     return PrefillTiling(chunk=16, dims=32, warps=4, stages=2)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Tiles:
+    """Cuts the states into tiles of `height` rows, and those into slices of `width` columns."""
+
+    heads: int
+    dim: int
+    state_size: int
+    height: int
+    width: int
+
+    @classmethod
+    def of(cls, pool: Array, tiling: PrefillTiling) -> "_Tiles":
+        _, heads, dim, size = pool.shape
+        height, width = tile_size(dim, 16, tiling.dims), tile_size(size, 16, tiling.columns)
+        return cls(heads, dim, size, height, width)
+
+    @property
+    def count(self) -> int:
+        return self.heads * -(-self.dim // self.height)
+
+    def whole(self, number: Array) -> Tile:
+        """Returns a tile's head, its rows, and the columns of its first slice."""
+        head, part = divide(number, self.count // self.heads)
+        return head, block(part, self.height, self.dim), block(0, self.width, self.state_size)
+
+    def for_each_slice(
+        self, number: Array, wanted: Array, body: Callable[[Tile, Slice | None], None]
+    ) -> None:
+        """If `wanted`, calls `body` on each slice of a tile in turn."""
+        head, dims, _ = tile = self.whole(number)
+        slices = pl.cdiv(self.state_size, self.width)
+
+        def run(i: Array) -> None:
+            place = Slice(is_first=i == 0, is_last=i == slices - 1)
+            body((head, dims, block(i, self.width, self.state_size)), place)
+
+        if slices == 1:
+            pl.when(wanted)(lambda: body(tile, None))
+        else:
+            for_each(0, 1, jnp.where(wanted, slices, 0), run)
+
+
 def prefill(
     inputs: SSDInputs,
     pool: Float[Array, "slots heads dim state"],
@@ -83,148 +112,83 @@ def prefill(
 ) -> tuple[Float[Array, "tokens heads dim"], Float[Array, "slots heads dim state"]]:
     """Scans each request from its source slot to its target. Returns the outputs and the pool."""
     tiling = choose_tiling(inputs)
-    tokens, heads, dim = inputs.x.shape
-    state_size = pool.shape[-1]
-    height = tile_size(dim, least=16, most=tiling.dims)
-    width = tile_size(state_size, least=16, most=tiling.columns)
-    blocks, slices = pl.cdiv(dim, height), pl.cdiv(state_size, width)
-    tiles = heads * blocks
+    tiles = _Tiles.of(pool, tiling)
     run_chunks = functools.partial(scan, step_size=rule, chunk=tiling.chunk)
+    lanes = _RESIDENT_PROGRAMS * current_device().sm_count / tiles.count
+    split = split_requests(inputs, pool, batch, rule, lanes=lanes, effort=0.5)
+    workers = count_workers(most_spans(batch, split.pieces), tiles.count, _PROGRAMS_PER_SM)
 
-    # The batch is worth `shares` segments. Each takes two entries, and all of those together must
-    # stay smaller than the output.
-    shares = min(
-        _RESIDENT_PROGRAMS * current_device().sm_count // tiles,
-        tokens // _SHORTEST_SEGMENT,
-        tokens * inputs.x.dtype.itemsize // (8 * (state_size + 1)),
-    )
-    cuts = shares > 1 and batch.longest > _SHORTEST_SEGMENT
-    most_items = batch.requests + shares if cuts else batch.requests
-    workers = count_workers(most_items, tiles, _PROGRAMS_PER_SM)
-
-    def segment_length(batch: Batch) -> Array:
-        """Returns the tokens in a segment, which are a whole number of chunks."""
-        share = jnp.maximum(cdiv(batch.tokens, shares), _SHORTEST_SEGMENT)
-        return cdiv(share, tiling.chunk) * tiling.chunk
-
-    def is_cut(length: Array, segment: Array) -> Array:
-        """Returns whether a request is cut. Cutting off under half a segment is not worth it."""
-        return (length > segment + div(segment, 2)) & cuts
-
-    def first_entry(start: Array, segment: Array) -> Array:
-        """Returns the first entry in `Effects` of the request that starts at this row.
-
-        A cut request of L tokens has ⌈L / segment⌉ ≤ 2·⌊L / segment⌋ entries, so no two overlap.
-        """
-        return 2 * div(start, segment)
-
-    def state_rows(number: Array) -> tuple[Array, Axis]:
-        """Returns the head and the rows of the state in a tile."""
-        head, part = divide(number, blocks)
-        return head, block(part, height, dim)
-
-    def for_each_slice(wanted: Array, body: Callable[[Axis, Slice | None], None]) -> None:
-        """If `wanted`, calls `body` on each slice of the state's columns in turn."""
-
-        def run(i: Array) -> None:
-            body(block(i, width, state_size), Slice(is_first=i == 0, is_last=i == slices - 1))
-
-        if slices == 1:
-            pl.when(wanted)(lambda: body(block(0, width, state_size), None))
-        else:
-            for_each(0, 1, jnp.where(wanted, slices, 0), run)
-
-    def summarise(
-        program: Array, inputs: SSDInputs, batch: Batch, pool: Ref, effects: Effects
+    def kernel(
+        program: Array, inputs: SSDInputs, batch: Batch, split: Split, y: Ref, pool: Ref
     ) -> None:
-        """The first kernel. A program fills one tile of one entry of `Effects`."""
-        entry, number = divide(program, tiles)
-        segment = segment_length(batch)
-        request = find_request(batch, lambda _, start: first_entry(start, segment), entry)
-        start, end = batch.rows(request)
-        slots = batch.slots(request)
-        k = entry - first_entry(start, segment)
-        stop = start + k * segment
-
-        def find_effect(columns: Axis, _: Slice | None) -> None:
-            head, dims = state_rows(number)
-            tile = head, dims, columns
-            state = load_f32(pool, slots.source, *tile, where=slots.resumes & (k == 0))
-            rows = (jnp.maximum(stop - segment, start), stop)
-            state, decay = run_chunks(inputs, None, state, rows, tile)
-            store(effects.state, entry, *tile, value=state)
-            store(effects.decay, entry, number, value=decay)
-
-        for_each_slice(slots.live & is_cut(end - start, segment) & (stop < end), find_effect)
-
-    def fused(
-        program: Array, inputs: SSDInputs, batch: Batch, effects: Effects | None, y: Ref, pool: Ref
-    ) -> None:
-        """The second kernel. A program takes one tile through its worker's segments."""
-        worker, number = divide(program, tiles)
-        head, dims = state_rows(number)
-        segment = segment_length(batch) if cuts else jnp.int32(tokens)
-        items = count_tiles(batch, segment) if cuts else batch.count
+        """A program takes one tile through its worker's spans."""
+        worker, number = divide(program, tiles.count)
+        head, dims, _ = tiles.whole(number)
+        spans = count_spans(batch.count, split.pieces)
 
         def run(item: Array) -> None:
-            item = items - 1 - item  # Schedulers put the long requests last; start with those.
-            request, k = find_tile(batch, item, segment) if cuts else (item, jnp.int32(0))
-            start, end = batch.rows(request)
-            slots = batch.slots(request)
-            whole = ~is_cut(end - start, segment)
-            # A request that is not cut runs whole in its first item, and its others are empty.
-            first = jnp.where(whole & (k > 0), end, start + k * segment)
-            stop = jnp.where(whole, end, jnp.minimum(first + segment, end))
+            request, start, end, _ = own = find_span(batch, split.pieces, spans, item)
+            live = batch.slots(request).live
 
-            def scan_slice(columns: Axis, place: Slice | None) -> None:
-                tile = head, dims, columns
-                # A cut request's last segment may overwrite the slot before its first has read it.
-                state = load_f32(pool, slots.source, *tile, where=slots.resumes & whole)
-                if effects is not None:
-
-                    def apply_effect(entry: Array, state: Array) -> Array:
-                        decay = exp2(effects.decay[entry, number])
-                        return decay * state + load_f32(effects.state, entry, *tile)
-
-                    base = first_entry(start, segment)
-                    limit = jnp.where(whole, base, base + k + 1)
-                    state = lax.fori_loop(base, limit, apply_effect, state)
-
+            def scan_slice(tile: Tile, place: Slice | None) -> None:
                 def advance(state: Array, rows: tuple[Array, Array]) -> Array:
-                    state, _log_decay = run_chunks(inputs, y, state, rows, tile, place)
-                    return state
+                    return run_chunks(inputs, y, state, rows, tile, place)[0]
 
-                scan_and_store(advance, state, (first, stop), batch, request, pool, tile)
+                state = split.load_state(batch, own, pool, tile)
+                scan_and_store(advance, state, (start, end), batch, request, pool, tile)
 
-            for_each_slice(slots.live & (first < end), scan_slice)
-            blank = batch.blank(request)
-            fill_rows(y, first, jnp.where(slots.live, first, stop), head, dims, value=blank)
+            tiles.for_each_slice(number, live & (start < end), scan_slice)
+            fill_rows(y, start, jnp.where(live, start, end), head, dims, value=batch.blank(request))
 
-        for_each(worker, workers, items, run)
-        fill_rows(y, batch.tokens, tokens, head, dims, worker=worker, workers=workers)
+        for_each(worker, workers, spans, run)
+        fill_rows(y, batch.tokens, len(y), head, dims, worker=worker, workers=workers)
 
-    effects = None
-    if cuts:
-        space = Effects(
-            state=jax.ShapeDtypeStruct((2 * shares, heads, dim, state_size), jnp.float32),
-            decay=jax.ShapeDtypeStruct((2 * shares, tiles), jnp.float32),
-        )
-        effects = launch(
-            summarise,
-            name="ssd_summarise",
-            inputs={"inputs": inputs._replace(z=None, D=None), "batch": batch, "pool": pool},
-            outputs={"effects": space},
-            programs=2 * shares * tiles,
-            warps=tiling.warps,
-            stages=tiling.stages + 1,
-        )["effects"]
     results = launch(
-        fused,
+        kernel,
         name="ssd_prefill",
-        inputs={"inputs": inputs, "batch": batch, "effects": effects},
+        inputs={"inputs": inputs, "batch": batch, "split": split},
         outputs={"y": jax.ShapeDtypeStruct(inputs.x.shape, inputs.x.dtype), "pool": pool},
-        programs=workers * tiles,
+        programs=workers * tiles.count,
         warps=tiling.warps,
         stages=tiling.stages,
     )
     return results["y"], results["pool"]
+
+
+def split_requests(
+    inputs: SSDInputs, pool: Array, batch: Batch, rule: StepRule, *, lanes: float, effort: float
+) -> Split:
+    """Cuts the long requests for a scan of so many `lanes`, and finds the pieces' states."""
+    floats = pool.shape[2] * pool.shape[3] + 1
+    pieces = cut(batch, inputs.x, lanes=lanes, effort=effort, effect_floats=floats)
+    if pieces is None:
+        return Split()
+    tiling = choose_tiling(inputs)
+    tiles = _Tiles.of(pool, tiling)
+    run_chunks = functools.partial(scan, step_size=rule, chunk=tiling.chunk)
+
+    def kernel(
+        program: Array, inputs: SSDInputs, batch: Batch, pieces: Pieces, effects: Effects
+    ) -> None:
+        """A program finds one tile of one piece's effect."""
+        piece, number = divide(program, tiles.count)
+        _, start, end, _ = pieces.summarised(batch, piece, FORWARDS)
+
+        def summarise(tile: Tile, _: Slice | None) -> None:
+            zeros = jnp.zeros((tiles.height, tiles.width), jnp.float32)
+            state, decay = run_chunks(inputs, None, zeros, (start, end), tile)
+            store(effects.states, piece, *tile, value=state)
+            store(effects.transitions, piece, tile[0], value=decay)  # A head's tiles agree on it.
+
+        tiles.for_each_slice(number, start < end, summarise)
+
+    results = launch(
+        kernel,
+        name="ssd_summarise",
+        inputs={"inputs": inputs._replace(z=None, D=None), "batch": batch, "pieces": pieces},
+        outputs={"effects": Effects.of(pieces, pool, is_scalar=True)},
+        programs=pieces.most * tiles.count,
+        warps=tiling.warps,
+        stages=tiling.stages + 1,
+    )
+    return join(results["effects"], pool, batch, pieces)

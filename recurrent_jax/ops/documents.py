@@ -82,7 +82,8 @@ class Group(NamedTuple):
         edges = jnp.searchsorted(request, iota(capacity + 2), method="scan_unrolled")
         edges = jnp.minimum(edges, edges[capacity])  # The table's last column is empty.
         start, end = edges[:-1] - edges[0], edges[1:] - edges[0]
-        batch = dataclasses.replace(dense_batch(capacity, 0), longest=time).with_fields(
+        batch = dataclasses.replace(dense_batch(capacity, 0), longest=time, is_full=False)
+        batch = batch.with_fields(
             {
                 **dict.fromkeys((fields.START, fields.KEY_START), start),
                 **dict.fromkeys((fields.END, fields.KEY_END), end),

@@ -115,7 +115,7 @@ def test_float16_inputs_may_have_a_large_product(backend):
         ((2500, 0, 0), ((0, 640, 1),)),
     ],
 )
-def test_long_requests_are_cut_into_segments(lengths, checkpoints):
+def test_long_requests_are_cut_into_pieces(lengths, checkpoints):
     rng = np.random.default_rng(3)
     capacity = rj.Capacity(tokens=2600, requests=4, slots=5, checkpoints=bool(checkpoints))
     requests = Requests(lengths, (7, 7, 0), (2, 4, 3), (2, 0, 3), capacity, checkpoints)

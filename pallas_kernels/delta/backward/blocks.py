@@ -44,15 +44,18 @@ class Swept(NamedTuple):
     d_leaving: Ref  # D, in the same shape.
 
 
-class BlockKernel(NamedTuple):
-    """A kernel that takes the blocks, and the number of tokens in each.
+class Passes(NamedTuple):
+    """The kernels of a backward pass, which agree on the length of a block.
 
-    `run` returns the gradients of all inputs but v. Those of β and of a scalar gate are with
-    respect to the activated values.
+    Attributes:
+        sweep: Takes the inputs, the initial states, the batch, and the cotangents of the output and
+            of the final states. It runs the two scans, and also returns the initial states' cotangent.
+        blocks: Returns the gradients of all inputs but v. Those of β and of a scalar gate are with
+            respect to the activated values.
     """
 
-    tokens: int
-    run: Callable[[DeltaInputs, Batch, Swept, Rule, RowSums], DeltaInputs]
+    sweep: Callable[[DeltaInputs, Array, Batch, tuple[Array, Array], Rule], tuple[Swept, Array]]
+    blocks: Callable[[DeltaInputs, Batch, Swept, Rule, RowSums], DeltaInputs]
 
 
 class Values(NamedTuple):

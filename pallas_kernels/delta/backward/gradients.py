@@ -1,6 +1,6 @@
 """The delta rule's backward pass, from its inputs alone.
 
-The chunks are prepared again, two scans run over them (`sweeps`), and a kernel takes blocks of
+Two scans run over the chunks (`sweeps`), and then a kernel takes blocks of
 tokens side by side (`blocks`). Sums over its programs come afterwards (`key_gradient`, and XLA), so
 no result depends on the order in which programs run.
 """
@@ -20,16 +20,15 @@ from pallas_kernels.common.device import current_device
 from pallas_kernels.common.indexing import divide, iota, tile_size
 from pallas_kernels.common.maths import cast_like, widened
 from pallas_kernels.common.tracing import Ref
-from pallas_kernels.delta.backward.blocks import BlockKernel, BlockTiling, Swept
+from pallas_kernels.delta.backward.blocks import BlockTiling, Passes, Swept
 from pallas_kernels.delta.backward.channel_gate import ChannelGradients, span_tables
 from pallas_kernels.delta.backward.key_gradient import key_gradient
 from pallas_kernels.delta.backward.scalar_gate import ScalarGradients
-from pallas_kernels.delta.backward.sweeps import Sweeps
+from pallas_kernels.delta.backward.sweeps import sweep
 from pallas_kernels.delta.chunks import Chunking
 from pallas_kernels.delta.inputs import DeltaInputs, Rule
 from pallas_kernels.delta.precision import at_enough_precision
 from pallas_kernels.delta.prefill import choose_tiling
-from pallas_kernels.delta.prepare import prepare
 from pallas_kernels.delta.scan import ScanTiling
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import Axis, block, fill_rows
@@ -66,66 +65,58 @@ def gradients(
     *,
     rule: Rule,
     sums: RowSums = WHOLE,
-    bfloat16_kernel: BlockKernel | None = None,
+    bfloat16_passes: Passes | None = None,
 ) -> tuple[DeltaInputs, Array, None]:
     """Returns the cotangents of `prefill`'s arrays, where request i has slot i.
 
-    A `bfloat16_kernel` takes the blocks in place of this folder's own, unless `Rule.wide` is set.
+    Any `bfloat16_passes` run in place of this folder's own, unless `Rule.wide` is set.
     """
     inputs, initial, batch = arrays
     d_output, d_final = cotangents
 
     def run(rule: Rule) -> tuple[DeltaInputs, Array]:
         operands, d_o = widened((inputs, d_output)) if rule.wide else (inputs, d_output)
-        kernel = None if rule.wide else bfloat16_kernel
-        d, d_initial = _launch_all(operands, initial, batch, d_o, d_final, rule, kernel, sums)
+        passes = (None if rule.wide else bfloat16_passes) or _triton_passes(operands, batch, rule)
+        swept, d_initial = passes.sweep(operands, initial, batch, (d_o, d_final), rule)
+        d = passes.blocks(operands, batch, swept, rule, sums)._replace(v=swept.d_v)
+        d = _through_activations(operands, batch, d, rule, sums)
         return cast_like(d, like=inputs)._replace(A_log=d.A_log, dt_bias=d.dt_bias), d_initial
 
     return *at_enough_precision(run, inputs, batch, rule), None
 
 
-def _launch_all(
-    inputs: DeltaInputs,
-    initial: Array,
-    batch: Batch,
-    d_output: Array,
-    d_final: Array,
-    rule: Rule,
-    kernel: BlockKernel | None,
-    sums: RowSums,
-) -> tuple[DeltaInputs, Array]:
-    """Launches the kernels of `gradients`. q, k, v and `d_output` are in `Rule.operand_dtype`."""
+def _triton_passes(inputs: DeltaInputs, batch: Batch, rule: Rule) -> Passes:
+    """These take q, k, v and the output's cotangent in `Rule.operand_dtype`."""
     scan, tiling = choose_tilings(inputs, batch, rule)
-    if kernel is None:
-        kernel = BlockKernel(tiling.tokens, functools.partial(_block_gradients, tiling=tiling))
-    chunks = Chunking(scan.chunk, shifts=False)
-    blocks = Chunking(kernel.tokens, shifts=False)
-    prepared = prepare(inputs, batch, chunks, rule)
-    sweeps = Sweeps(inputs, batch, prepared, chunks, blocks, rule)
-    error, entering = sweeps.forwards(initial, scan)
-    d_v, d_leaving, d_initial = sweeps.backwards(d_output, d_final, scan)
-    swept = Swept(d_output, d_v, error, entering, d_leaving)
+    return Passes(
+        functools.partial(sweep, tiling=scan, block_tokens=tiling.tokens),
+        functools.partial(_block_gradients, tiling=tiling),
+    )
+
+
+def _through_activations(
+    inputs: DeltaInputs, batch: Batch, d: DeltaInputs, rule: Rule, sums: RowSums
+) -> DeltaInputs:
+    """Takes the gradients of β and of a scalar gate back to their raw values."""
 
     def vjp(activation: Callable[..., Array], d: Array, raw: Array, *parameters: Any) -> Any:
-        """Takes `d` back through the activation of β or a scalar gate. Padding may hold NaN."""
-        used = (iota(len(raw)) < batch.tokens)[:, None]
+        used = (iota(len(raw)) < batch.tokens)[:, None]  # Padding may hold NaN.
         by_token = jax.tree.map(lambda x: jnp.broadcast_to(x, raw.shape), parameters)
         _, activation_vjp = jax.vjp(activation, *widened((jnp.where(used, raw, 0), *by_token)))
         d_raw, *shares = activation_vjp(jnp.where(used, d, 0))
         return d_raw, *jax.tree.map(sums.of_rows, shares)
 
-    d = kernel.run(inputs, batch, swept, rule, sums)._replace(v=d_v)
     if not inputs.per_channel:
         gate, a_log, bias = vjp(rule.log_decay, d.gate, inputs.gate, inputs.A_log, inputs.dt_bias)
         d = d._replace(gate=gate, A_log=a_log, dt_bias=bias)
     (beta,) = vjp(rule.strength, d.beta, inputs.beta)
-    return d._replace(beta=beta), d_initial
+    return d._replace(beta=beta)
 
 
 def _block_gradients(
     inputs: DeltaInputs, batch: Batch, swept: Swept, rule: Rule, sums: RowSums, tiling: BlockTiling
 ) -> DeltaInputs:
-    """Runs the Triton `BlockKernel`. A program takes one head of a worker's share of the blocks."""
+    """Runs Triton's `Passes.blocks`. A program takes one head of a worker's share of the blocks."""
     tokens, heads, _ = inputs.v.shape
     key_dim = inputs.k.shape[2]
     per_channel = inputs.per_channel

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.common.maths import LOG2_E
+from pallas_kernels.common.maths import LOG2_E, exp2, log2
 from pallas_kernels.delta.inputs import DeltaInputs, Rule, gate_rate
 from pallas_kernels.delta.within import floored
 from pallas_kernels.mosaic_lib import warp
@@ -25,15 +25,26 @@ def log2_decay(
 def softplus_terms(
     rule: Rule, refs: DeltaInputs, head: Array, a_log: Array | None, lane: Array, key_dim: int
 ) -> tuple[Array, dict[int, Array]]:
-    """Writes an unbounded gate's g, in base 2, as slope·softplus(gate + offset).
+    """Writes an unbounded gate's g, in base 2, as slope·`log2_softplus`(gate·log₂ e + offset).
 
     It returns what `sigmoid_terms` does.
     """
     offsets = {}
     for first in range(0, key_dim, LANES):
         bias = warp.read(refs.dt_bias, head, first + lane)
-        offsets[first] = rule.biased_gate(jnp.float32(0), a_log, bias)
-    return -LOG2_E * gate_rate(a_log), offsets
+        offsets[first] = LOG2_E * rule.biased_gate(jnp.float32(0), a_log, bias)
+    return -gate_rate(a_log), offsets
+
+
+def log2_softplus(x: Array) -> Array:
+    """Returns log₂(1 + 2ˣ) to 14 bits, for a g that is then rounded to float16.
+
+    That is max(x, 0) + log₂(1 + e), where e = 2^−|x|. Adding 1 would round a small e away, so that
+    takes a series.
+    """
+    e = exp2(-jnp.abs(x))
+    series = e * (LOG2_E - LOG2_E / 2 * e)
+    return jnp.maximum(x, 0) + jnp.where(e < 2**-8, series, log2(1 + e))
 
 
 def sigmoid_terms(

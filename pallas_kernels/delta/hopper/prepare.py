@@ -1,4 +1,4 @@
-"""The preparer of the Hopper prefill, which does the work on a stage that needs no state.
+"""The preparer of the Hopper scans, which does the work on a stage that needs no state.
 
 Each of its four warps takes one chunk of 16 tokens, and multiplies with `mma.sync`. So a `[64, 16]`
 tile holds four square matrices, whose row t reads what column s wrote. As in `delta.prepare`:
@@ -7,14 +7,15 @@ tile holds four square matrices, whose row t reads what column s wrote. As in `d
     Mₜₛ      = βₜ·⟨k̂ₜ, k̂ₛ⟩·exp(Γₜ − Γₛ)    for s < t
     T        = (I + M)⁻¹·diag(β)
 
-Here β scales M's rows, where that module has it on the columns. Logarithms are base 2.
+Here β scales M's rows. With β on its columns, as that module has it, the inverse X gives the errors
+E = X·W, and T = diag(β)·X. A scan without queries takes that form. Logarithms are base 2.
 """
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels.delta.hopper.products import find_products
+from pallas_kernels.delta.hopper.products import Operands, find_products
 from pallas_kernels.delta.hopper.smem import (
     BETA,
     GAMMA,
@@ -25,7 +26,6 @@ from pallas_kernels.delta.hopper.smem import (
     UPDATE_SOLVE,
     DeltaStageSmem,
 )
-from pallas_kernels.delta.inputs import Rule
 from pallas_kernels.delta.within import corners
 from pallas_kernels.mosaic_lib import mma
 from pallas_kernels.mosaic_lib.fragments import ROWS, broadcast_column, filled
@@ -33,50 +33,51 @@ from pallas_kernels.mosaic_lib.mma import BLOCK, BLOCKS
 from pallas_kernels.mosaic_lib.smem import load_column, zero_outside
 
 
-def prepare_stage(smem: DeltaStageSmem, tokens: Array, rule: Rule, key_dim: int) -> None:
-    """Stores T, scores·T, and the factors that normalise and decay S·k and S·q."""
-    per_channel = smem.gate is not None
-    pl.when(tokens < ROWS)(lambda: _zero_absent_rows(smem, tokens))
+def prepare_stage(operands: Operands, *, transposed: bool) -> None:
+    """Stores T, either scores·T or X, and the factors that normalise and decay S·k and S·q.
 
-    t, s = mma.block_indices()
-    qk, kk, q_squares, k_squares = find_products(smem, tokens, rule, key_dim)
-    q_norm = rule.inverse_norm(q_squares)
-    k_norm = rule.inverse_norm(k_squares)
+    A scan that goes backwards wants the matrices `transposed`.
+    """
+    smem, tokens, rule, *_ = operands
+    pl.when(tokens < ROWS)(lambda: _zero_absent_rows(smem, tokens))
+    keys, *queries = find_products(operands)
+    k_norm = rule.inverse_norm(keys.squares)
 
     # The tiles lack their norms, and a scalar gate's decays. These factors supply both.
-    k_factor = write_factor = k_norm
-    q_factor = rule.scale * q_norm
-    pair_factor = mma.broadcast_as_rows(k_norm)
-    if not per_channel:
+    from_start: Array | float = 1.0
+    write_factor, pair_factor = k_norm, mma.broadcast_as_rows(k_norm)
+    if smem.gate is None:
         gamma = load_column(smem.by_token.at[GAMMA])
-        gamma_to_end = load_column(smem.by_token.at[GAMMA_TO_END])
-        k_factor = k_factor * jnp.exp2(gamma)
-        q_factor = q_factor * jnp.exp2(gamma)
-        write_factor = write_factor * jnp.exp2(gamma_to_end)
+        from_start = jnp.exp2(gamma)
+        write_factor *= jnp.exp2(load_column(smem.by_token.at[GAMMA_TO_END]))
         pair_factor *= jnp.exp2(broadcast_column(gamma, BLOCK) - mma.broadcast_as_rows(gamma))
-    smem.by_token[K_FACTOR] = k_factor
-    smem.by_token[Q_FACTOR] = q_factor
+    smem.by_token[K_FACTOR] = k_norm * from_start
 
     beta = load_column(smem.by_token.at[BETA])
-    inverse = _invert(broadcast_column(beta * k_norm, BLOCK) * kk * pair_factor)
-    scores = jnp.where(t >= s, broadcast_column(q_norm, BLOCK) * qk * pair_factor, 0)
-    scores_inverse = mma.matmul(scores.astype(jnp.float16), inverse.astype(jnp.float16))
-
-    # β comes last, since a small one would underflow in float16.
     column_beta = mma.broadcast_as_rows(beta)
-    solve = inverse * column_beta
-    scores_solve = scores_inverse * column_beta
-    mma.store(smem.solves.at[0], UPDATE_SOLVE, broadcast_column(write_factor, BLOCK) * solve)
-    mma.store(smem.solves.at[0], OUTPUT_SOLVE, rule.scale * scores_solve)
+    if queries:
+        ((qk, q_squares),) = queries
+        q_norm = rule.inverse_norm(q_squares)
+        smem.by_token[Q_FACTOR] = rule.scale * q_norm * from_start
+        t, s = mma.block_indices()
+        inverse = _invert(broadcast_column(beta * k_norm, BLOCK) * keys.by_keys * pair_factor)
+        scores = jnp.where(t >= s, broadcast_column(q_norm, BLOCK) * qk * pair_factor, 0)
+        scores_inverse = mma.matmul(scores.astype(jnp.float16), inverse.astype(jnp.float16))
+        # β comes last, since a small one would underflow in float16.
+        solve, output = inverse * column_beta, rule.scale * (scores_inverse * column_beta)
+    else:
+        output = _invert(broadcast_column(k_norm, BLOCK) * keys.by_keys * pair_factor * column_beta)
+        solve = broadcast_column(beta, BLOCK) * output
+
+    update = broadcast_column(write_factor, BLOCK) * solve
+    for place, matrix in ((UPDATE_SOLVE, update), (OUTPUT_SOLVE, output)):
+        mma.store(smem.solves.at[0], place._replace(transposed=transposed), matrix)
 
 
 def _zero_absent_rows(smem: DeltaStageSmem, tokens: Array) -> None:
     """Clears what TMA fetched past a short stage's end, which belongs to others and may be NaN."""
-    tiles = [
-        (tile, 0, tokens - chunk * BLOCK)
-        for chunk in range(BLOCKS)
-        for tile in (smem.keys(chunk), smem.queries(chunk))
-    ]
+    kinds = (smem.keys, smem.queries)[: len(smem.places)]
+    tiles = [(kind(chunk), 0, tokens - chunk * BLOCK) for chunk in range(BLOCKS) for kind in kinds]
     if smem.gate is not None:
         tiles.append((smem.gate, 0, tokens))
     zero_outside(*tiles)

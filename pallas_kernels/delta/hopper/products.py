@@ -1,154 +1,215 @@
-"""The products of each chunk's queries and keys, in the preparer of the Hopper prefill.
+"""The products of each chunk's queries and keys, in the preparer of the Hopper scans.
 
 A scalar gate's decays multiply the products afterwards. A gate for each channel must go into the
 operands. Then q·exp Γ and k·exp Γ replace q and k in smem, `DeltaStageSmem.written_keys` replace
 the gate, and `by_channel` takes each chunk's exp Γ_last. Logarithms are base 2.
 """
 
-from typing import NamedTuple
+import os
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.common.indexing import divide
-from pallas_kernels.common.maths import LOG2_E, reciprocal, softplus
-from pallas_kernels.delta.hopper.gate import LOG2_SHIFT
-from pallas_kernels.delta.hopper.smem import KEYS, OFFSETS, QUERIES, SLOPE, DeltaStageSmem
+from pallas_kernels.common.maths import LOG2_DECAY_FLOOR, LOG2_E, exp2, reciprocal
+from pallas_kernels.common.tracing import Ref
+from pallas_kernels.delta.hopper.gate import LOG2_SHIFT, log2_softplus
+from pallas_kernels.delta.hopper.smem import OFFSETS, SLOPE, DeltaStageSmem
 from pallas_kernels.delta.inputs import Rule
-from pallas_kernels.delta.within import corners, floored, halves, to_middle
+from pallas_kernels.delta.within import corners, to_middle
 from pallas_kernels.mosaic_lib import mma
 from pallas_kernels.mosaic_lib.fragments import broadcast_column, filled, row_numbers, widen
-from pallas_kernels.mosaic_lib.mma import BLOCK, Place
+from pallas_kernels.mosaic_lib.mma import BLOCK, HALF, LOWER, UPPER, Place
 from pallas_kernels.mosaic_lib.operands import STRIP
 from pallas_kernels.mosaic_lib.smem import load_row
 
-_PART = 32  # The channels that `_nested_anchors` takes at a time. More would spill registers.
+_INNER_HALVES = 1, 2, 4  # The halvings of a chunk that part tokens of the same eight.
+
+
+class Operands(NamedTuple):
+    """A stage, as TMA has fetched it."""
+
+    smem: DeltaStageSmem
+    tokens: Array
+    rule: Rule
+    gate_dtype: Any
+    is_roomy: bool  # Whether the preparer has registers for wide parts of the channels.
+
+    @property
+    def key_dim(self) -> int:
+        return int(self.smem.keys_queries.shape[0]) * STRIP
 
 
 class Products(NamedTuple):
-    """Each chunk's q·kᵀ and k·kᵀ, and each token's |q|² and |k|², before any normalisation."""
+    """Of a stage's keys or its queries x, before any normalisation."""
 
-    qk: Array
-    kk: Array
-    q_squares: Array
-    k_squares: Array
+    by_keys: Array  # Each chunk's x·kᵀ, where only s ≤ t has a meaning; for keys, only s < t.
+    squares: Array  # Each token's |x|².
 
 
-def find_products(smem: DeltaStageSmem, tokens: Array, rule: Rule, key_dim: int) -> Products:
-    """Returns a stage's products. Only the entries on and below the diagonal have a meaning."""
-    if smem.gate is None:
-        return _plain_products(smem, key_dim)
-    multiply = _nested_anchors if rule.lower_bound is None else _one_anchor
-    return multiply(smem, tokens, rule, key_dim)
+def find_products(operands: Operands) -> list[Products]:
+    """Returns the products of the keys, and then of any queries."""
+    if operands.smem.gate is None:
+        return _plain_products(operands)
+    return (_nested_anchors if operands.rule.lower_bound is None else _one_anchor)(operands)
 
 
-def _plain_products(smem: DeltaStageSmem, key_dim: int) -> Products:
+class _Part(NamedTuple):
+    """So many of a stage's channels, from the `first`."""
+
+    smem: DeltaStageSmem
+    first: Array
+    width: int
+
+    def load_readers(self) -> list[Array]:
+        """Loads the keys, and any queries."""
+        tiles = self.smem.keys_queries
+        return [mma.load(*self._locate(tiles, place), self.width) for place in self.smem.places]
+
+    def load_gate(self) -> Array:
+        return mma.load(*self._locate(self.smem.gate, Place()), self.width)
+
+    def load_offsets(self) -> Array:
+        return load_row(self.smem.by_channel.at[OFFSETS], self.first, self.width)
+
+    def store(self, readers: list[Array], written_keys: Array, decay: Array) -> None:
+        """Replaces what was loaded. The last row of `decay` is exp Γ_last."""
+        mma.store_row(self.smem.by_channel, self.first, decay, BLOCK - 1)
+        for place, tile in zip(self.smem.places, readers, strict=True):
+            mma.store(*self._locate(self.smem.keys_queries, place), tile)
+        mma.store(*self._locate(self.smem.gate, Place()), written_keys)
+
+    def _locate(self, operand: Ref, place: Place) -> tuple[Ref, Place]:
+        strip, column = divide(self.first, STRIP)
+        return operand.at[strip], place._replace(column=column if self.width < STRIP else 0)
+
+
+def _plain_products(operands: Operands) -> list[Products]:
     """Multiplies the tiles as they are, for a scalar gate."""
-    t, s = mma.block_indices()
-    qk = kk = qq = filled(0, BLOCK)
-    for strip in range(key_dim // STRIP):
-        q = mma.load(smem.keys_queries.at[strip], QUERIES, STRIP)
-        k = mma.load(smem.keys_queries.at[strip], KEYS, STRIP)
-        qk = mma.matmul_transposed(q, k, qk)
-        kk = mma.matmul_transposed(k, k, kk)
-        qq = mma.matmul_transposed(q, q, qq)
-    return _with_squares(t == s, qk, kk, qq)
+    smem = operands.smem
+    by_keys, qq = [filled(0, BLOCK) for _ in smem.places], filled(0, BLOCK)
+    for strip in range(operands.key_dim // STRIP):
+        tiles = [mma.load(smem.keys_queries.at[strip], place, STRIP) for place in smem.places]
+        by_keys = [mma.matmul_transposed(x, tiles[0], p) for x, p in zip(tiles, by_keys, strict=True)]
+        for q in tiles[1:]:
+            qq = mma.matmul_transposed(q, q, qq)
+    return [Products(x, _diagonal(own)) for x, own in zip(by_keys, (by_keys[0], qq), strict=False)]
 
 
-def _one_anchor(smem: DeltaStageSmem, tokens: Array, rule: Rule, key_dim: int) -> Products:
+def _one_anchor(operands: Operands) -> list[Products]:
     """Splits exp(Γₜ − Γₛ) into exp Γₜ·exp(−Γₛ), both of which a bounded gate keeps finite.
 
     The tiles that it leaves have Γ shifted by `LOG2_SHIFT`.
     """
+    smem, tokens, rule, _, is_roomy = operands
     assert rule.lower_bound is not None
+    width = STRIP if is_roomy else STRIP // 2
     t, s = mma.block_indices()
-    slope = smem.by_channel[SLOPE, 0]
-    running_sum = jnp.where(s <= t, jnp.float32(1), 0).astype(jnp.float16)
+    slope, running_sum = smem.by_channel[SLOPE, 0], _ones_where(s <= t)
     real = row_numbers() < tokens
-    bound = broadcast_column(jnp.where(real, jnp.float32(rule.lower_bound * LOG2_E), 0), STRIP)
+    bound = broadcast_column(jnp.where(real, jnp.float32(rule.lower_bound * LOG2_E), 0), width)
 
-    def add_strip(strip: Array, sums: Products) -> Products:
-        keys_queries_smem, gate_smem = smem.keys_queries.at[strip], smem.gate.at[strip]
-        offset = load_row(smem.by_channel.at[OFFSETS], strip * STRIP, STRIP)
-        gate = mma.load(gate_smem, Place(), STRIP).astype(jnp.float32)
-        q = mma.load(keys_queries_smem, QUERIES, STRIP).astype(jnp.float32)
-        k = mma.load(keys_queries_smem, KEYS, STRIP).astype(jnp.float32)
+    def add_part(number: Array, sums: list[Products]) -> list[Products]:
+        part = _Part(smem, number * width, width)
+        exponent = widen(part.load_gate()) * slope + part.load_offsets()
+        tiles = [widen(x) for x in part.load_readers()]
+        g = bound * reciprocal(1 + exp2(exponent))
+        decay = exp2(mma.matmul(running_sum, g.astype(jnp.float16), LOG2_SHIFT))
+        decayed = [(x * decay).astype(jnp.bfloat16) for x in tiles]
+        undecayed = (tiles[0] * reciprocal(decay)).astype(jnp.bfloat16)
+        sums = [
+            Products(mma.matmul_transposed(own, undecayed, by_keys), squares + jnp.sum(x * x, axis=1))
+            for x, own, (by_keys, squares) in zip(tiles, decayed, sums, strict=True)
+        ]
+        part.store(decayed, undecayed, decay * 2.0**-LOG2_SHIFT)
+        return sums
 
-        g = bound * reciprocal(1 + jnp.exp2(gate * slope + offset))
-        decay = jnp.exp2(mma.matmul(running_sum, g.astype(jnp.float16), LOG2_SHIFT))
-        q_squares = sums.q_squares + jnp.sum(q * q, axis=1)
-        k_squares = sums.k_squares + jnp.sum(k * k, axis=1)
-        tiles = q * decay, k * decay, k * reciprocal(decay)
-        q_decayed, k_decayed, k_undecayed = (x.astype(jnp.bfloat16) for x in tiles)
-        qk = mma.matmul_transposed(q_decayed, k_undecayed, sums.qk)
-        kk = mma.matmul_transposed(k_decayed, k_undecayed, sums.kk)
-
-        mma.store_row(smem.by_channel, strip * STRIP, decay * 2.0**-LOG2_SHIFT, BLOCK - 1)
-        mma.store(keys_queries_smem, QUERIES, q_decayed)
-        mma.store(keys_queries_smem, KEYS, k_decayed)
-        mma.store(gate_smem, Place(), k_undecayed)
-        return Products(qk, kk, q_squares, k_squares)
-
-    matrix, column = filled(0, BLOCK), filled(0)
-    zeros = Products(qk=matrix, kk=matrix, q_squares=column, k_squares=column)
-    return Products(*lax.fori_loop(0, key_dim // STRIP, add_strip, zeros))
+    zeros = [Products(filled(0, BLOCK), filled(0)) for _ in smem.places]
+    return list(lax.fori_loop(0, operands.key_dim // width, add_part, zeros))
 
 
-def _nested_anchors(smem: DeltaStageSmem, tokens: Array, rule: Rule, key_dim: int) -> Products:
+class _NestedSums(NamedTuple):
+    """The sums of `_nested_anchors`, in which a product of k and one of q share a tile.
+
+    In `own` and `inner`, each half of the columns has the keys of one half of the chunk. The upper
+    rows are that half's keys, and the lower rows its queries.
+    """
+
+    own: Array  # With no decay, for the diagonal.
+    inner: list[Array]  # For each of `_INNER_HALVES`.
+    across: Array  # The chunk's later keys, above its later queries, by its earlier keys.
+    qq: Array
+
+
+def _nested_anchors(operands: Operands) -> list[Products]:
     """Splits exp(Γₜ − Γₛ) where the halving of the chunk parts t from s, as `delta.prepare` does.
 
     Every exponent is then a plain sum of g's, so for any gate nothing overflows or cancels.
     """
+    smem, tokens, rule, gate_dtype, is_roomy = operands
+    width = int(os.environ.get("X_WIDTH", 32)) if is_roomy else BLOCK
     t, s = mma.block_indices()
-    real = broadcast_column(row_numbers() < tokens, _PART)
+    to_middles = {half: _ones_where(to_middle(t, s, half)) for half in (*_INNER_HALVES, HALF)}
+    from_start, to_end = _ones_where(s <= t), _ones_where(s > t)
+    # The gates of absent rows have been zeroed, so their activations are finite.
+    slope = smem.by_channel[SLOPE, 0] if rule.activate_gate else jnp.float32(LOG2_E)
+    slope = broadcast_column(jnp.where(row_numbers() < tokens, slope, 0), width)
 
-    def ones_where(mask: Array) -> Array:
-        return jnp.where(mask, jnp.float32(1), 0).astype(jnp.float16)
-
-    to_middles = {half: ones_where(to_middle(t, s, half)) for half in halves(BLOCK)}
-    from_start, to_end = ones_where(s <= t), ones_where(s > t)
-
-    def log2_decay(gate: Array, first: Array) -> Array:
+    def log2_decay(part: _Part) -> Array:
+        gate = part.load_gate()
+        is_half = gate_dtype == jnp.float16
+        gate = lax.bitcast_convert_type(gate, gate_dtype).astype(jnp.float32) if is_half else widen(gate)
         if rule.activate_gate:
-            offset = load_row(smem.by_channel.at[OFFSETS], first, _PART)
-            g = smem.by_channel[SLOPE, 0] * softplus(gate + offset)
-        else:
-            g = LOG2_E * gate
-        return jnp.where(real, floored(g), 0)
+            gate = log2_softplus(LOG2_E * gate + part.load_offsets())
+        return jnp.maximum(slope * gate, LOG2_DECAY_FLOOR).astype(jnp.float16)
 
-    def on(mask: Array, left: Array, right: Array, total: Array) -> Array:
-        """Adds the masked entries of left·rightᵀ to the total."""
-        return jnp.where(mask, mma.matmul_transposed(left, right, total), total)
+    def within_halves(k: Array, q: Array, total: Array) -> Array:
+        left = mma.stack((k, UPPER), (q, UPPER)), mma.stack((k, LOWER), (q, LOWER))
+        return mma.matmul_transposed(left, k, total)
 
-    def add_part(part: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        first = part * _PART
-        strip, column = divide(first, STRIP)
-        keys_queries_smem, gate_smem = smem.keys_queries.at[strip], smem.gate.at[strip]
-        q_place, k_place, gate_place = (x._replace(column=column) for x in (QUERIES, KEYS, Place()))
-        g = log2_decay(widen(mma.load(gate_smem, gate_place, _PART)), first).astype(jnp.float16)
-        q, k = (mma.load(keys_queries_smem, x, _PART) for x in (q_place, k_place))
+    def add_part(number: Array, sums: _NestedSums) -> _NestedSums:
+        part = _Part(smem, number * width, width)
+        g, tiles = mma.by_columns(log2_decay(part)), part.load_readers()
 
-        qk, kk, qq = sums
-        qk, kk, qq = on(t == s, q, k, qk), on(t == s, k, k, kk), mma.matmul_transposed(q, q, qq)
-        q, k = widen(q), widen(k)
-        for half, summed in to_middles.items():
-            factor = jnp.exp2(mma.matmul(summed, g))
-            q_half, k_half = ((x * factor).astype(jnp.bfloat16) for x in (q, k))
-            qk = on(corners(t, s, half), q_half, k_half, qk)
-            kk = on(corners(t, s, half), k_half, k_half, kk)
+        def scaled(half: int) -> tuple[Array, Array]:
+            """Without queries, the keys stand in for them."""
+            factor = exp2(mma.matmul(to_middles[half], g)).astype(jnp.bfloat16)
+            products = [x * factor for x in tiles]
+            return products[0], products[-1]
 
-        decay = jnp.exp2(mma.matmul(from_start, g))
-        mma.store_row(smem.by_channel, first, decay, BLOCK - 1)
-        mma.store(keys_queries_smem, q_place, q * decay)
-        mma.store(keys_queries_smem, k_place, k * decay)
-        mma.store(gate_smem, gate_place, k * jnp.exp2(mma.matmul(to_end, g)))
-        return qk, kk, qq
+        own = within_halves(tiles[0], tiles[-1], sums.own)
+        qq = mma.matmul_transposed(tiles[1], tiles[1], sums.qq) if tiles[1:] else sums.qq
+        inner = [within_halves(*scaled(h), x) for h, x in zip(_INNER_HALVES, sums.inner, strict=True)]
+        k, q = scaled(HALF)
+        across = mma.matmul_transposed((mma.stack((k, LOWER), (q, LOWER)), None), k, sums.across)
 
-    sums = lax.fori_loop(0, key_dim // _PART, add_part, (filled(0, BLOCK),) * 3)
-    return _with_squares(t == s, *sums)
+        decay, wide = exp2(mma.matmul(from_start, g)), [widen(x) for x in tiles]
+        part.store([x * decay for x in wide], wide[0] * exp2(mma.matmul(to_end, g)), decay)
+        return _NestedSums(own, inner, across, qq)
+
+    zero = filled(0, BLOCK)
+    zeros = _NestedSums(zero, [zero] * len(_INNER_HALVES), zero, zero)
+    sums = lax.fori_loop(0, operands.key_dim // width, add_part, zeros, unroll=int(os.environ.get("X_UNROLL", 1)))
+
+    def unpacked(rows: int) -> Array:
+        """Gathers each entry of x·kᵀ from its own sum, for the x that has these rows of them."""
+        product, *inner, across = (
+            mma.stack((x, rows), (x, rows)) for x in (sums.own, *sums.inner, sums.across)
+        )
+        for half, x in zip((*_INNER_HALVES, HALF), (*inner, across), strict=True):
+            product = jnp.where(corners(t, s, half), x, product)
+        return product
+
+    kk = unpacked(UPPER)
+    queries = [Products(unpacked(LOWER), _diagonal(sums.qq))] if smem.places[1:] else []
+    return [Products(kk, _diagonal(kk)), *queries]
 
 
-def _with_squares(diagonal: Array, qk: Array, kk: Array, qq: Array) -> Products:
-    """Takes |q|² and |k|² from the diagonals of q·qᵀ and k·kᵀ."""
-    q_squares, k_squares = (jnp.sum(jnp.where(diagonal, x, 0), axis=1) for x in (qq, kk))
-    return Products(qk, kk, q_squares, k_squares)
+def _ones_where(mask: Array) -> Array:
+    return jnp.where(mask, jnp.float32(1), 0).astype(jnp.float16)
+
+
+def _diagonal(blocks: Array) -> Array:
+    t, s = mma.block_indices()
+    return jnp.sum(jnp.where(t == s, blocks, 0), axis=1)

@@ -82,7 +82,6 @@ def vjp(
                 d_b += dot((x * (until * delta)[:, None]).astype(dtype), d_state)
                 d_c += dot(dy.astype(dtype), state)
                 return d_b, d_c
-                return d_b, totals[1] + dot(dy.astype(dtype), state)
 
             zeros = jnp.zeros(c.shape, jnp.float32)
             d_b, d_c = lax.fori_loop(

@@ -41,8 +41,9 @@ from pallas_kernels.mosaic_lib.smem import load_column, load_row, load_tile, zer
 from pallas_kernels.mosaic_lib.warp import LANES
 from pallas_kernels.mosaic_lib.wgmma import Columns, wgmma, wgmma_wait
 from pallas_kernels.recurrence.hopper import pipeline
-from pallas_kernels.recurrence.hopper.pipeline import Fetch, Stage
+from pallas_kernels.recurrence.hopper.stages import PREFETCH_TOKENS, Fetch, Stage
 from pallas_kernels.ssd.inputs import SSDInputs, StepRule, decay_rate
+from pallas_kernels.ssd.prefill import split_requests
 
 # The rows of a consumer's `vectors`. Δ, a in base 2, decay and weight go by token, and D by dim.
 _VECTORS = 5
@@ -71,10 +72,12 @@ def prefill(inputs: SSDInputs, pool: Array, batch: Batch, *, rule: StepRule) -> 
     recurrence = _Mamba2(rule, dim, width, group_rows, inputs.z is not None, consumers)
     if recurrence.slots < 2:
         recurrence = dataclasses.replace(recurrence, consumers=1)
+    lanes = pipeline.count_lanes(recurrence, inputs.x)
+    split = split_requests(inputs, pool, batch, rule, lanes=lanes, effort=0.8)
     # The pipeline fetches x itself, and TMA reads the other tiles from matrices.
     tiles = {"x": None, "B": inputs.B, "C": inputs.C, "z": inputs.z}
     flat = jax.tree.map(lambda x: x.reshape(tokens, -1), tiles)
-    return pipeline.scan(recurrence, inputs._replace(**flat), inputs.x, pool, batch)
+    return pipeline.scan(recurrence, inputs._replace(**flat), inputs.x, pool, batch, split)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +92,12 @@ class _Mamba2:
     consumers: int
 
     name = "hopper_ssd"
+    backwards = False
     gain = 1.0
+
+    @property
+    def strips(self) -> int:
+        return self.consumers
 
     @property
     def registers(self) -> tuple[int, int]:
@@ -144,7 +152,7 @@ class _Mamba2:
         places = [divide(strip, self.dim // ROWS) for strip in strips]
         dts = [
             [
-                warp.read_tokens(refs.dt, stage.row + step, head, pipeline.PREFETCH_TOKENS)
+                warp.read_tokens(refs.dt, stage.row + step, head, PREFETCH_TOKENS)
                 for step in steps
             ]
             for head, _ in places
@@ -220,7 +228,7 @@ class _Mamba2:
         """Takes 64 dims of a head through a stage. Past the stage's tokens, Δ, x and B are zero."""
         consumer = _Consumer(
             own,
-            values,
+            values.at[half],
             own.vectors.at[half],
             scores=_strip(own.scores, half if self.heads == self.consumers else 0),
             z=own.z.at[half] if self.has_z else None,

@@ -16,13 +16,13 @@ from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.device import current_device
 from pallas_kernels.common.indexing import iota
 from pallas_kernels.common.tracing import Ref
-from pallas_kernels.delta.backward.blocks import BlockKernel, Swept
+from pallas_kernels.delta.backward.blocks import Passes, Swept
 from pallas_kernels.delta.hopper.backward.consumer import consume
 from pallas_kernels.delta.hopper.backward.producer import produce
 from pallas_kernels.delta.hopper.backward.smem import DIM, BackwardSmem
-from pallas_kernels.delta.hopper.prefill import flatten_heads
+from pallas_kernels.delta.hopper.backward.sweeps import sweep
+from pallas_kernels.delta.hopper.recurrence import flatten_heads
 from pallas_kernels.delta.inputs import DeltaInputs, Rule
-from pallas_kernels.mosaic_lib.fragments import ROWS
 from pallas_kernels.mosaic_lib.launch import Role, in_one_warp, launch
 from pallas_kernels.mosaic_lib.ring import CONSUMERS
 
@@ -30,7 +30,7 @@ from pallas_kernels.mosaic_lib.ring import CONSUMERS
 def gradients(
     inputs: DeltaInputs, batch: Batch, swept: Swept, rule: Rule, sums: RowSums
 ) -> DeltaInputs:
-    """Returns the gradients that `BlockKernel` describes."""
+    """Returns the gradients that `Passes.blocks` describes."""
     tokens, heads, _ = inputs.v.shape
     programs = current_device().sm_count
     per_channel = inputs.per_channel
@@ -101,4 +101,4 @@ def _output_shapes(matrices: DeltaInputs, per_channel: bool) -> DeltaInputs:
     )
 
 
-BLOCK_KERNEL = BlockKernel(tokens=ROWS, run=gradients)
+PASSES = Passes(sweep, gradients)
