@@ -149,22 +149,18 @@ def test_large_padding_does_not_set_that_range():
     assert max(errors.values()) < 1e-3, errors
 
 
+with_gradients = pytest.mark.parametrize(
+    "backend", ["xla", pytest.param("pallas", marks=slow), MOSAIC]
+)
+
+
 def shared_offset(offset):
     q, k, v, cotangent = normal(np.random.default_rng(0), 4, 1, 128, 1, KEYS, dtype=BF16)
     k[..., 0] = offset
     return {"q": q, "k": k, "v": v}, cotangent
 
 
-def known_to_fail(reason):
-    """`xla`, and the kernel backends as expected failures."""
-    fails = pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True)
-    mosaic = pytest.param("mosaic", marks=[*MOSAIC.marks, fails])
-    return pytest.mark.parametrize(
-        "backend", ["xla", pytest.param("pallas", marks=[slow, fails]), mosaic]
-    )
-
-
-@known_to_fail("the backward kernels round dS to 16 bits, so its rows do not sum to 0")
+@with_gradients
 @pytest.mark.parametrize("offset", [128, 1024])
 def test_an_offset_that_all_keys_share_does_not_reach_dq(backend, offset):
     assert gradient_errors(rj.attention, backend, *shared_offset(offset))["q"] < 0.02
@@ -223,7 +219,7 @@ def long_decode(backend, form, q, k, scale):
     return jitted(rj.latent_attention, rank=128, **options)(q, cache[:, :, 0], plan)[0, 0]
 
 
-@known_to_fail("the backward kernels rebuild the weights from a rounded LSE")
+@with_gradients
 def test_equal_scores_of_any_size_give_the_means_dv(backend):
     for score in SCORES[:3]:
         arrays = dict(zip("qkv", (x[None] for x in equal_scores(score, 128)), strict=True))

@@ -8,6 +8,7 @@ from jax import Array
 
 from pallas_kernels.attention import forward
 from pallas_kernels.attention.backward.gradients import gradients, keep_results
+from pallas_kernels.attention.backward.normalisers import may_shift
 from pallas_kernels.attention.backward.tuning import choose_tilings
 from pallas_kernels.attention.cache_write import write_caches
 from pallas_kernels.attention.call import Outputs
@@ -21,6 +22,7 @@ from pallas_kernels.common.indexing import tile_size
 
 _MAX_HEAD_DIM = 512
 _MAX_RANK = 1024
+_LEAST_HOPPER_BACKWARD_DIM = 64
 _FEW_ROWS = 64  # A row is a (token, head) pair.
 _FEW_KEYS, _FEW_BIASED_KEYS = 1280, 256
 
@@ -107,13 +109,23 @@ def hopper_kernel(*arguments: Any) -> Outputs:
     return kernel.attend(*arguments)
 
 
+def _hopper_gradients(arrays: tuple[AttentionInputs, Batch], *rest: Any, **options: Any) -> Any:
+    """Narrower heads, and soft caps so high that they need shifts, take the Triton kernels."""
+    from pallas_kernels.attention.hopper.backward import kernel
+
+    call = forward.sizes(arrays[0])
+    fits = min(call.qk_dim, call.v_dim) >= _LEAST_HOPPER_BACKWARD_DIM
+    fits &= not (call.soft_cap and may_shift(call))
+    return gradients(arrays, *rest, **options, passes=kernel.vjp if fits else None)
+
+
 _BACKWARD = Backward(run=gradients, obstacle=_backward_obstacle, forward=keep_results)
 ATTENTION: Backends = {
     "mosaic": Kernels(
         partial(forward.attention_by, hopper_kernel),
         hopper_obstacle,
         is_preferred=_prefers_hopper,
-        backward=_BACKWARD,
+        backward=_BACKWARD._replace(run=_hopper_gradients),
     ),
     "pallas": Kernels(forward.attention, obstacle, backward=_BACKWARD),
 }

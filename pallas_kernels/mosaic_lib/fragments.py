@@ -68,11 +68,11 @@ def broadcast_column(column: Array, width: int) -> Array:
 
 
 def widen(tile: Array) -> Array:
-    """Converts a bfloat16 tile to float32, in one instruction for each element.
+    """Converts a 16-bit tile to float32, in one instruction for each element.
 
     A bfloat16 is the top half of a float32, so a shift and a mask unpack a register's pair.
     """
-    if not compiling_mosaic():
+    if not compiling_mosaic() or tile.dtype != jnp.bfloat16:
         return tile.astype(jnp.float32)
 
     def write(out: list[str], pairs: list[str]) -> str:

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 
+from pallas_kernels.common.indexing import iota
 from pallas_kernels.common.tracing import Ref, compiling_mosaic
 from pallas_kernels.mosaic_lib.fragments import ROWS, row_numbers
 from pallas_kernels.mosaic_lib.ptx import (
@@ -75,6 +76,46 @@ def load_gmem_column(ref: Ref, index: Array) -> Array:
         )
 
     return jnp.asarray(assemble(write, ref, index, like=jax.ShapeDtypeStruct((ROWS,), jnp.float32)))
+
+
+def load_gmem_row(ref: Ref, first: Array, width: int) -> Array:
+    """Returns the tile whose every row is `ref[first:][:width]`, for float32 that is only read.
+
+    Entries past the array's end repeat its last.
+    """
+    last = len(ref) - 1
+    if not compiling_mosaic():
+        return jnp.broadcast_to(ref[...][jnp.minimum(first + iota(width), last)], (ROWS, width))
+
+    def write(out: list[str], memory: str, own: str) -> str:
+        return ".reg .b32 index; .reg .b64 at;" + "".join(
+            f"add.s32 index, {own}, {i // 4 * 8 + i % 2}; min.s32 index, index, {last};"
+            f"mad.wide.s32 at, index, 4, {memory}; ld.global.nc.b32 {out[i]}, [at];"
+            f"mov.b32 {out[i + 2]}, {out[i]};"
+            for i in range(len(out))
+            if i % 4 < 2
+        )
+
+    like = jax.ShapeDtypeStruct((ROWS, width), jnp.float32)
+    return jnp.asarray(assemble(write, ref, first + 2 * (thread() & 3), like=like))
+
+
+def load_gmem_rows(ref: Ref, row: Array) -> Array:
+    """Gathers a tile from a 16-bit array that is only read. `row` counts over all but its last axis."""
+    width = ref.shape[-1]
+    if not compiling_mosaic():
+        return jnp.asarray(ref[...].reshape(-1, width)[row])
+
+    def write(out: list[str], memory: str, rows: list[str], column: str) -> str:
+        code = ".reg .b64 at;"
+        for half, row in enumerate(rows):
+            code += f"mad.wide.s32 at, {row}, {2 * width}, {memory}; mad.wide.s32 at, {column}, 2, at;"
+            for i, pair in enumerate(out[half::2]):
+                code += f"ld.global.nc.b32 {pair}, [at + {16 * i}];"
+        return code
+
+    like = jax.ShapeDtypeStruct((ROWS, width), ref.dtype)
+    return jnp.asarray(assemble(write, ref, row, 2 * (thread() & 3), like=like))
 
 
 def store_gmem_rows(ref: Ref, row: Array, tile: Array, first: Array | int = 0) -> None:

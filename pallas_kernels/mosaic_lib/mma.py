@@ -157,6 +157,12 @@ def block_indices() -> tuple[Array, Array]:
     return broadcast_column(row_numbers() & (BLOCK - 1), BLOCK), tile + broadcast_column(own, BLOCK)
 
 
+def diagonal(blocks: Array) -> Array:
+    """Returns the diagonals of 16 × 16 blocks, as a column."""
+    t, s = block_indices()
+    return jnp.sum(jnp.where(t == s, blocks, 0), axis=1)
+
+
 def broadcast_as_rows(column: Array) -> Array:
     """Returns 16 × 16 blocks, whose every row is that block's part of a float32 column.
 

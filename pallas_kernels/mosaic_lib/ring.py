@@ -19,7 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.common.indexing import Index
-from pallas_kernels.common.tracing import Ref
+from pallas_kernels.common.tracing import Ref, compiling_mosaic
 from pallas_kernels.mosaic_lib.operands import STRIP
 
 CONSUMERS = 2  # The warpgroups that read a ring, unless a kernel says otherwise.
@@ -85,3 +85,10 @@ class Ring:
     def release(self, slot: Index) -> None:
         """Tells the producer that this reader has finished with a slot."""
         plgpu.barrier_arrive(self.empty.at[slot])
+
+
+def prefetch_strips(array: Ref, rows: tuple[Any, ...]) -> None:
+    """Has TMA bring `array[*rows]` into L2, a whole strip at a time."""
+    if compiling_mosaic():
+        for column in range(0, array.shape[-1] - STRIP + 1, STRIP):
+            plgpu.async_prefetch(array.at[(*rows, pl.ds(column, STRIP))])

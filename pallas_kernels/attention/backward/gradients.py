@@ -2,30 +2,40 @@
 
 As in FlashAttention-2 (arXiv:2307.08691), the weights are rebuilt from the LSE:
 
-    P = exp(scale·Q·Kᵀ − LSE)        dS = P ⊙ (dO·Vᵀ − Σ O ⊙ dO + dLSE)
+    P = exp(scale·Q·Kᵀ − LSE)        dS = P ⊙ (dP − mean)
+    dP = dO·Vᵀ                       mean = Σ O ⊙ dO − dLSE
     dQ = scale·dS·K                  dK = scale·dSᵀ·Q        dV = Pᵀ·dO
 
 A soft cap c puts c·T in place of the scaled scores, where T = tanh(scale·Q·Kᵀ / c), and multiplies
 dS by 1 − T². A sink reaches the kernels through the LSE, and is a key whose value is 0.
 
 The queries and the keys each get a kernel that rebuilds P, so no sum depends on timing.
+`normalisers` and `residue` keep them accurate where scores or keys are large.
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.attention.backward import keys, queries
+from pallas_kernels.attention.backward.normalisers import Normalisers, normalisers
 from pallas_kernels.attention.backward.tuning import choose_tilings
-from pallas_kernels.attention.backward.weights import BackwardInputs, score_gain
-from pallas_kernels.attention.call import AttentionCall, Outputs
+from pallas_kernels.attention.backward.weights import BackwardInputs, QueryTerms, score_gain
+from pallas_kernels.attention.call import AttentionCall
 from pallas_kernels.attention.inputs import AttentionInputs, Mask
 from pallas_kernels.batch.sums import WHOLE, RowSums
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import iota
+
+# A backend's kernels. They return the gradients by name, and each query's mean as
+# `[heads · tokens]`, where the padding is not written.
+Passes: TypeAlias = Callable[
+    [AttentionCall, BackwardInputs, Normalisers, QueryTerms, Batch], tuple[dict[str, Array], Array]
+]
 
 
 def keep_results(run: Callable[..., Any], *arrays: Any, with_lse: bool, **options: Any) -> Any:
@@ -43,8 +53,12 @@ def gradients(
     scale: float,
     with_lse: bool,
     sums: RowSums = WHOLE,
+    passes: Passes | None = None,
 ) -> tuple[AttentionInputs, None]:
-    """Returns the cotangents of q, k, v and any sinks, and None for the batch."""
+    """Returns the cotangents of q, k, v and any sinks, and None for the batch.
+
+    Any `passes` run in place of this folder's own.
+    """
     inputs, batch = arrays
     out, lse = results
     d_out, d_lse = cotangents
@@ -55,26 +69,34 @@ def gradients(
     operands = BackwardInputs(
         q=q, k=inputs.k, v=inputs.v, d_out=d_out, gain=gain, terms=inputs.terms
     )
-    outputs = Outputs(out, lse.ravel())
+    sink_weight = None
+    if inputs.sinks is not None:
+        sinks = inputs.sinks[:, None]
+        sink_weight = jnp.where(sinks >= lse, 1, jnp.exp(sinks - lse))  # Both may be +∞.
+    d_lse = None if d_lse is None else jnp.where(lse == -jnp.inf, 0, d_lse)
+    terms = QueryTerms(out, *jax.tree.map(jnp.ravel, (d_lse, sink_weight)))
+    normalised = normalisers(call, operands, inputs.sinks, lse.ravel(), batch)
+    d, mean = (passes or _triton_passes)(call, operands, normalised, terms, batch)
+
+    d_sinks = None
+    if sink_weight is not None:  # A sink's dS is −P·mean.
+        has_mean = (lse != -jnp.inf) & (iota(call.tokens) < batch.tokens)[None]
+        d_sinks = sums.of_rows(-jnp.where(has_mean, sink_weight * mean.reshape(lse.shape), 0).T)
+    d_q, d_k, d_v = (d[name].reshape(getattr(inputs, name).shape) for name in "qkv")
+    return dataclasses.replace(inputs, q=d_q, k=d_k, v=d_v, sinks=d_sinks, terms=None), None
+
+
+def _triton_passes(
+    call: AttentionCall,
+    operands: BackwardInputs,
+    normalised: Normalisers,
+    terms: QueryTerms,
+    batch: Batch,
+) -> tuple[dict[str, Array], Array]:
     tilings = choose_tilings(call)
     assert tilings is not None, "`backends` refuses such a call"
-    d_lse = d_lse.ravel() if d_lse is not None else None
-    d_q, by_query = queries.vjp(call, tilings.queries, operands, outputs, d_lse, batch)
-    d_kv: dict[str, Array] = {}
+    d_q, mean = queries.vjp(call, tilings.queries, operands, normalised, terms, batch)
+    d = {"q": d_q}
     for wanted, tiling in tilings.keys.items():
-        d_kv |= keys.vjp(call, tiling, operands, by_query, batch, wanted)
-    d_q = d_q.reshape(inputs.q.shape)
-    d_sinks = None
-    if inputs.sinks is not None:
-        d_sinks = sums.of_rows(_sink_shares(inputs.sinks, lse, by_query.mean, batch).T)
-    return dataclasses.replace(
-        inputs, q=d_q, k=d_kv["k"], v=d_kv["v"], sinks=d_sinks, terms=None
-    ), None
-
-
-def _sink_shares(sinks: Array, lse: Array, mean: Array, batch: Batch) -> Array:
-    """Returns each sink's dS = −P·mean at each query. That and `lse` are `[heads, tokens]`."""
-    sinks = sinks[:, None]
-    weight = jnp.where(sinks >= lse, 1, jnp.exp(sinks - lse))  # Both may be +∞.
-    has_mean = (lse != -jnp.inf) & (iota(lse.shape[1]) < batch.tokens)[None]
-    return -jnp.where(has_mean, weight * mean.reshape(lse.shape), 0)
+        d |= keys.vjp(call, tiling, operands, normalised, mean, batch, wanted)
+    return d, mean

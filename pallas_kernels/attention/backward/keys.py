@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.attention.backward.normalisers import Normalisers
 from pallas_kernels.attention.backward.tuning import BackwardTiling
 from pallas_kernels.attention.backward.weights import (
     BackwardInputs,
-    Sums,
     final_scale,
     products,
-    score_gradients,
     weights,
+    with_gain,
 )
 from pallas_kernels.attention.call import AttentionCall, KeyBlock
 from pallas_kernels.attention.inputs import Mask, key_count
@@ -38,20 +38,22 @@ def vjp(
     call: AttentionCall,
     tiling: BackwardTiling,
     operands: BackwardInputs,
-    sums: Sums,
+    normalisers: Normalisers,
+    means: Array,
     batch: Batch,
     wanted: str,
 ) -> dict[str, Array]:
     """Returns by name the cotangents that are `wanted`: "k", "v", or both for "kv"."""
     key_tokens = len(operands.k)
-    by_keys = _batch_of_keys(batch, key_tokens)
+    by_keys = batch_of_keys(batch, key_tokens)
     tiles = Tiles.of(by_keys, key_tokens, tiling.held, rows_per_token=1)
     mirrored = Mask(behind=call.mask.ahead, ahead=call.mask.behind)  # The queries that a key sees.
 
     def kernel(
         program: Array,
         operands: BackwardInputs,
-        sums: Sums,
+        normalisers: Normalisers,
+        means: Ref,
         batch: Batch,
         by_keys: Batch,
         d: dict[str, Ref],
@@ -89,8 +91,8 @@ def vjp(
                 by_head = Axis(head * call.tokens + tokens.index, tokens.valid)
                 q = [load(operands.q, rows, part) for part in parts]
                 d_out = load(operands.d_out, rows, columns)
-                log2_sum = load(sums.log2_sum, by_head)[None, :]
-                mean = load(sums.mean, by_head)[None, :]
+                vectors = normalisers.log2_sum, normalisers.shift, means
+                log2_sum, shift, mean = (None if x is None else load(x, by_head)[None, :] for x in vectors)
 
                 scores = products(k, q)
                 if operands.terms is not None:
@@ -100,11 +102,11 @@ def vjp(
                 d_p = dot(v, d_out.T)
                 position = origin + step + iota(tiling.block)
                 visible = call.mask.sees(position[None, :], keys.position[:, None])
-                rebuilt = weights(call, scores, log2_sum, visible)
+                rebuilt = weights(call, scores, log2_sum, shift, visible)
                 if "v" in d:
                     d_v += dot(rebuilt.p.astype(call.dtype), d_out)
                 if "k" in d:
-                    d_scores = score_gradients(call, operands, rebuilt, d_p - mean)
+                    d_scores = rebuilt.d_scores(with_gain(operands.gain, d_p - mean)).astype(call.dtype)
                     d_k = [total + dot(d_scores, x) for total, x in zip(d_k, q, strict=True)]
                 return d_k, d_v
 
@@ -113,7 +115,7 @@ def vjp(
             d_k, d_v = lax.fori_loop(jnp.int32(0), blocks, add_block, zeros)
             if "k" in d:
                 for part, total in zip(parts, d_k, strict=True):
-                    scaled = total * final_scale(call, operands)
+                    scaled = total * final_scale(call, operands.gain)
                     store(d["k"], keys.rows, kv_head, part, value=scaled)
             if "v" in d:
                 store(d["v"], keys.rows, kv_head, columns, value=d_v)
@@ -130,7 +132,7 @@ def vjp(
     results = launch(
         kernel,
         name="attention_value_gradients" if wanted == "v" else "attention_key_gradients",
-        inputs={"operands": operands, "sums": sums, "batch": batch, "by_keys": by_keys},
+        inputs={"operands": operands, "normalisers": normalisers, "means": means, "batch": batch, "by_keys": by_keys},
         outputs={"d": shapes},
         programs=tiles.workers * call.kv_heads,
         warps=tiling.warps,
@@ -139,7 +141,7 @@ def vjp(
     return dict(results["d"])
 
 
-def _batch_of_keys(batch: Batch, key_tokens: int) -> Batch:
+def batch_of_keys(batch: Batch, key_tokens: int) -> Batch:
     """The batch whose rows are the keys. Every request counts, even one with no query."""
     every = iota(batch.requests + 1)
     rows = {START: batch.field(KEY_START, every), END: batch.field(KEY_END, every)}

@@ -3,50 +3,61 @@
 The grid is (KV head, worker).
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.attention.backward import residue
+from pallas_kernels.attention.backward.normalisers import Normalisers
 from pallas_kernels.attention.backward.tuning import BackwardTiling
 from pallas_kernels.attention.backward.weights import (
     BackwardInputs,
-    Sums,
+    QueryTerms,
     final_scale,
     products,
-    score_gradients,
     weights,
+    with_gain,
 )
-from pallas_kernels.attention.call import AttentionCall, KeyBlock, Outputs, QueryTile
+from pallas_kernels.attention.call import AttentionCall, KeyBlock, QueryTile
+from pallas_kernels.attention.inputs import key_rows
 from pallas_kernels.attention.terms import with_tile_terms
 from pallas_kernels.batch.schedule import Tiles
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import cdiv, divide
-from pallas_kernels.common.maths import LOG2_E, dot
+from pallas_kernels.common.maths import dot, rounded
 from pallas_kernels.common.tracing import Ref
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import Axis, block, fill_rows, load, load_f32, span, store
+
+
+class _Totals(NamedTuple):
+    d_q: list[Array]  # By parts of its columns.
+    sums: list[Array]  # Those of `residue.summands`.
+    anchor: Array  # The position of a key that each row sees, for its residue.
 
 
 def vjp(
     call: AttentionCall,
     tiling: BackwardTiling,
     operands: BackwardInputs,
-    outputs: Outputs,
-    d_lse: Array | None,
+    normalisers: Normalisers,
+    terms: QueryTerms,
     batch: Batch,
-) -> tuple[Array, Sums]:
-    """Returns dQ as `[tokens · heads, qk_dim]`, and the sums that the keys' kernel needs."""
+) -> tuple[Array, Array]:
+    """Returns dQ as `[tokens · heads, qk_dim]`, and each query's mean."""
     tiles = Tiles.of(batch, call.tokens, tiling.held, call.group)
     programs = tiles.workers * call.kv_heads
 
     def kernel(
         program: Array,
         operands: BackwardInputs,
-        outputs: Outputs,
-        d_lse: Ref,
+        normalisers: Normalisers,
+        terms: QueryTerms,
         batch: Batch,
         d_q: Ref,
-        sums: Sums,
+        means: Ref,
     ) -> None:
         kv_head, worker = divide(program, tiles.workers)
         parts = [span(*part) for part in call.qk_parts]
@@ -58,56 +69,70 @@ def vjp(
             by_head = Axis(queries.head * call.tokens + queries.token, queries.valid)
             q = [load(operands.q, rows, part) for part in parts]
             d_out = load(operands.d_out, rows, columns)
-            lse = load(outputs.lse, by_head)
-            mean = jnp.sum(load_f32(outputs.out, rows, columns) * d_out, axis=1)
+            vectors = normalisers.log2_sum, normalisers.shift, terms.d_lse, terms.sink_weight
+            log2_sum, shift, d_lse, sink_weight = jax.tree.map(lambda x: load(x, by_head), vectors)
+            log2_sum, shift = jax.tree.map(lambda x: x[:, None], (log2_sum, shift))
+            mean = jnp.sum(load_f32(terms.out, rows, columns) * d_out, axis=1)
             if d_lse is not None:
-                mean -= load(d_lse, by_head)
-            log2_sum = lse * LOG2_E
-            # −∞ would make the weights NaN. A query that sees no key has it, unless it has a sink
-            # that does not overflow here.
-            log2_sum = jnp.where(log2_sum == -jnp.inf, 0, log2_sum)
-            mean = jnp.where(lse == -jnp.inf, 0, mean)
-            store(sums.log2_sum, by_head, value=log2_sum)
-            store(sums.mean, by_head, value=mean)
+                mean -= d_lse
+            store(means, by_head, value=mean)
 
             low, high = call.mask.visible_range(queries.oldest, queries.newest, queries.keys)
 
-            def add_block(i: Array, totals: list[Array]) -> list[Array]:
+            def add_block(i: Array, totals: _Totals) -> _Totals:
+                d, sums, anchor = totals
                 first_key = low + i * tiling.block
                 keys = KeyBlock.locate(batch, request, first_key, tiling.block, low, high)
                 k = [load(operands.k, keys.rows, kv_head, part) for part in parts]
                 v = load(operands.v, keys.rows, kv_head, columns)
                 scores = with_tile_terms(call, operands.terms, batch, products(q, k), queries, keys)
-                d_p = dot(d_out, v.T)
+                excess = with_gain(operands.gain, dot(d_out, v.T) - mean[:, None])
                 visible = call.mask.sees(queries.position[:, None], keys.position[None, :])
                 if call.mask.ahead != 0:  # A causal mask already hides what is past the last key.
                     visible &= keys.wanted
-                rebuilt = weights(call, scores, log2_sum[:, None], visible)
-                d_scores = score_gradients(call, operands, rebuilt, d_p - mean[:, None])
-                return [total + dot(d_scores, x) for total, x in zip(totals, k, strict=True)]
+                rebuilt = weights(call, scores, log2_sum, shift, visible)
+                d_scores = rebuilt.d_scores(excess)
+                if sums:
+                    added = residue.summands(rebuilt, excess, rounded(d_scores, call.dtype))
+                    sums = [total + jnp.sum(x, axis=1) for total, x in zip(sums, added, strict=True)]
+                if operands.terms is not None:  # They may hide a row's own key.
+                    seen = jnp.where(rebuilt.p > 0, keys.position[None, :], -1)
+                    anchor = jnp.maximum(anchor, jnp.max(seen, axis=1))
+                d = [total + dot(d_scores.astype(call.dtype), x) for total, x in zip(d, k, strict=True)]
+                return _Totals(d, sums, anchor)
 
-            blocks = cdiv(jnp.maximum(high - low, 0), tiling.block)
+            anchor = jnp.full_like(queries.position, -1)
+            if operands.terms is None:  # The key at the row's own position, or else the nearest.
+                oldest, end = call.mask.visible_range(queries.position, queries.position, queries.keys)
+                anchor = jnp.where(oldest < end, jnp.maximum(queries.position, 0), -1)
             zeros = [jnp.zeros(x.shape, jnp.float32) for x in q]
-            totals = lax.fori_loop(jnp.int32(0), blocks, add_block, zeros)
+            empty = _Totals(zeros, [jnp.zeros_like(mean)] * residue.count_sums(call), anchor)
+            blocks = cdiv(jnp.maximum(high - low, 0), tiling.block)
+            totals, sums, anchor = lax.fori_loop(jnp.int32(0), blocks, add_block, empty)
+
+            expected = with_gain(operands.gain, residue.expected_sum(mean, d_lse, sink_weight))
+            anchors = Axis(key_rows(batch, request, anchor)[0], queries.valid & (anchor >= 0))
             for part, total in zip(parts, totals, strict=True):
-                store(d_q, rows, part, value=total * final_scale(call, operands))
+                if sums:
+                    key = load_f32(operands.k, anchors, kv_head, part)
+                    total -= residue.residue(sums, expected)[:, None] * key
+                store(d_q, rows, part, value=total * final_scale(call, operands.gain))
 
         tiles.visit(batch, worker, run, backwards=True)
         for part in parts:
             used_rows = batch.tokens * call.heads
             fill_rows(d_q, used_rows, len(d_q), part, worker=program, workers=programs)
 
-    per_query = jax.ShapeDtypeStruct(outputs.lse.shape, jnp.float32)
     results = launch(
         kernel,
         name="attention_query_gradients",
-        inputs={"operands": operands, "outputs": outputs, "d_lse": d_lse, "batch": batch},
+        inputs={"operands": operands, "normalisers": normalisers, "terms": terms, "batch": batch},
         outputs={
             "d_q": jax.ShapeDtypeStruct(operands.q.shape, call.dtype),
-            "sums": Sums(log2_sum=per_query, mean=per_query),
+            "means": jax.ShapeDtypeStruct((call.heads * call.tokens,), jnp.float32),
         },
         programs=programs,
         warps=tiling.warps,
         stages=tiling.stages,
     )
-    return results["d_q"], results["sums"]
+    return results["d_q"], results["means"]

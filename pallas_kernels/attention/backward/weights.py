@@ -28,14 +28,12 @@ class BackwardInputs(NamedTuple):
     terms: ScoreTerms | None
 
 
-class Sums(NamedTuple):
-    """What the queries' kernel works out for the keys' kernel.
+class QueryTerms(NamedTuple):
+    """What only the queries' kernel reads. The vectors are `[heads · tokens]`."""
 
-    Each is `[heads · tokens]`, and 0 for a query whose LSE is −∞. Padding rows are not written.
-    """
-
-    log2_sum: Ref  # The LSE, in units of log₂.
-    mean: Ref  # Σⱼ Pⱼ·dPⱼ − dLSE
+    out: Ref  # [tokens · heads, v_dim]
+    d_lse: Ref  # It is 0 where the LSE is −∞; or None.
+    sink_weight: Ref  # The share of each softmax that its sink has, or None.
 
 
 class SoftmaxBlock(NamedTuple):
@@ -43,6 +41,10 @@ class SoftmaxBlock(NamedTuple):
 
     p: Array
     slope: Array | None  # The derivative of the soft cap at each score, if there is one.
+
+    def d_scores(self, excess: Array) -> Array:
+        """Returns dS = P ⊙ `excess`, times any slope. The excess is dP − mean, times any gain."""
+        return self.p * (excess if self.slope is None else excess * self.slope)
 
 
 def score_gain(batch: Batch, v: Array, d_out: Array, d_lse: Array | None) -> Array | None:
@@ -65,20 +67,13 @@ def score_gain(batch: Batch, v: Array, d_out: Array, d_lse: Array | None) -> Arr
     return jnp.ldexp(jnp.ones(1, jnp.float32), jnp.clip(15 - exponent, -100, 100))
 
 
-def score_gradients(
-    call: AttentionCall, operands: BackwardInputs, block: SoftmaxBlock, excess: Array
-) -> Array:
-    """Returns dS = P ⊙ `excess`, times any slope and gain. The excess is dP − mean."""
-    if operands.gain is not None:
-        excess *= operands.gain[0]
-    if block.slope is not None:
-        excess *= block.slope
-    return (block.p * excess).astype(call.dtype)
+def with_gain(gain: Ref, x: Array) -> Array:
+    return x if gain is None else x * gain[0]
 
 
-def final_scale(call: AttentionCall, operands: BackwardInputs) -> Array | float:
+def final_scale(call: AttentionCall, gain: Ref) -> Array | float:
     """The factor that turns dS·K into dQ, and dSᵀ·Q into dK. It also undoes any gain."""
-    return call.scale if operands.gain is None else call.scale / operands.gain[0]
+    return call.scale if gain is None else call.scale / gain[0]
 
 
 def products(left: Sequence[Array], right: Sequence[Array]) -> Array:
@@ -86,10 +81,12 @@ def products(left: Sequence[Array], right: Sequence[Array]) -> Array:
     return functools.reduce(operator.add, (dot(x, y.T) for x, y in zip(left, right, strict=True)))
 
 
-def weights(call: AttentionCall, scores: Array, log2_sum: Array, visible: Array) -> SoftmaxBlock:
+def weights(
+    call: AttentionCall, scores: Array, log2_sum: Array, shift: Array | None, visible: Array
+) -> SoftmaxBlock:
     """Rebuilds P. Every block is masked: a second loop for those that need none is no faster."""
     scores = logits.capped(call, scores, call.scale)
     slope = None if call.soft_cap is None else fma(-scores, scores, jnp.float32(1))
-    scores = jnp.where(visible, scores, -jnp.inf)
+    scores = jnp.where(visible, scores if shift is None else scores - shift, -jnp.inf)
     factor = jnp.float32(logits.log2_scale(call, k_scale=None))
     return SoftmaxBlock(exp2(fma(scores, factor, -log2_sum)), slope)

@@ -24,7 +24,7 @@ from pallas_kernels.mosaic_lib.fragments import any_above, broadcast_column, fil
 
 _LOG2_HEADROOM = 8  # The log₂ of the largest weight.
 _LARGEST_OFFSET = 1024  # Below this, an offset's rounding error is at most 2⁻¹⁴.
-_FOLDED_COLUMNS = 8  # A tile folds to so many columns with no exchange between threads.
+FOLDED_COLUMNS = 8  # A tile folds to so many columns with no exchange between threads.
 
 
 class Softmax(NamedTuple):
@@ -41,7 +41,7 @@ class Softmax(NamedTuple):
             maximum=filled(NO_MAXIMUM),
             limit=filled(-jnp.inf),
             offset=filled(0),
-            sums=filled(0, _FOLDED_COLUMNS),
+            sums=filled(0, FOLDED_COLUMNS),
         )
 
     @property
@@ -63,7 +63,7 @@ class Softmax(NamedTuple):
             maximum=maximum,
             limit=jnp.where(is_small, maximum + _LOG2_HEADROOM / scale, -jnp.inf),
             offset=jnp.where(is_small, maximum * scale, 0),
-            sums=self.sums * broadcast_column(shrink, _FOLDED_COLUMNS),
+            sums=self.sums * broadcast_column(shrink, FOLDED_COLUMNS),
         )
         subtracted = jnp.where(is_small, 0, maximum)
         return state, scores - broadcast_column(subtracted, scores.shape[1]), shrink
@@ -75,7 +75,7 @@ class Softmax(NamedTuple):
         """
         offset = self.offset - gain if gain else self.offset
         weights = jnp.exp2(scores * spread(scale, scores) - spread(offset, scores))
-        return self._replace(sums=self.sums + _fold(jnp.add, weights)), weights
+        return self._replace(sums=self.sums + fold(jnp.add, weights)), weights
 
 
 def log2_gain(dtype: DTypeLike) -> int:
@@ -85,7 +85,7 @@ def log2_gain(dtype: DTypeLike) -> int:
 
 def fold_maximum(scores: Array) -> Array:
     """A narrow tile with the same largest score in each row."""
-    return _fold(jnp.maximum, scores)
+    return fold(jnp.maximum, scores)
 
 
 def spread(factor: Array | float, tile: Array) -> Array | float:
@@ -93,10 +93,10 @@ def spread(factor: Array | float, tile: Array) -> Array | float:
     return broadcast_column(jnp.asarray(factor), tile.shape[1]) if jnp.ndim(factor) else factor
 
 
-def _fold(combine: Callable[[Array, Array], Array], tile: Array) -> Array:
-    """Reduces a tile to `_FOLDED_COLUMNS` columns, within each thread's own registers."""
+def fold(combine: Callable[[Array, Array], Array], tile: Array) -> Array:
+    """Reduces a tile to `FOLDED_COLUMNS` columns, within each thread's own registers."""
     parts = (
-        tile[:, first : first + _FOLDED_COLUMNS]
-        for first in range(0, tile.shape[1], _FOLDED_COLUMNS)
+        tile[:, first : first + FOLDED_COLUMNS]
+        for first in range(0, tile.shape[1], FOLDED_COLUMNS)
     )
     return functools.reduce(combine, parts)

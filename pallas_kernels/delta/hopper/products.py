@@ -94,7 +94,7 @@ def _plain_products(operands: Operands) -> list[Products]:
         by_keys = [mma.matmul_transposed(x, tiles[0], p) for x, p in zip(tiles, by_keys, strict=True)]
         for q in tiles[1:]:
             qq = mma.matmul_transposed(q, q, qq)
-    return [Products(x, _diagonal(own)) for x, own in zip(by_keys, (by_keys[0], qq), strict=False)]
+    return [Products(x, mma.diagonal(own)) for x, own in zip(by_keys, (by_keys[0], qq), strict=False)]
 
 
 def _one_anchor(operands: Operands) -> list[Products]:
@@ -157,9 +157,7 @@ def _nested_anchors(operands: Operands) -> list[Products]:
     slope = broadcast_column(jnp.where(row_numbers() < tokens, slope, 0), width)
 
     def log2_decay(part: _Part) -> Array:
-        gate = part.load_gate()
-        is_half = gate_dtype == jnp.float16
-        gate = lax.bitcast_convert_type(gate, gate_dtype).astype(jnp.float32) if is_half else widen(gate)
+        gate = widen(lax.bitcast_convert_type(part.load_gate(), gate_dtype))
         if rule.activate_gate:
             gate = log2_softplus(LOG2_E * gate + part.load_offsets())
         return jnp.maximum(slope * gate, LOG2_DECAY_FLOOR).astype(jnp.float16)
@@ -202,14 +200,9 @@ def _nested_anchors(operands: Operands) -> list[Products]:
         return product
 
     kk = unpacked(UPPER)
-    queries = [Products(unpacked(LOWER), _diagonal(sums.qq))] if smem.places[1:] else []
-    return [Products(kk, _diagonal(kk)), *queries]
+    queries = [Products(unpacked(LOWER), mma.diagonal(sums.qq))] if smem.places[1:] else []
+    return [Products(kk, mma.diagonal(kk)), *queries]
 
 
 def _ones_where(mask: Array) -> Array:
     return jnp.where(mask, jnp.float32(1), 0).astype(jnp.float16)
-
-
-def _diagonal(blocks: Array) -> Array:
-    t, s = mma.block_indices()
-    return jnp.sum(jnp.where(t == s, blocks, 0), axis=1)

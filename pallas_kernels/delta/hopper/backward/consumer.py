@@ -371,9 +371,8 @@ def _load_f32(strip: Ref, row: int = 0) -> Array:
 
 def _row_squares(tile: Ref) -> Array:
     """Returns each row's sum of squares, as the diagonal of a product on the tensor cores."""
-    t, s = mma.block_indices()
     total = filled(0, BLOCK)
     for strip in range(_STRIPS):
         x = mma.load(tile.at[strip], Place(), STRIP)
         total = mma.matmul_transposed(x, x, total)
-    return jnp.sum(jnp.where(t == s, total, 0), axis=1)
+    return mma.diagonal(total)
