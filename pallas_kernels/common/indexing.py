@@ -28,6 +28,11 @@ def divide(a: Index, b: Index) -> tuple[Array, Array]:
     return quotient, a - quotient * b
 
 
+def remainder(a: Array, b: int) -> Array:
+    """a mod b for a ≥ 0. It is unsigned, which spares the instructions for a negative a."""
+    return lax.rem(a.astype(jnp.uint32), jnp.uint32(b)).astype(jnp.int32)
+
+
 def tile_size(size: int, least: int = 1, most: int = 1 << 30) -> int:
     """The power of two that covers `size`, within the bounds. Tensor cores need at least 16."""
     return max(least, min(most, 1 << max(size - 1, 0).bit_length()))

@@ -38,16 +38,11 @@ def _hopper_obstacle(inputs: DeltaInputs, *_: Any, rule: Rule) -> str | None:
     return pipeline_obstacle(inputs.v, inputs.k.shape[-1], widths=(64, 128))
 
 
-def _is_unbounded(inputs: DeltaInputs, rule: Rule) -> bool:
-    """Whether there is a gate for each channel, with no bound on its decay."""
-    return inputs.per_channel and rule.lower_bound is None
-
-
 def _prefers_hopper(inputs: DeltaInputs, _: Array, batch: Batch, *, rule: Rule) -> bool:
     return batch.longest > 1 and not is_always_wide(inputs, rule)
 
 
-def _fits_hopper_backward(inputs: DeltaInputs, rule: Rule) -> bool:
+def _fits_hopper_backward(inputs: DeltaInputs) -> bool:
     """Whether the Hopper backward kernel takes these sizes and this gate.
 
     It sums the gradients of a shared key in 16 bits, so few heads may share one. A gate for each
@@ -58,7 +53,7 @@ def _fits_hopper_backward(inputs: DeltaInputs, rule: Rule) -> bool:
     sharing = 1 if inputs.per_channel else _HOPPER_BACKWARD_HEADS_PER_KEY
     fits = key_dim == value_dim == _HOPPER_BACKWARD_DIM and heads <= sharing * key_heads
     is_wide_gate = inputs.per_channel and inputs.gate.dtype != jnp.bfloat16
-    return fits and not is_wide_gate and not _is_unbounded(inputs, rule)
+    return fits and not is_wide_gate
 
 
 def _hopper_prefill(*arrays: Any, rule: Rule) -> tuple[Array, Array]:
@@ -73,7 +68,7 @@ def _hopper_gradients(
     from pallas_kernels.delta.hopper.backward.kernel import PASSES
 
     inputs, _, _ = arrays
-    passes = PASSES if _fits_hopper_backward(inputs, rule) else None
+    passes = PASSES if _fits_hopper_backward(inputs) else None
     return gradients(arrays, kept, cotangents, rule=rule, sums=sums, bfloat16_passes=passes)
 
 

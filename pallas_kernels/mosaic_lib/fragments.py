@@ -12,6 +12,8 @@ A *column* is `[64]`, with one value for each row. A thread holds the values of 
 a column is broadcast across a tile with no traffic between threads.
 """
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -82,6 +84,18 @@ def widen(tile: Array) -> Array:
         )
 
     return jnp.asarray(assemble(write, tile, like=jax.ShapeDtypeStruct(tile.shape, jnp.float32)))
+
+
+def concatenate(tiles: Sequence[Array]) -> Array:
+    """Puts tiles side by side, which only renames their registers."""
+    if not compiling_mosaic():
+        return jnp.concatenate(tiles, axis=1)
+
+    def write(out: list[str], *parts: list[str]) -> str:
+        return "".join(f"mov.b32 {x}, {y};" for x, y in zip(out, itertools.chain(*parts), strict=True))
+
+    like = jax.ShapeDtypeStruct((ROWS, sum(x.shape[1] for x in tiles)), tiles[0].dtype)
+    return jnp.asarray(assemble(write, *tiles, like=like))
 
 
 def no_hoist(number: Array) -> Array:

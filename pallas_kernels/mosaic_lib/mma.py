@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from pallas_kernels.common.indexing import Index, iota
 from pallas_kernels.common.tracing import Ref, compiling_mosaic
@@ -155,6 +156,11 @@ def block_indices() -> tuple[Array, Array]:
         return row, lax.broadcasted_iota(jnp.int32, row.shape, 1)
     tile, own = column_numbers(BLOCK)
     return broadcast_column(row_numbers() & (BLOCK - 1), BLOCK), tile + broadcast_column(own, BLOCK)
+
+
+def ones_where(mask: Array, dtype: DTypeLike = jnp.float16) -> Array:
+    """Returns a mask as a left operand, whose products are sums of the rows that it picks."""
+    return jnp.where(mask, jnp.float32(1), 0).astype(dtype)
 
 
 def diagonal(blocks: Array) -> Array:

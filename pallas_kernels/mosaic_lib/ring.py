@@ -13,12 +13,11 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.common.indexing import Index
+from pallas_kernels.common.indexing import Index, remainder
 from pallas_kernels.common.tracing import Ref, compiling_mosaic
 from pallas_kernels.mosaic_lib.operands import STRIP
 
@@ -49,7 +48,7 @@ class Ring:
         return cls(buffers, full, plgpu.Barrier(num_arrivals=readers, num_barriers=size), size)
 
     def slot(self, n: Array) -> Array:
-        return lax.rem(n, jnp.int32(self.size))
+        return remainder(n, self.size)
 
     def reserve(self, n: Array) -> Array:
         """Returns the slot of item n, once its readers have released the previous item there."""
@@ -87,8 +86,8 @@ class Ring:
         plgpu.barrier_arrive(self.empty.at[slot])
 
 
-def prefetch_strips(array: Ref, rows: tuple[Any, ...]) -> None:
-    """Has TMA bring `array[*rows]` into L2, a whole strip at a time."""
+def prefetch_strips(array: Ref, rows: tuple[Any, ...], column: Index, width: int) -> None:
+    """Has TMA bring the whole strips of `array[*rows, column:][:width]` into L2."""
     if compiling_mosaic():
-        for column in range(0, array.shape[-1] - STRIP + 1, STRIP):
-            plgpu.async_prefetch(array.at[(*rows, pl.ds(column, STRIP))])
+        for strip in range(width // STRIP):
+            plgpu.async_prefetch(array.at[(*rows, pl.ds(column + strip * STRIP, STRIP))])

@@ -37,6 +37,15 @@ def sync_warpgroup() -> None:
         inline(mgpu.utils.warpgroup_barrier, [])()
 
 
+def end_basic_block(count: Array) -> None:
+    """Keeps ptxas from moving a later wgmma's wait above the arithmetic that should hide it.
+
+    It is a loop that never repeats, since `count` is not negative. ptxas cannot know that.
+    """
+    if compiling_mosaic():
+        _run(".reg .pred p; again: setp.lt.s32 p, $0, 0; @p nanosleep.u32 1; @p bra again;", count)
+
+
 def _barrier(instruction: str, consumer: Array) -> None:
     """Waits or arrives on a consumer's named barrier, which counts both consumers' 256 threads."""
     if compiling_mosaic():

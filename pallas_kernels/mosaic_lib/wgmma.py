@@ -51,6 +51,12 @@ class Columns(NamedTuple):
         return lax.dynamic_slice_in_dim(as_matrix(self.operand), self.first, self.width, axis=1)
 
 
+def by_strips(operand: Ref, columns: int) -> list[Columns]:
+    """Cuts an operand's first so many columns at its strips."""
+    firsts = enumerate(range(0, columns, STRIP))
+    return [Columns(operand.at[i : i + 1], 0, min(STRIP, columns - at)) for i, at in firsts]
+
+
 def wgmma(
     total: Array | None,
     pairs: Sequence[tuple[Array | Columns, Ref | Columns]],

@@ -18,6 +18,8 @@ from pallas_kernels.ssd.prefill import prefill
 from pallas_kernels.ssd.state_passing import state_passing
 from pallas_kernels.ssd.step import load_token
 
+_HOPPER_BACKWARD_STATE = 128
+
 
 def _obstacle(inputs: SSDInputs, *_: Any, **__: Any) -> str | None:
     if (size := inputs.B.shape[-1]) > MAX_STATE:
@@ -44,6 +46,14 @@ def _hopper_prefill(*arrays: Any, **options: Any) -> tuple[Array, Array]:
     return prefill.prefill(*arrays, **options)
 
 
+def _hopper_gradients(arrays: tuple[SSDInputs, Array, Batch], *rest: Any, **options: Any) -> Any:
+    """With a wider state, dB and dC would not fit in one warpgroup's registers."""
+    from pallas_kernels.ssd.hopper.backward import kernel
+
+    by_chunks = kernel.vjp if arrays[0].B.shape[-1] <= _HOPPER_BACKWARD_STATE else None
+    return gradients(arrays, *rest, **options, forward=_hopper_prefill, by_chunks=by_chunks)
+
+
 def _triton_state_passing(*arrays: Any, **options: Any) -> Array:
     from pallas_kernels.ssd import state_passing_triton
 
@@ -51,7 +61,7 @@ def _triton_state_passing(*arrays: Any, **options: Any) -> Array:
 
 
 PREFILL: Backends = {
-    "mosaic": Kernels(_hopper_prefill, _hopper_obstacle, _prefers_hopper, Backward(gradients)),
+    "mosaic": Kernels(_hopper_prefill, _hopper_obstacle, _prefers_hopper, Backward(_hopper_gradients)),
     "pallas": Kernels(prefill, _obstacle, backward=Backward(gradients)),
 }
 DECODE = decode_backends(load_token, _obstacle)

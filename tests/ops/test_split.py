@@ -155,7 +155,7 @@ def test_a_cut_request_among_others(backend, gate, heads, dims, dtype, checkpoin
 @pytest.mark.parametrize(
     ("backend", "gate", "heads", "dims", "dtype"),
     [
-        *only(slow, ("pallas", "gdn", 1, (16, 32), BF16), ("pallas", "kda", 2, (24, 20), F32)),
+        *only(slow, ("pallas", "gdn", 1, (16, 32), BF16), ("pallas", "kda", 2, (24, 20), F32), ("pallas", "ssd", 1, (24, 20), F32)),
         *hopper(
             ("gdn", 2, (128, 128), BF16),
             ("bounded", 1, (128, 128), BF16),

@@ -41,6 +41,36 @@ def test_ssd_with_several_tiles_and_slices_and_clamped_steps(dtype):
     check(op, tokens | params | {"D": normal(rng, 2, 80)}, dtype)
 
 
+@pytest.mark.mosaic
+@pytest.mark.parametrize(
+    ("lengths", "heads", "dims", "skip"),
+    [
+        pytest.param((70, 0, 3), (2, 1), (64, 64), (2,), marks=pytest.mark.slow),
+        *only(
+            pytest.mark.gpu,
+            ((700, 0, 1, 64, 129), (16, 2), (64, 128), (16,)),
+            ((700, 0, 1, 64, 129), (3, 3), (128, 128), (3, 128)),
+            ((9,) * 150, (6, 2), (192, 64), None),
+        ),
+    ],
+)
+def test_ssd_on_hopper(lengths, heads, dims, skip):
+    """The padding holds NaN. Without D there is a z."""
+    rng, used = np.random.default_rng(0), sum(lengths)
+    sizes = dict(zip(("heads", "groups", "dim", "state"), (*heads, *dims), strict=True))
+    tokens, params = ssd.operands(rng, used, **sizes, dtype=BF16)
+    del (tokens if skip else params)["z" if skip else "D"]
+    arrays = {name: pad_rows(x, used + 7) for name, x in tokens.items()} | params
+    arrays |= {"D": normal(rng, *skip)} if skip else {}
+    arrays["initial_state"] = normal(rng, len(lengths), heads[0], *dims)
+    plan = rj.plan_batch(lengths, capacity=rj.Capacity(tokens=used + 7, requests=len(lengths)))
+    op = functools.partial(rj.packed_ssd, plan=plan, dt_softplus=True)
+    gradient = jax.grad(lambda x: op(**x, backend="mosaic")[1].sum())
+    assert "hopper_ssd_gradients" in str(jax.make_jaxpr(gradient)(arrays))
+    wide = {name: np.nan_to_num(x.astype(F32)) for name, x in arrays.items()}
+    assert_trees_close(gradients(op, arrays, "mosaic"), gradients(op, wide, "xla"), BF16)
+
+
 @pytest.mark.parametrize(
     ("taps", "channels", "activation", "dtype"),
     [(4, 520, "silu", F32), *only(pytest.mark.slow, (2, 1, None, F32), (7, 9, "silu", BF16))],

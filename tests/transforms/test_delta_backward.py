@@ -79,8 +79,9 @@ WIDE = {"key_dim": 128, "value_dim": 128}
     ("gate", "heads", "key_heads"),
     [
         ("bounded", 1, 1),
+        ("kda", 2, 2),
         ("gdn", 4, 1),
-        *only(pytest.mark.gpu, ("bounded", 40, 40), ("gdn", 3, 3), ("gdn", 120, 40)),
+        *only(pytest.mark.gpu, ("bounded", 40, 40), ("kda", 40, 40), ("gdn", 3, 3), ("gdn", 120, 40)),
     ],
 )
 def test_the_hopper_kernel(gate, heads, key_heads):
@@ -102,7 +103,7 @@ def test_the_hopper_kernel_leaves_long_sums_over_a_shared_key_to_pallas(gate, he
 
 @pytest.mark.gpu
 @pytest.mark.mosaic
-@pytest.mark.parametrize("gate", ["bounded", "scalar"])
+@pytest.mark.parametrize("gate", ["bounded", "softplus", "scalar"])
 def test_the_hopper_kernel_on_fewer_tokens_than_a_block(gate):
     call = Builder().backward(Builder().delta([5] * 2, gate))
     got, expected = (call.compile(backend)(*call.draw()) for backend in ("mosaic", "reference"))
@@ -133,12 +134,12 @@ def test_a_saturated_bounded_gate_takes_any_cotangents(backend, sizes, size):
 
 @slow
 @ON_BOTH
-@pytest.mark.parametrize("gate", ["bounded", "gdn"])
+@pytest.mark.parametrize("gate", GATES)
 def test_a_fast_decay_keeps_its_small_gradient(backend, sizes, gate):
     """Terms that do not decay are far larger, so it is lost if they are left to cancel."""
     arrays, cotangents = documents(gate, BF16, **sizes)
     del arrays["A_log"], arrays["dt_bias"]
-    arrays["gate"] = (arrays["gate"] / 4 + (12 if gate == "gdn" else 3)).astype(BF16)
+    arrays["gate"] = (arrays["gate"] / 4 + (3 if gate == "bounded" else 12)).astype(BF16)
     check(arrays, cotangents, backend, **GATES[gate])
 
 
@@ -152,6 +153,16 @@ def test_activated_operands_with_no_write_and_no_memory(gate):
     arrays["beta"] = np.clip(arrays["beta"], 0, 1)
     arrays["gate"][40] = -np.inf
     check(arrays, cotangents, normalize_qk=False, activate_gate=False, activate_beta=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.mosaic
+def test_the_hopper_kernel_takes_an_activated_gate_of_any_decay():
+    arrays, cotangents = documents("kda", BF16, **WIDE, key_heads=2)
+    del arrays["A_log"], arrays["dt_bias"]
+    arrays["gate"] = -np.exp(3 * arrays["gate"].astype(F32) - 2).astype(BF16)
+    arrays["gate"][40] = -np.inf
+    check(arrays, cotangents, "mosaic", activate_gate=False)
 
 
 @pytest.mark.gpu

@@ -22,18 +22,25 @@ def log2_decay(
     return jnp.where(real, floored(g), 0)
 
 
-def softplus_terms(
+def channel_terms(
     rule: Rule, refs: DeltaInputs, head: Array, a_log: Array | None, lane: Array, key_dim: int
 ) -> tuple[Array, dict[int, Array]]:
-    """Writes an unbounded gate's g, in base 2, as slope·`log2_softplus`(gate·log₂ e + offset).
+    """Finds the terms that activate a raw gate for each channel.
 
-    It returns what `sigmoid_terms` does.
+    A bounded gate's sigmoid is 1 / (1 + 2^(slope·gate + offset)). Any other gate's g, in base 2, is
+    slope·`log2_softplus`(gate·log₂ e + offset).
+
+    Returns:
+        The slope, and the offsets. Each entry of those holds a channel in each lane, under the
+        number of its first channel.
     """
+    is_bounded = rule.lower_bound is not None
+    slope = -(LOG2_E if is_bounded else 1) * gate_rate(a_log)
     offsets = {}
     for first in range(0, key_dim, LANES):
-        bias = warp.read(refs.dt_bias, head, first + lane)
-        offsets[first] = LOG2_E * rule.biased_gate(jnp.float32(0), a_log, bias)
-    return -gate_rate(a_log), offsets
+        bias = rule.biased_gate(jnp.float32(0), a_log, warp.read(refs.dt_bias, head, first + lane))
+        offsets[first] = (slope if is_bounded else LOG2_E) * bias
+    return slope, offsets
 
 
 def log2_softplus(x: Array) -> Array:
@@ -45,20 +52,3 @@ def log2_softplus(x: Array) -> Array:
     e = exp2(-jnp.abs(x))
     series = e * (LOG2_E - LOG2_E / 2 * e)
     return jnp.maximum(x, 0) + jnp.where(e < 2**-8, series, log2(1 + e))
-
-
-def sigmoid_terms(
-    refs: DeltaInputs, head: Array, a_log: Array | None, lane: Array, key_dim: int
-) -> tuple[Array, dict[int, Array]]:
-    """Writes a bounded gate's sigmoid as 1 / (1 + 2^(slope·gate + offset)).
-
-    Returns:
-        The slope, and the offsets. Each entry of those holds a channel in each lane, under the
-        number of its first channel.
-    """
-    slope = -LOG2_E * gate_rate(a_log)
-    offsets = {}
-    for first in range(0, key_dim, LANES):
-        bias = warp.read(refs.dt_bias, head, first + lane)
-        offsets[first] = slope * (0 if bias is None else bias)
-    return slope, offsets

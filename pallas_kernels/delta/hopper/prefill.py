@@ -34,7 +34,7 @@ def prefill(inputs: DeltaInputs, pool: Array, batch: Batch, *, rule: Rule) -> tu
     def run(rule: Rule) -> tuple[Array, Array]:
         if rule.wide:
             return scan_chunks(inputs, pool, batch, rule)
-        return _scan(*with_narrow_gate(inputs, rule), pool, batch)
+        return _scan(*_with_narrow_gate(inputs, rule), pool, batch)
 
     return at_enough_precision(run, inputs, batch, rule)
 
@@ -46,7 +46,7 @@ def _scan(inputs: DeltaInputs, rule: Rule, pool: Array, batch: Batch) -> tuple[A
     return pipeline.scan(recurrence, flatten_heads(inputs), inputs.v, pool, batch, split)
 
 
-def with_narrow_gate(inputs: DeltaInputs, rule: Rule) -> tuple[DeltaInputs, Rule]:
+def _with_narrow_gate(inputs: DeltaInputs, rule: Rule) -> tuple[DeltaInputs, Rule]:
     """Activates a gate for each channel that is not in bfloat16, since smem has room for 16 bits.
 
     The result is in float16, to which the preparer rounds g in any case.

@@ -106,7 +106,7 @@ def _one_anchor(operands: Operands) -> list[Products]:
     assert rule.lower_bound is not None
     width = STRIP if is_roomy else STRIP // 2
     t, s = mma.block_indices()
-    slope, running_sum = smem.by_channel[SLOPE, 0], _ones_where(s <= t)
+    slope, running_sum = smem.by_channel[SLOPE, 0], mma.ones_where(s <= t)
     real = row_numbers() < tokens
     bound = broadcast_column(jnp.where(real, jnp.float32(rule.lower_bound * LOG2_E), 0), width)
 
@@ -150,8 +150,8 @@ def _nested_anchors(operands: Operands) -> list[Products]:
     smem, tokens, rule, gate_dtype, is_roomy = operands
     width = int(os.environ.get("X_WIDTH", 32)) if is_roomy else BLOCK
     t, s = mma.block_indices()
-    to_middles = {half: _ones_where(to_middle(t, s, half)) for half in (*_INNER_HALVES, HALF)}
-    from_start, to_end = _ones_where(s <= t), _ones_where(s > t)
+    to_middles = {half: mma.ones_where(to_middle(t, s, half)) for half in (*_INNER_HALVES, HALF)}
+    from_start, to_end = mma.ones_where(s <= t), mma.ones_where(s > t)
     # The gates of absent rows have been zeroed, so their activations are finite.
     slope = smem.by_channel[SLOPE, 0] if rule.activate_gate else jnp.float32(LOG2_E)
     slope = broadcast_column(jnp.where(row_numbers() < tokens, slope, 0), width)
@@ -202,7 +202,3 @@ def _nested_anchors(operands: Operands) -> list[Products]:
     kk = unpacked(UPPER)
     queries = [Products(unpacked(LOWER), mma.diagonal(sums.qq))] if smem.places[1:] else []
     return [Products(kk, mma.diagonal(kk)), *queries]
-
-
-def _ones_where(mask: Array) -> Array:
-    return jnp.where(mask, jnp.float32(1), 0).astype(jnp.float16)

@@ -7,7 +7,6 @@ norms go into those.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -16,7 +15,7 @@ from jax import Array, lax
 
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import cdiv, div
-from pallas_kernels.delta.hopper.gate import LOG2_SHIFT, log2_decay, sigmoid_terms, softplus_terms
+from pallas_kernels.delta.hopper.gate import LOG2_SHIFT, channel_terms, log2_decay
 from pallas_kernels.delta.hopper.prepare import prepare_stage
 from pallas_kernels.delta.hopper.products import Operands
 from pallas_kernels.delta.hopper.smem import (
@@ -151,10 +150,7 @@ class DeltaRecurrence:
                 gamma_last = warp.shuffle(gamma, lane | (BLOCK - 1))
                 by_token += [(GAMMA, first, gamma), (GAMMA_TO_END, first, gamma_last - gamma)]
         if self.per_channel and self.rule.activate_gate:
-            terms = (
-                sigmoid_terms if self.is_bounded else functools.partial(softplus_terms, self.rule)
-            )
-            slope, offsets = terms(inputs, head, a_log, lane, self.key_dim)
+            slope, offsets = channel_terms(self.rule, inputs, head, a_log, lane, self.key_dim)
             by_channel.append((SLOPE, 0, slope))
             by_channel += [(OFFSETS, first, offset) for first, offset in offsets.items()]
 

@@ -8,8 +8,10 @@ Five kernels run in turn:
     across.vjp        gives dB, dC and dD;
     steps.vjp         gives the cotangents of dt, A and dt_bias.
 
-Nothing is kept from the forward pass. While this runs, it holds two states for each chunk.
+On Hopper, one kernel can take the place of `within` and `across`. Nothing is kept from the forward pass. While this runs, it holds two states for each chunk.
 """
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +19,11 @@ from jax import Array
 
 from pallas_kernels.batch.sums import WHOLE, RowSums
 from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.backends import Implementation
 from pallas_kernels.common.indexing import iota
 from pallas_kernels.common.maths import cast_like, silu, widened
 from pallas_kernels.ssd.backward import across, boundaries, steps, within
-from pallas_kernels.ssd.backward.tiling import ChunkTiling
+from pallas_kernels.ssd.backward.tiling import Boundaries, ByChunks, ChunkTiling, StepSizes
 from pallas_kernels.ssd.inputs import SSDInputs, StepRule
 from pallas_kernels.ssd.prefill import prefill
 
@@ -32,11 +35,13 @@ def gradients(
     *,
     rule: StepRule,
     sums: RowSums = WHOLE,
+    forward: Implementation = prefill,
+    by_chunks: Callable[..., ByChunks] | None = None,
 ) -> tuple[SSDInputs, Array, None]:
     """Returns the cotangents of the inputs and of the initial states, and None for the batch.
 
     Request i must start from state i, and end in it. `cotangents` are those of y and of the final
-    states.
+    states. A backend may bring its own `forward` kernel, and its own `by_chunks`.
     """
     inputs, initial, batch = arrays
     dy, d_final = cotangents
@@ -55,15 +60,15 @@ def gradients(
     z, d_z = inputs.z, None
     inputs = inputs._replace(z=None)
     if z is not None:
-        ungated, _final = prefill(inputs, initial, batch, rule=rule)
+        ungated, _final = forward(inputs, initial, batch, rule=rule)
         dy, d_z = _gate_vjp(ungated, z, dy, batch)
 
     tiling = ChunkTiling.of(inputs, batch)
     sizes = steps.prepare(tiling, inputs, batch, rule)
     edges, d_initial = boundaries.scan(tiling, inputs, dy, (initial, d_final), batch, sizes)
-    d_x, d_scores, from_within = within.vjp(tiling, inputs, dy, batch, sizes, edges.d_leaving)
-    (d_B, d_C, d_D), from_across = across.vjp(tiling, inputs, (dy, d_scores), batch, sizes, edges)
-    d_dt, d_A, d_bias = steps.vjp(tiling, inputs, batch, sizes, (from_within, from_across), rule)
+    found = (by_chunks or _by_chunks)(tiling, inputs, dy, batch, sizes, edges)
+    shares = found.within, found.across
+    d_dt, d_A, d_bias = steps.vjp(tiling, inputs, batch, sizes, shares, rule)
 
     def total(by_chunk: Array, like: Array) -> Array:
         """Sums the shares of a parameter's cotangent, over the chunks that hold tokens."""
@@ -71,11 +76,24 @@ def gradients(
         rows = jnp.where(sizes.first < sizes.end, sizes.first, -1)
         return sums.of_items(shares, rows, len(dy))
 
-    d_D = None if d_D is None or inputs.D is None else total(d_D, inputs.D)
+    d_D = None if found.d_D is None or inputs.D is None else total(found.d_D, inputs.D)
     d_dt_bias = None if inputs.dt_bias is None else total(d_bias, inputs.dt_bias)
     d_A = total(d_A, inputs.A)
-    d_inputs = SSDInputs(x=d_x, dt=d_dt, A=d_A, B=d_B, C=d_C, D=d_D, z=d_z, dt_bias=d_dt_bias)
+    d_inputs = SSDInputs(x=found.d_x, dt=d_dt, A=d_A, B=found.d_B, C=found.d_C, D=d_D, z=d_z, dt_bias=d_dt_bias)
     return d_inputs, d_initial, None
+
+
+def _by_chunks(
+    tiling: ChunkTiling,
+    inputs: SSDInputs,
+    dy: Array,
+    batch: Batch,
+    sizes: StepSizes,
+    edges: Boundaries,
+) -> ByChunks:
+    d_x, d_scores, from_within = within.vjp(tiling, inputs, dy, batch, sizes, edges.d_leaving)
+    (d_B, d_C, d_D), from_across = across.vjp(tiling, inputs, (dy, d_scores), batch, sizes, edges)
+    return ByChunks(d_x, d_B, d_C, d_D, from_within, from_across)
 
 
 def _gate_vjp(y: Array, z: Array, d_gated: Array, batch: Batch) -> tuple[Array, Array]:

@@ -148,3 +148,14 @@ class Across(NamedTuple):
 
     recalled: Ref  # dyₜ·(what S₀ adds to yₜ)
     carried: Ref  # ⟨dS, S₀⟩, for each row of the tile.
+
+
+class ByChunks(NamedTuple):
+    """What the kernels that take the chunks side by side find."""
+
+    d_x: Array
+    d_B: Array
+    d_C: Array
+    d_D: Array | None  # Each chunk's shares, with the heads and any dims on the next axes.
+    within: Within
+    across: Across

@@ -22,7 +22,6 @@ from pallas_kernels.attention.hopper.backward.tiling import Pass
 from pallas_kernels.attention.hopper.softmax import FOLDED_COLUMNS, fold
 from pallas_kernels.common.indexing import Index, cdiv, div, divide
 from pallas_kernels.common.maths import exp2
-from pallas_kernels.common.tracing import Ref
 from pallas_kernels.mosaic_lib import mma
 from pallas_kernels.mosaic_lib.fragments import (
     ROWS,
@@ -35,11 +34,10 @@ from pallas_kernels.mosaic_lib.fragments import (
 )
 from pallas_kernels.mosaic_lib.gmem import load_gmem_column, load_gmem_row
 from pallas_kernels.mosaic_lib.mma import BLOCK, Place
-from pallas_kernels.mosaic_lib.operands import STRIP
 from pallas_kernels.mosaic_lib.ring import CONSUMERS
 from pallas_kernels.mosaic_lib.smem import load_column, load_row, zero_outside
-from pallas_kernels.mosaic_lib.sync import proxy_fence
-from pallas_kernels.mosaic_lib.wgmma import Columns, wgmma, wgmma_wait
+from pallas_kernels.mosaic_lib.sync import end_basic_block, proxy_fence
+from pallas_kernels.mosaic_lib.wgmma import Columns, by_strips, wgmma, wgmma_wait
 
 _Strips = list[Array | Columns]  # A left operand, in registers or in smem.
 
@@ -143,7 +141,7 @@ class Consumer:
     def _held_operands(self, slot: Array) -> list[_Strips]:
         operands: list[_Strips] = []
         for i, dim in enumerate(self.tiling.held_dims):
-            columns = _by_strips(self.smem.held.buffers[i].at[slot], dim)
+            columns = by_strips(self.smem.held.buffers[i].at[slot], dim)
             operands.append([_load(x) if i < self.tiling.in_registers else x for x in columns])
         return operands
 
@@ -154,7 +152,7 @@ class Consumer:
         out = ring.buffers.at[jnp.where(self.number == 0, *slots)]
         d_out = self.smem.held.buffers[1].at[slot]
         total = filled(0, BLOCK)
-        for x, y in zip(_by_strips(out, dim), _by_strips(d_out, dim), strict=True):
+        for x, y in zip(by_strips(out, dim), by_strips(d_out, dim), strict=True):
             total = mma.matmul_transposed(_load(x), _load(y), total)
         proxy_fence()
         for x in slots:
@@ -173,7 +171,7 @@ class Consumer:
             pl.when(block.count < tiling.block)(lambda: zero_outside((streamed[i], 0, block.count)))
 
         def start_product(i: int) -> Array:
-            pairs = zip(tile.held[i], _by_strips(streamed[i], tiling.dims[i]), strict=True)
+            pairs = zip(tile.held[i], by_strips(streamed[i], tiling.dims[i]), strict=True)
             return wgmma(None, list(pairs), transposed=True)
 
         def start_gradient(name: str, left: Array) -> Array:
@@ -197,7 +195,7 @@ class Consumer:
             softmax = self._rebuild(tile, block, *wgmma_wait(1, scores))
             softmax = softmax._replace(p=optimization_barrier(softmax.p)[0])
             if os.environ.get("X_PIN", "1") == "1":
-                pin(softmax.p)
+                end_basic_block(block.pair)
             (d_p,) = wgmma_wait(0, d_p)
             release_second()
         else:
@@ -267,15 +265,6 @@ class Consumer:
 
 def _same(scores: Array) -> Array:
     return scores
-
-
-def pin(x):
-    pass
-
-
-def _by_strips(operand: Ref, columns: int) -> list[Columns]:
-    firsts = enumerate(range(0, columns, STRIP))
-    return [Columns(operand.at[i : i + 1], 0, min(STRIP, columns - at)) for i, at in firsts]
 
 
 def _load(columns: Columns) -> Array:

@@ -117,8 +117,8 @@ class Producer:
         tiling, gmem = self.tiling, self.gmem
         held_head = div(notes.head, tiling.parts)
         if tiling.held_depth == 1:  # The slots are free only when the operands are wanted.
-            for source, _ in zip(gmem.held, tiling.held_dims, strict=False):
-                prefetch_strips(source, (pl.ds(notes.row, TILE_ROWS), held_head))
+            for source, dim in zip(gmem.held, tiling.held_dims, strict=False):
+                prefetch_strips(source, (pl.ds(notes.row, TILE_ROWS), held_head), 0, dim)
         for consumer in range(CONSUMERS):
             skipped = consumer * ROWS
             own = notes._replace(row=notes.row + skipped, position=notes.position + skipped)

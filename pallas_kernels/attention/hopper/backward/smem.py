@@ -3,13 +3,14 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.attention.backward.normalisers import Normalisers
 from pallas_kernels.attention.backward.weights import QueryTerms
 from pallas_kernels.attention.hopper.backward.tiling import Pass, strips
 from pallas_kernels.batch.table import Batch
+from pallas_kernels.common.indexing import remainder
 from pallas_kernels.common.tracing import Ref
 from pallas_kernels.mosaic_lib.fragments import ROWS
 from pallas_kernels.mosaic_lib.operands import STRIP, operand
@@ -82,4 +83,4 @@ class BackwardSmem(NamedTuple):
 
     def statistics_of(self, pair: Array) -> Ref:
         """Returns the statistics of the program's streamed pair of this number."""
-        return self.statistics.at[lax.rem(pair, jnp.int32(len(self.statistics)))]
+        return self.statistics.at[remainder(pair, len(self.statistics))]

@@ -19,7 +19,8 @@ A token's read of its own write has no decay, and would swamp the rest, so it is
 import dataclasses
 import functools
 import operator
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -28,7 +29,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import Index
 from pallas_kernels.common.tracing import Ref
-from pallas_kernels.delta.hopper.backward.gates import ChannelGate, ScalarGate, Targets, sum_paths
+from pallas_kernels.delta.hopper.backward.gates import BoundedGate, ScalarGate, Targets, UnboundedGate, sum_paths
 from pallas_kernels.delta.hopper.backward.schedule import Unit, each_unit
 from pallas_kernels.delta.hopper.backward.smem import (
     ALONG_K,
@@ -47,6 +48,7 @@ from pallas_kernels.delta.hopper.backward.smem import (
     WRITER,
     BackwardSmem,
 )
+from pallas_kernels.delta.hopper.backward.within import ChunkScores, add_pairs
 from pallas_kernels.delta.inputs import DeltaInputs, Rule
 from pallas_kernels.mosaic_lib import mma
 from pallas_kernels.mosaic_lib.fragments import (
@@ -67,7 +69,7 @@ from pallas_kernels.mosaic_lib.sync import proxy_fence
 from pallas_kernels.mosaic_lib.wgmma import Columns, wgmma, wgmma_wait
 
 _STRIPS = DIM // STRIP
-_Gate: TypeAlias = ScalarGate | ChannelGate
+_Gate: TypeAlias = ScalarGate | BoundedGate | UnboundedGate
 
 
 class _QK(NamedTuple):
@@ -137,7 +139,7 @@ class _Stage:
         # The two reads. `reads` gathers the terms of g's gradient that count from their token on.
         d_query, d_reader, carried = self._read_state(gate)
         d_query, d_reader = self._read_writes(gate, d_query, d_reader)
-        d_own_score = broadcast_column(load_column(self.smem.by_token.at[DIAGONAL + QUERY]), STRIP)
+        d_own_score = load_column(self.smem.by_token.at[DIAGONAL + QUERY])
         # Every g decays the path from S to the state that leaves, so that path is added to
         # both `reads` and `writes`.
         carried = widen(carried) * gate.block_decay()
@@ -145,28 +147,45 @@ class _Stage:
         reads, carried = optimization_barrier(reads, _narrow(carried))
         d_k = _accumulate(earlier_k, d_reader * gate.read_factor)
         (reads,) = optimization_barrier(reads + gate.per_gate(self._operand(QUERY) * d_query))
-        d_query += d_own_score * self._operand(WRITER)
+        if gate.has_own_span:
+            d_query += broadcast_column(d_own_score, STRIP) * self._operand(WRITER)
         d_q = _accumulate(earlier_q, d_query * gate.read_factor)
 
         # The write. `writes` gathers the terms that count after their token.
         via_state = self._write_to_state(gate)
         writes = _narrow(carried + gate.per_gate(self._operand(WRITER) * via_state))
         writes, via_state = optimization_barrier(writes, _narrow(via_state))
+        d_scores = None if gate.has_own_span else ChunkScores.load(self.smem.d_scores)
         via_reads = self._write_to_reads(gate)
         (reads,) = optimization_barrier(reads - gate.per_gate(self._operand(WRITER) * via_reads))
-        d_writer = via_reads + widen(via_state) + d_own_score * self._operand(QUERY)
+        d_writer = via_reads + widen(via_state)
 
+        if isinstance(gate, UnboundedGate):  # The operands are spent, and gradients take their place.
+            for role, tile in enumerate((d_q, d_k, d_writer * gate.write_factor())):
+                mma.store(self.smem.operands.at[role, self.consumer], Place(), tile)
+        else:
+            d_writer += broadcast_column(d_own_score, STRIP) * self._operand(QUERY)
         d_g = sum_paths(self.smem.by_chunk.at[self.consumer], reads, writes)
+        if isinstance(gate, UnboundedGate) and d_scores is not None:
+            d_g = add_pairs(self.smem, self.consumer, d_scores, (*norms, beta), gate.g, d_g)
         targets = self._targets(self.head)
         gate.store_gradient(self.out, targets, d_g)
 
-        # The write factor is the read factor's inverse, so it also takes the reader back to k̂.
-        write_factor = gate.write_factor()
-        d_writer *= write_factor
-        d_beta = jnp.sum(self._operand(READER) * write_factor * d_writer, axis=1)
+        unit_vector: Callable[[int], Array]
+        if gate.has_own_span:  # The write factor is then the read factor's inverse.
+            write_factor = gate.write_factor()
+            d_writer *= write_factor
+            unit_vector = lambda role: self._operand(role) * write_factor  # noqa: E731
+        else:
+            d_q, d_k, d_writer = _narrow(self._operand(QUERY)), _narrow(self._operand(READER)), self._operand(WRITER)
+            kept = list(map(self._raw_unit, (RAW_Q, RAW_K), norms))
+            unit_vector = kept.__getitem__
+            proxy_fence()
+            self.smem.input_ring.release(SLOT)
+        d_beta = jnp.sum(unit_vector(READER) * d_writer, axis=1)
         store_gmem_column(self.out.beta, targets.partial_sums, d_beta)
         d_units = _QK(d_q, _accumulate(d_k, broadcast_column(beta, STRIP) * d_writer))
-        pl.when(is_last)(lambda: self._store_qk(d_units, write_factor, norms))
+        pl.when(is_last)(lambda: self._store_qk(d_units, unit_vector, norms))
         return d_units
 
     def _make_operands(self) -> tuple[_Gate, _QK, Array]:
@@ -180,12 +199,12 @@ class _Stage:
         k_norm = self.rule.inverse_norm(_row_squares(smem.raw.at[RAW_K]))
         gate: _Gate
         if self.per_channel:
-            gate = ChannelGate(smem, consumer, row_numbers() < self.unit.tokens, self.rule)
+            kind = UnboundedGate if self.rule.lower_bound is None else BoundedGate
+            gate = kind(smem, consumer, row_numbers() < self.unit.tokens, self.rule)
         else:
             gate = ScalarGate(smem)
         beta = load_column(smem.by_token.at[BETA])
-        q = _load_f32(smem.raw.at[RAW_Q, consumer]) * broadcast_column(q_norm, STRIP)
-        k = _load_f32(smem.raw.at[RAW_K, consumer]) * broadcast_column(k_norm, STRIP)
+        q, k = self._raw_unit(RAW_Q, q_norm), self._raw_unit(RAW_K, k_norm)
 
         query = q * gate.read_factor
         reader = k * gate.read_factor
@@ -194,7 +213,8 @@ class _Stage:
         mma.store(smem.operands.at[READER, consumer], Place(), reader)
         mma.store(smem.operands.at[WRITER, consumer], Place(), writer)
         proxy_fence()
-        smem.input_ring.release(SLOT)
+        if gate.has_own_span:
+            smem.input_ring.release(SLOT)
         return gate, _QK(q_norm, k_norm), beta
 
     def _read_state(self, gate: _Gate) -> tuple[Array, Array, Array]:
@@ -240,14 +260,20 @@ class _Stage:
 
     def _read_writes(self, gate: _Gate, d_query: Array, d_reader: Array) -> tuple[Array, Array]:
         """Adds dQK·writer and dKK·writer a span at a time, decaying the sums between spans."""
-        for span, first in enumerate(range(0, ROWS, gate.span)):
-            if span > 0:
-                decay = gate.span_decay(span - 1, operator.gt)
+
+        def d_scores(role: int, span: int) -> Array | Columns:
+            if gate.has_own_span:
+                return Columns(_strip(self.smem.d_scores, role), span * gate.span, gate.span)
+            tile = mma.load(self.smem.d_scores.at[role], Place(column=span * BLOCK), BLOCK)
+            return _off_span(gate, tile, span)
+
+        for span in range(ROWS // gate.span - (not gate.has_own_span)):
+            if (passed := span - gate.has_own_span) >= 0:
+                decay = gate.span_decay(passed, operator.gt)
                 d_query *= decay
                 d_reader *= decay
-            writer = self._operand_rows(WRITER, first, gate.span)
-            d_qk = Columns(_strip(self.smem.d_scores, QUERY), first, gate.span)
-            d_kk = Columns(_strip(self.smem.d_scores, READER), first, gate.span)
+            writer = self._operand_rows(WRITER, span * gate.span, gate.span)
+            d_qk, d_kk = d_scores(QUERY, span), d_scores(READER, span)
             d_query, d_reader = optimization_barrier(d_query, d_reader)
             d_query = wgmma(d_query, [(d_qk, writer)])
             d_reader = wgmma(d_reader, [(d_kk, writer)])
@@ -258,37 +284,34 @@ class _Stage:
         """Returns E D, the writers' gradient through the state that leaves."""
         (total,) = wgmma_wait(0, self._start_state_product(self.smem.error, self.smem.d_state))
         total *= gate.to_end
-        for span in range(ROWS // gate.span):
-            (total,) = optimization_barrier(total * gate.span_decay(span, operator.le))
+        for span in range(not gate.has_own_span, ROWS // gate.span):
+            (total,) = optimization_barrier(total * gate.span_decay(span, _precedes(gate)))
         return total
 
     def _write_to_reads(self, gate: _Gate) -> Array:
         """Returns dQKᵀ·query + dKKᵀ·reader, summed from the last span to the first."""
-        total = None
-        for span in reversed(range(ROWS // gate.span)):
+        total, spans = None, range(not gate.has_own_span, ROWS // gate.span)
+        for span in reversed(spans):
             first = span * gate.span
             terms = []
             for role in (QUERY, READER):
                 d_scores = mma.load(self.smem.d_scores.at[role], Place.transpose(first), gate.span)
-                terms.append((d_scores, self._operand_rows(role, first, gate.span)))
+                terms.append((_off_span(gate, d_scores, span), self._operand_rows(role, first, gate.span)))
             if total is not None:
-                (total,) = optimization_barrier(total * gate.span_decay(span, operator.le))
-            if span == 0:  # The last of `d_scores` is in registers, so the next dO may replace it.
+                (total,) = optimization_barrier(total * gate.span_decay(span, _precedes(gate)))
+            if span == spans[0]:  # The last of `d_scores` is in registers, so the next dO may replace it.
                 proxy_fence()
                 self.smem.d_state_ring.release(SLOT)
             (total,) = wgmma_wait(0, wgmma(total, terms))
         return jnp.asarray(total)
 
-    def _store_qk(self, d_units: _QK, write_factor: Array | float, norms: _QK) -> None:
+    def _store_qk(self, d_units: _QK, unit_vector: Callable[[int], Array], norms: _QK) -> None:
         """Stores dx = (dx̂ − x̂·⟨x̂, dx̂⟩) / |x| for q and k, as `backward.key_gradient` does.
 
         The inner product spans both consumers' channels, so they exchange their halves of it.
         """
         by_token = self.smem.by_token
         targets = self._targets(self.unit.key_head)
-
-        def unit_vector(role: int) -> Array:
-            return self._operand(role) * write_factor
 
         def share(role: int, row: int, d_unit: Array) -> None:
             terms = unit_vector(role) * widen(d_unit)
@@ -326,6 +349,10 @@ class _Stage:
         ]
         return wgmma(None, terms)
 
+    def _raw_unit(self, tile: int, norm: Array) -> Array:
+        """Loads this consumer's strip of q̂ or k̂, while it holds the input ring."""
+        return _load_f32(self.smem.raw.at[tile, self.consumer]) * broadcast_column(norm, STRIP)
+
     def _operand(self, role: int) -> Array:
         """Loads this consumer's strip of an operand again, which is cheaper than holding it."""
         return _load_f32(self.smem.operands.at[role, self.consumer])
@@ -343,6 +370,18 @@ class _Stage:
             column=column,
             partial_sums=jnp.where(real, partial_sums, -1),
         )
+
+
+def _precedes(gate: _Gate) -> Callable[[Index, int], Any]:
+    """Returns the test for whether the writes of one span take the decay of another."""
+    return operator.le if gate.has_own_span else operator.lt
+
+
+def _off_span(gate: _Gate, d_scores: Array, span: int) -> Array:
+    """Drops a span's own rows from its columns of `d_scores`, unless the gate serves those."""
+    if gate.has_own_span:
+        return d_scores
+    return jnp.where(broadcast_column(row_numbers() & -BLOCK, BLOCK) == span * BLOCK, 0, d_scores)
 
 
 def _narrow(tile: Array) -> Array:

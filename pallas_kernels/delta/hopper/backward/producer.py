@@ -20,11 +20,11 @@ from pallas_kernels.delta.hopper.backward.smem import (
     SLOT,
     BackwardSmem,
 )
-from pallas_kernels.delta.hopper.gate import log2_decay, sigmoid_terms
+from pallas_kernels.delta.hopper.gate import channel_terms, log2_decay
 from pallas_kernels.delta.inputs import DeltaInputs, Rule
 from pallas_kernels.mosaic_lib import warp
 from pallas_kernels.mosaic_lib.fragments import ROWS
-from pallas_kernels.mosaic_lib.ring import Ring
+from pallas_kernels.mosaic_lib.ring import Ring, prefetch_strips
 from pallas_kernels.mosaic_lib.warp import LANES
 
 _Store = tuple[Ref, int, Array]  # The arguments of a `warp.store` that waits for its ring.
@@ -47,6 +47,7 @@ def produce(
     key_heads = inputs.k.shape[1] // DIM
     heads_per_key = heads // key_heads
     lane = warp.lane_id()
+    keeps_inputs = per_channel and rule.lower_bound is None  # Their ring is then the last to be free.
 
     def activate(unit: Unit, head: Array) -> tuple[list[_Store], list[_Store]]:
         """Computes β and the gate's terms, as stores for the input ring and the state ring."""
@@ -69,8 +70,8 @@ def produce(
                     0 if gamma is None else warp.shuffle(gamma, LANES - 1)
                 )
                 with_state.append((smem.by_token.at[GAMMA], first, gamma))
-        if per_channel:
-            slope, offsets = sigmoid_terms(inputs, head, a_log, lane, DIM)
+        if per_channel and rule.activate_gate:
+            slope, offsets = channel_terms(rule, inputs, head, a_log, lane, DIM)
             with_inputs.append((smem.by_channel.at[SLOPE], 0, slope))
             for first, offset in offsets.items():
                 with_inputs.append((smem.by_channel.at[OFFSETS], first, offset))
@@ -91,14 +92,21 @@ def produce(
         warp.prefetch(swept.entering.at[state_rows])
         with_inputs, with_state = activate(unit, head)
 
-        smem.input_ring.reserve(number)
-        fetch_tokens(smem.input_ring, inputs.q, unit.key_head, smem.raw.at[RAW_Q])
-        fetch_tokens(smem.input_ring, inputs.k, unit.key_head, smem.raw.at[RAW_K])
-        if per_channel:
-            fetch_tokens(smem.input_ring, inputs.gate, head, smem.raw.at[RAW_GATE])
-        for store in with_inputs:
-            warp.store(*store)
-        smem.input_ring.publish(SLOT)
+        def send_inputs() -> None:
+            smem.input_ring.reserve(number)
+            fetch_tokens(smem.input_ring, inputs.q, unit.key_head, smem.raw.at[RAW_Q])
+            fetch_tokens(smem.input_ring, inputs.k, unit.key_head, smem.raw.at[RAW_K])
+            if per_channel:
+                fetch_tokens(smem.input_ring, inputs.gate, head, smem.raw.at[RAW_GATE])
+            for store in with_inputs:
+                warp.store(*store)
+            smem.input_ring.publish(SLOT)
+
+        if keeps_inputs:
+            for gmem in (inputs.q, inputs.k, inputs.gate):
+                prefetch_strips(gmem, (pl.ds(unit.row, ROWS),), head * DIM, DIM)
+        else:
+            send_inputs()
 
         smem.state_ring.reserve(number)
         fetch_state(smem.state_ring, swept.entering, smem.state)
@@ -112,6 +120,8 @@ def produce(
         fetch_tokens(smem.d_state_ring, swept.error, head, smem.error)
         fetch_tokens(smem.d_state_ring, swept.d_output, head, smem.d_output)
         smem.d_state_ring.publish(SLOT)
+        if keeps_inputs:
+            send_inputs()
 
     def send_unit(unit: Unit, done: Array) -> None:
         def send_head(i: Array, _: None) -> None:

@@ -35,7 +35,7 @@ ALONG_K = ALONG_Q + CONSUMERS  # ⟨k̂, dk̂⟩ over the consumer's channels.
 # and what the chunk adds to the gate's gradient in earlier and in later chunks.
 DECAY, ONES, TO_EARLIER, TO_LATER = range(0, 4 * STRIP, STRIP)
 
-# The rows of `by_channel`, which hold the results of `gate.sigmoid_terms`.
+# The rows of `by_channel`, which hold the results of `gate.channel_terms`.
 OFFSETS, SLOPE = range(2)
 
 

@@ -6,7 +6,7 @@ from pallas_kernels.batch.table import Batch
 from pallas_kernels.delta.backward.blocks import Swept
 from pallas_kernels.delta.hopper.backwards import Reverse, ReverseSummary
 from pallas_kernels.delta.hopper.forwards import Replay
-from pallas_kernels.delta.hopper.prefill import cut_for, merge_heads, summarise, with_narrow_gate
+from pallas_kernels.delta.hopper.prefill import cut_for, merge_heads, summarise
 from pallas_kernels.delta.hopper.recurrence import flatten_heads
 from pallas_kernels.delta.inputs import DeltaInputs, Rule
 from pallas_kernels.recurrence.hopper import pipeline
@@ -19,7 +19,6 @@ def sweep(
 ) -> tuple[Swept, Array]:
     """Runs both scans, as `Passes.sweep`. They share their pieces, and the transitions of those."""
     d_output, d_final = cotangents
-    inputs, rule = with_narrow_gate(inputs, rule)
     matrices = flatten_heads(inputs)
     replay, reverse = Replay.of(inputs, batch, rule), Reverse.of(inputs, batch, rule)
     split = d_split = Split()
