@@ -55,7 +55,8 @@ def main() -> None:
         if recorded["device"] != device.device_kind:
             parser.error(f"the recorded peers ran on {recorded['device']}, not on this device")
         times = {row["workload"]: _peer_of(row) for row in recorded["rows"]}
-        progress.add("peers", ((name, times.get(name, {})) for name in names))
+        for kind in ("peers", "jax peers"):
+            progress.add(kind, ((name, times.get(name, {})) for name in names))
         peer_versions = recorded["peer_versions"]
     results = setting | {"peer_versions": peer_versions} | _measure(names, progress)
     print(report.markdown(results))
@@ -85,10 +86,16 @@ def _measure(names: list[str], progress: Progress) -> dict[str, Any]:
         progress.add("peers", process.each(progress.missing("peers", calls)))
 
     progress.add("ours", workers.each(jobs.ours, progress.missing("ours", names), time_peers))
-    progress.add("peers", workers.each(jobs.cudnn_time, progress.missing("peers", calls)))
+    if jax.default_backend() == "gpu":
+        progress.add("jax peers", workers.each(jobs.jax_peer, progress.missing("jax peers", calls)))
+
+    def fastest_peer(name: str) -> dict[str, Any]:
+        peers = (progress[kind].get(name) for kind in ("peers", "jax peers"))
+        return min(filter(None, peers), key=lambda peer: peer["peer_us"], default={})
+
     return {
         **progress["planning"],
-        "rows": [progress["ours"][name] | progress["peers"][name] for name in calls],
+        "rows": [progress["ours"][name] | fastest_peer(name) for name in calls],
         "scaling": [progress["ours"][name] for name in names if name not in calls],
     }
 

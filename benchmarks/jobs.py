@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks import measure, scaling
 from benchmarks.calls import Call
-from benchmarks.peers import cudnn
+from benchmarks.peers import in_jax
 from benchmarks.workloads import Builder, shrink, workloads
 
 
@@ -27,8 +27,6 @@ def ours(name: str) -> dict[str, Any]:
     backend = pair.grown_backend or pair.backend
     base = measure.microseconds(pair.base, pair.backend)
     grown = measure.microseconds(pair.grown, backend)
-    if pair.trains:
-        grown = round(grown - measure.microseconds(pair.base, backend), 1)
     row = {"name": name, "base_us": base, "grown_us": grown}
     if pair.limit:
         row["limit"] = pair.limit
@@ -37,7 +35,8 @@ def ours(name: str) -> dict[str, Any]:
     return row
 
 
-def cudnn_time(name: str) -> dict[str, Any]:
-    """The peer of a workload that has none in torch, if cuDNN can do it."""
-    twin = cudnn.twin(calls()[name])
-    return {"peer": "cudnn", "peer_us": measure.microseconds(twin, "auto")} if twin else {}
+def jax_peer(name: str) -> dict[str, Any]:
+    """The fastest of a workload's peers that run in JAX, if it has any."""
+    twins = in_jax.twins(name, calls()[name])
+    times = [(measure.microseconds(twin, "auto"), peer) for peer, twin in twins.items()]
+    return {"peer": min(times)[1], "peer_us": min(times)[0]} if times else {}

@@ -14,6 +14,7 @@ RESULTS = ROOT / "benchmarks" / "results" / "h100.json"
 LAYER_RESULTS = RESULTS.with_name("h100-layers.json")
 SWEEP_RESULTS = RESULTS.with_name("h100-sweeps.json")
 CLIFF_RESULTS = RESULTS.with_name("h100-cliffs.json")
+LONG_RESULTS = RESULTS.with_name("h100-long-requests.json")
 PAGE = ROOT / "docs" / "performance.md"
 BEGIN, END = "<!-- begin: python -m benchmarks.report -->\n", "<!-- end -->\n"
 
@@ -22,6 +23,7 @@ _PEERS = {
     "vllm": "vLLM",
     "fa3": "FlashAttention-3",
     "cudnn": "cuDNN",
+    "jla": "jax-linear-attention",
     "flashkda": "FlashKDA",
     "fla": "flash-linear-attention",
     "flashmla": "FlashMLA",
@@ -109,7 +111,7 @@ def markdown(results: dict[str, Any]) -> str:
 def page(results: dict[str, Any]) -> str:
     before, rest = PAGE.read_text(encoding="utf-8").split(BEGIN)
     layers = _layers(json.loads(LAYER_RESULTS.read_text(encoding="utf-8")))
-    tables = markdown(results) + _quoted() + _sweeps() + _cliffs() + layers
+    tables = markdown(results) + _quoted() + _sweeps() + _long_requests() + _cliffs() + layers
     return before + BEGIN + tables + END + rest.split(END)[1]
 
 
@@ -148,6 +150,32 @@ def _sweeps() -> str:
         f"\n## Sweeps\n\n![Each case's time against its floor](sweeps.png)\n\n{table}\n"
         f"The shares are of cases whose floor is {_LARGE_US} µs or more.\n"
     )
+
+
+def long_request_ratio(row: dict[str, float]) -> float:
+    """The time of a case's slowest batch, over that of its last, which has the most requests."""
+    *few, many = row.values()
+    return max(few) / many
+
+
+def _long_requests() -> str:
+    def summary(model: str, rows: dict[str, Any]) -> tuple[str, ...]:
+        ratios = {name: long_request_ratio(row) for name, row in rows.items()}
+        worst = max(ratios, key=ratios.__getitem__)
+        decays = (row["alone, slow decay"] / row["alone, fast decay"] for row in rows.values())
+        return (
+            model,
+            f"{statistics.median(ratios.values()):.2f}",
+            f"{ratios[worst]:.2f}: {worst}",
+            f"{max(max(x, 1 / x) for x in decays) - 1:.0%}",
+        )
+
+    title = "\n## Long requests\n\n"
+    if not (models := _families(LONG_RESULTS)):
+        return f"{title}No sweep is recorded.\n"
+    header = "Model", "Median", "Worst", "Slow and fast decay differ by at most"
+    table = _table(header, (summary(*model) for model in models.items()))
+    return f"{title}Each ratio is the slowest time of 1, 3 or 8 requests ÷ that of 64.\n\n{table}"
 
 
 def _cliffs() -> str:

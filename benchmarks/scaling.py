@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import recurrent_jax as rj
-from benchmarks.builders.training import forward_only
+from benchmarks.builders.training import mapped, with_documents
 from benchmarks.calls import Call, Random
 from benchmarks.lengths import LENGTHS
 from benchmarks.timing import wall_microseconds
@@ -23,7 +23,6 @@ class Pair(NamedTuple):
     backend: str = "auto"
     padded: bool = False  # `grown` has the same work, and only more output rows to zero.
     grown_backend: str | None = None  # If it differs.
-    trains: bool = False  # `grown` is `base` and then its backward pass, which alone counts.
     limit: float | None = None  # The benchmark fails if `grown` takes over so many times as long.
 
 
@@ -55,10 +54,13 @@ def pairs(make: Builder) -> dict[str, Pair]:
         "delta_rule_prefill, GDN": functools.partial(make.delta, gate="scalar"),
     }
     inkling = {"prefill-4x2k": ([2048] * 4, 2048), "decode-b32": (decodes, 8192)}
-    training = {
-        name.removeprefix("backward/"): call
-        for name, call in workloads(make).items()
-        if name.startswith("backward/")
+    rows = {name.removeprefix("backward/"): call for name, call in workloads(make).items()}
+    training = {name: rows[name] for name in ("ssd-8x2k", "gdn-8x2k", "causal-8x2k")}
+    steps_of_layers = {name: rows[name] for name in ("gdn-layer", "mamba2-layer")}
+    examples = {
+        "attention": make.backward(make.packed([512] * 32, 32, 8, 128, None)),
+        "ssd": make.backward(make.ssd([512] * 32)),
+        "delta_rule": make.backward(make.delta([512] * 32, "scalar")),
     }
     attention = {
         "prefill-4x2k": make.paged([2048] * 4, 2048),
@@ -81,14 +83,21 @@ def pairs(make: Builder) -> dict[str, Pair]:
             for name, batch in inkling.items()
         },
         **{
-            f"backward for forward/{name}": Pair(
-                forward_only(call), call, "pallas", grown_backend="auto", trains=True
-            )
+            f"xla for auto/{name}, with backward": Pair(call, call, grown_backend="xla")
             for name, call in training.items()
         },
         **{
-            f"xla for auto/{name}, with backward": Pair(call, call, grown_backend="xla")
-            for name, call in training.items()
+            f"16 documents a row/{name}": Pair(call, with_documents(call, 16), limit=limit)
+            for calls, limit in ((steps_of_layers, 1.15), (training, None))
+            for name, call in calls.items()
+        },
+        **{
+            f"vmap for a batch/{name}, 32 rows": Pair(call, mapped(call), limit=1.1)
+            for name, call in examples.items()
+        },
+        **{
+            f"prefill for decode/{name}, b256": Pair(build([1] * 256), build([1] * 255 + [64]))
+            for name, build in prefill_ops.items()
         },
         **{
             f"64× page table/sparse_mla_indices, {name}": Pair(

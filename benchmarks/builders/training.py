@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 import recurrent_jax as rj
@@ -27,17 +28,12 @@ _WEIGHTS = "weights/"  # Begins the name of each of a layer's weights.
 class Training(Base):
     def backward(self, serving: Call) -> Call:
         """The output and gradients of the dense twin of a call whose requests are equally long."""
-        size = serving.arrays["plan"].capacity.requests
-
-        def dense(x: Random) -> Random:
-            return dataclasses.replace(x, shape=(size, x.shape[0] // size, *x.shape[1:]))
-
-        given = {name: x for name, x in serving.arrays.items() if name != "plan"}
-        arrays = {name: x if name in _PARAMETERS else dense(x) for name, x in given.items()}
-        values = arrays.get("x") or arrays["v"]
-        heads = arrays["q"].shape[2] if serving.op is rj.packed_attention else values.shape[2]
-        arrays["cotangent"] = Random((*values.shape[:2], heads, *values.shape[3:]), values.dtype)
-        return Call(train, arrays, options={"op": _DENSE[serving.op], **serving.options})
+        dense = as_dense(serving)
+        values = dense.arrays.get("x") or dense.arrays["v"]
+        heads = dense.arrays["q"].shape[2] if dense.op is rj.attention else values.shape[2]
+        cotangent = Random((*values.shape[:2], heads, *values.shape[3:]), values.dtype)
+        arrays = dense.arrays | {"cotangent": cotangent}
+        return Call(train, arrays, options={"op": dense.op, **dense.options})
 
     def packed_conv_backward(self, lengths: Sequence[int], rows: int, channels: int) -> Call:
         """The convolution of documents that are packed into so many rows."""
@@ -65,9 +61,50 @@ class Training(Base):
         return trained(Call(_layer_dense, arrays, options={"layer": layer}))
 
 
-def _layer_dense(layer: Layer, x: Array, backend: rj.Backend, **weights: Array) -> Array:
+def _layer_dense(
+    layer: Layer, x: Array, backend: rj.Backend, segment_ids: Array | None = None, **weights: Array
+) -> Array:
     named = {name.removeprefix(_WEIGHTS): weight for name, weight in weights.items()}
-    return layer.dense(named, x, backend=backend)
+    return layer.dense(named, x, segment_ids=segment_ids, backend=backend)
+
+
+def as_dense(serving: Call) -> Call:
+    """The dense twin of a call whose requests are equally long."""
+    size = serving.arrays["plan"].capacity.requests
+
+    def dense(x: Random) -> Random:
+        return dataclasses.replace(x, shape=(size, x.shape[0] // size, *x.shape[1:]))
+
+    given = {name: x for name, x in serving.arrays.items() if name != "plan"}
+    arrays = {name: x if name in _PARAMETERS else dense(x) for name, x in given.items()}
+    return Call(_DENSE[serving.op], arrays, options=serving.options)
+
+
+def with_documents(call: Call, count: int) -> Call:
+    """A dense call with so many documents in each row, of random lengths."""
+    size, time, *_ = call.arrays["cotangent"].shape
+    cuts = np.random.default_rng(0).integers(time, size=(size, 1, count - 1))
+    ids = np.sum(np.arange(time)[None, :, None] >= cuts, axis=2, dtype=np.int32)
+    return dataclasses.replace(call, arrays=call.arrays | {"segment_ids": ids})
+
+
+def mapped(call: Call) -> Call:
+    """A training call in which `vmap` takes the op over the rows, one at a time."""
+
+    def each_row(backend: str, **arguments: Any) -> Array:
+        rows = {n: x for n, x in arguments.items() if isinstance(x, Array) and not _is_parameter(n)}
+
+        def run(row: dict[str, Array]) -> Any:
+            batch = {name: x[None] for name, x in row.items()}
+            return jax.tree.leaves(call.options["op"](**arguments | batch, backend=backend))[0][0]
+
+        return jnp.asarray(jax.vmap(run)(rows))
+
+    return dataclasses.replace(call, options=call.options | {"op": each_row})
+
+
+def _is_parameter(name: str) -> bool:
+    return name in _PARAMETERS or name.startswith(_WEIGHTS)
 
 
 def trained(call: Call) -> Call:
@@ -84,7 +121,7 @@ def train(
     A parameter's gradient is one row, and is judged whole. Its entries are sums of signed terms
     over all the tokens, so some come out near 0, where a relative error says nothing.
     """
-    arrays = {name: x for name, x in arguments.items() if isinstance(x, Array)}
+    arrays = {n: x for n, x in arguments.items() if isinstance(x, Array) and x.dtype != jnp.int32}
     options = {name: x for name, x in arguments.items() if name not in arrays}
     run = functools.partial(op, **options, backend=backend)
     if backend == "reference":
@@ -93,15 +130,7 @@ def train(
     # Otherwise XLA would keep the forward pass's workspace, where the backward one repeats it.
     output, pull = jax.lax.optimization_barrier((output, pull))
     (gradients,) = pull(cotangent.astype(output.dtype))
-    whole = {name for name in gradients if name in _PARAMETERS or name.startswith(_WEIGHTS)}
-    return output, {name: x[None] if name in whole else x for name, x in gradients.items()}
-
-
-def forward_only(call: Call) -> Call:
-    """The forward half of a call from `Training.backward`."""
-    options = dict(call.options)
-    arrays = {name: x for name, x in call.arrays.items() if name != "cotangent"}
-    return Call(options.pop("op"), arrays, options=options)
+    return output, {name: x[None] if _is_parameter(name) else x for name, x in gradients.items()}
 
 
 def _in_float32(op: Callable[..., Any], **arrays: Array) -> Any:

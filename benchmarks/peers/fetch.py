@@ -12,9 +12,10 @@ import zipfile
 from pathlib import Path
 
 FOLDER = Path(os.environ.get("PEERS", ".peers"))
-VERSIONS = {"vllm": "0.35.0", "fla-core": "0.6.2"}
+VERSIONS = {"vllm": "0.35.0", "fla-core": "0.6.2", "jax-linear-attention": "0.1.0"}
 _PARTS = (
     "fla/",
+    "jla/",
     "vllm/_flashkda_C",
     "vllm/_flashmla_C",
     "vllm/models/dots3_note/nvidia/attention.py",

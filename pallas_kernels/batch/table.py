@@ -77,7 +77,7 @@ class Batch:
         per_layer: The slots or pages in one layer.
         page_size: The tokens in a page; 0 unless this call reads or writes a cache.
         page_stride: The rows from one page to the next; 0 stands for `page_size`.
-        target_field: The field that holds the slot which a request writes.
+        source_field, target_field: The fields that hold the slots which a request reads and writes.
     """
 
     table: Ref
@@ -94,6 +94,7 @@ class Batch:
     per_layer: int = _static(0)
     page_size: int = _static(0)
     page_stride: int = _static(0)
+    source_field: int = _static(SOURCE)
     target_field: int = _static(TARGET)
 
     @property
@@ -104,7 +105,12 @@ class Batch:
     @property
     def tokens(self) -> Array:
         """The number of token rows in use."""
-        return self.field(START, self.requests)
+        return jnp.asarray(self.table[self.tokens_offset])
+
+    @property
+    def tokens_offset(self) -> int:
+        """Where the table holds `tokens`, which is the start of its last, empty request."""
+        return START * (self.requests + 1) + self.requests
 
     @property
     def most_cached(self) -> int:
@@ -115,6 +121,11 @@ class Batch:
     def speculative(self) -> "Batch":
         """The view in which the speculative requests, and only they, are live."""
         return dataclasses.replace(self, target_field=SPECULATIVE_TARGET)
+
+    @property
+    def backwards(self) -> "Batch":
+        """The view for a state's cotangent, which goes from a request's target to its source."""
+        return dataclasses.replace(self, source_field=TARGET, target_field=SOURCE)
 
     def at_layer(self, layer: Array) -> "Batch":
         return dataclasses.replace(self, layer=[layer])
@@ -154,7 +165,7 @@ class Batch:
 
     def slots(self, request: Index) -> Slots:
         start, end = self.rows(request)
-        source, readable = self.in_stack(self.field(SOURCE, request))
+        source, readable = self.in_stack(self.field(self.source_field, request))
         target, writable = self.in_stack(self.field(self.target_field, request))
         live = writable & (end > start)
         resumes = live & readable & (self.field(COMPUTED, request) > 0)

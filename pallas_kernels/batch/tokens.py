@@ -28,6 +28,14 @@ class Tokens:
     offsets: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     requests: int = dataclasses.field(metadata={"static": True})
     table_width: int = dataclasses.field(metadata={"static": True})
+    # Where the first array holds the number of rows in use. None if all count as such.
+    used_offset: int | None = dataclasses.field(default=None, metadata={"static": True})
+
+    def is_used(self, row: Array) -> Array:
+        """Whether a row comes before a plan's padding."""
+        if self.used_offset is None:
+            return jnp.ones_like(row, jnp.bool_)
+        return jnp.asarray(row < self.arrays[0][self.used_offset])
 
     def field(self, field: int, index: Array) -> Array:
         return jnp.asarray(self.arrays[field][self.offsets[field] + index])

@@ -105,6 +105,11 @@ def exp2(x: Array) -> Array:
     return mosaic_instruction("ex2.approx.ftz.f32", x) if compiling_mosaic() else jnp.exp2(x)
 
 
+def magnitude(x: Array) -> Array:
+    """|x|, which Mosaic lacks in code for a single warp."""
+    return mosaic_instruction("abs.f32", x) if compiling_mosaic() else jnp.abs(x)
+
+
 def log2(x: Array) -> Array:
     """log₂ x. In a kernel it is one instruction, and near x = 1 it is off by up to 2⁻²²."""
     if compiling_mosaic():
@@ -141,10 +146,9 @@ def softplus(x: Array) -> Array:
     """ln(1 + eˣ) up to 20, and x above."""
     if not (compiling_mosaic() or in_triton_kernel()):  # Mosaic has no log1p, and Triton's is slow.
         return jnp.where(x > 20, x, jnp.log1p(jnp.exp(jnp.minimum(x, 20))))
-    magnitude = mosaic_instruction("abs.f32", x) if compiling_mosaic() else jnp.abs(x)
     # softplus(x) = max(x, 0) + ln(1 + e), where e = exp(−|x|). Adding 1 would round a small e
     # away, so that takes the series instead. Both forms are good to 4e-6.
-    e = exp2(-LOG2_E * magnitude)
+    e = exp2(-LOG2_E * magnitude(x))
     series = e * (1 - e * (1 / 2 - e * (1 / 3 - e / 4)))
     return jnp.where(x > 0, x, 0) + jnp.where(e < 1 / 16, series, log2(1 + e) * math.log(2))
 

@@ -22,7 +22,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.batch.schedule import find_owner
 from pallas_kernels.batch.sums import WHOLE, RowSums
-from pallas_kernels.batch.table import END, START, Batch
+from pallas_kernels.batch.table import Batch, Slots
 from pallas_kernels.common.indexing import cdiv, divide, tile_size
 from pallas_kernels.common.maths import activation_slope, fma, sum_of_products
 from pallas_kernels.common.tracing import Ref
@@ -64,7 +64,7 @@ class _Program:
 
     def run(
         self,
-        request: Array,
+        slots: Slots,
         rows: tuple[Array, Array],
         own: tuple[Array, Array],
         shares: list[Array],
@@ -80,13 +80,13 @@ class _Program:
 
         def load_earlier(row: Array) -> Array:
             is_old = row < start
-            old = load_f32(self.initial, request, row - start + history, channels, where=is_old)
+            old = load_f32(self.initial, slots.source, row - start + history, channels, where=is_old)
             return jnp.where(is_old, old, load_x(row, ~is_old))
 
         def load_token(row: Array) -> tuple[Array, Array, Array]:
             """Loads x, dy, and the final history's cotangent for the input W − 1 rows earlier."""
             real, is_final = row < end, (row >= end) & (row < end + history)
-            final = load_f32(self.d_final, request, row - end, channels, where=is_final)
+            final = load_f32(self.d_final, slots.target, row - end, channels, where=is_final)
             return load_x(row, real), load_f32(self.dy, row, channels, where=real), final
 
         def take(window: _Window, row: Array, x: Array, dy: Array, final: Array) -> _Window:
@@ -101,7 +101,7 @@ class _Program:
             done = row - history
             store(out.d_x, done, channels, value=d_e, where=(done >= first) & (done < stop))
             is_old = (done < start) & (first == start)
-            store(out.d_initial, request, row - start, channels, value=d_e, where=is_old)
+            store(out.d_initial, slots.source, row - start, channels, value=d_e, where=is_old)
 
             *d_w, d_bias = window.shares
             added = [*(fma(d_p, x, total) for x, total in zip(e, d_w, strict=True)), d_bias + d_p]
@@ -131,8 +131,7 @@ def gradients(
 ) -> tuple[ConvInputs, Array, None]:
     """Returns the cotangents of the inputs and of the initial histories, and None for the batch.
 
-    Request i must start from history i, and end in it. `cotangents` are those of y and of the final
-    histories.
+    Every request must resume from a slot. `cotangents` are those of y and of the final histories.
     """
     inputs, initial, batch = arrays
     (tokens, width), taps = inputs.x.shape, inputs.weight.shape[1]
@@ -159,7 +158,7 @@ def gradients(
         def add_request(request: Array, shares: list[Array]) -> list[Array]:
             start, end = batch.rows(request)
             part = jnp.maximum(start, low), jnp.minimum(end, high)
-            return own.run(request, (start, end), part, shares)
+            return own.run(batch.slots(request), (start, end), part, shares)
 
         shares = [jnp.zeros(size, jnp.float32)] * (taps + 1)
         limit = jnp.where(low < high, find_owner(batch, high - 1) + 1, 0)
@@ -172,7 +171,7 @@ def gradients(
     shift = None if sums.shift is None else sums.shift.reshape(1)
     shapes = _Results(
         d_x=jax.ShapeDtypeStruct(inputs.x.shape, inputs.x.dtype),
-        d_initial=jax.ShapeDtypeStruct(initial.shape, initial.dtype),
+        d_initial=d_final,  # An empty request passes it on.
         shares=jax.ShapeDtypeStruct((tiles, taps + 1, width), jnp.float32),
     )
     given = {"inputs": inputs, "initial": initial, "batch": batch, "shift": shift}
@@ -186,6 +185,4 @@ def gradients(
     )["out"]
     totals = out.shares.reshape(sums.runs, tiles_per_run, taps + 1, width).sum(axis=1)
     d_bias = None if inputs.bias is None else totals[:, taps]
-    is_empty = batch.column(START) == batch.column(END)  # The kernel writes nothing for those.
-    d_initial = jnp.where(is_empty[:, None, None], d_final, out.d_initial)
-    return ConvInputs(out.d_x, totals[:, :taps].swapaxes(1, 2), d_bias), d_initial, None
+    return ConvInputs(out.d_x, totals[:, :taps].swapaxes(1, 2), d_bias), out.d_initial, None

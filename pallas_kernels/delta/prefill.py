@@ -95,7 +95,7 @@ def scan_chunks(inputs: DeltaInputs, pool: Array, batch: Batch, rule: Rule) -> t
     prepared, split = prepare(inputs, batch, chunking, rule), Split()
     if pieces := cut_for_scan(inputs, batch):
         effects = summarise(inputs, prepared, pool, batch, chunking, tiling, pieces, FORWARDS)
-        split = join(effects, pool, batch, pieces)
+        split = join(effects, pool, batch, pieces, wide=rule.wide)
     grid = scan_grid(pool, most_spans(batch, pieces), tiling)
     tokens = len(inputs.v)
     dtype = rule.operand_dtype

@@ -77,12 +77,12 @@ def halves(size: int) -> list[int]:
     return [1 << i for i in range(size.bit_length() - 1)]
 
 
-def apart(t: Array, s: Array, half: int) -> Array:
+def apart(t: Any, s: Any, half: int) -> Any:
     """Masks the pairs with one token in each half of one block of 2·half."""
     return ((t ^ s) >= half) & ((t ^ s) < 2 * half)
 
 
-def corners(t: Array, s: Array, half: int) -> Array:
+def corners(t: Any, s: Any, half: int) -> Any:
     """Masks the pairs that are `apart` and have s < t: the blocks' lower left corners."""
     return (t > s) & apart(t, s, half)
 

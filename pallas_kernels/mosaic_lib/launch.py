@@ -33,12 +33,17 @@ class Role(NamedTuple):
     registers: int
 
 
-def in_one_warp(*bodies: Callable[[], None]) -> None:
-    """Runs each of the bodies in one warp of the warpgroup, side by side."""
+def in_one_warp(*bodies: Callable[[], None], others: Callable[[Array], None] | None = None) -> None:
+    """Runs each of the bodies in one warp of the warpgroup, side by side.
+
+    Each warp that is left calls any `others` with its number among them.
+    """
 
     def run(warp: Array) -> None:
         for number, body in enumerate(bodies):
             pl.when(warp == number)(body)
+        if others is not None:
+            pl.when(warp >= len(bodies))(lambda: others(warp - len(bodies)))
 
     plgpu.warp_map(run)
 

@@ -5,17 +5,18 @@ own. So they compute four independent small products, where wgmma would compute 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from pallas_kernels.common.indexing import Index, iota
+from pallas_kernels.common.indexing import Index
 from pallas_kernels.common.tracing import Ref, compiling_mosaic
-from pallas_kernels.mosaic_lib.fragments import ROWS, broadcast_column, column_numbers, row_numbers
+from pallas_kernels.mosaic_lib.fragments import ROWS
 from pallas_kernels.mosaic_lib.ptx import (
     SWIZZLED,
     assemble,
@@ -87,13 +88,22 @@ class Place(NamedTuple):
 
 def load(strip: Ref, place: Place, width: int) -> Array:
     """Loads a 16-bit tile of `width` columns from its place in a strip, with `ldmatrix`."""
+    return _load(strip, place, width, place.instruction)
+
+
+def load_by_columns(strip: Ref, place: Place, width: int) -> "ByColumns":
+    """Does `by_columns` on the way, since `ldmatrix` can transpose each 8 × 8 matrix."""
+    return ByColumns(_load(strip, place, width, Place(transposed=not place.transposed).instruction))
+
+
+def _load(strip: Ref, place: Place, width: int, instruction: str) -> Array:
     if not compiling_mosaic():
         parts = (strip[place.window(block, width)] for block in range(BLOCKS))
         return jnp.concatenate([x.T if place.transposed else x for x in parts])
 
     def write(out: list[str], *addresses: str) -> str:
         return "".join(
-            f"ld{place.instruction} {vector(out[4 * i :][:4])}, [{at}];"
+            f"ld{instruction} {vector(out[4 * i :][:4])}, [{at}];"
             for i, at in enumerate(addresses)
         )
 
@@ -149,24 +159,76 @@ def load_rows(ref: Ref, locate: Callable[[Index], tuple[Index, Index]], width: i
     return load_row(ref.at[0], row * ref.shape[1] + first, width)
 
 
-def block_indices() -> tuple[Array, Array]:
-    """Returns each element's row and column within its block, for a tile of 16 × 16 blocks."""
+def block_indices() -> tuple[Any, Any]:
+    """Returns the row and the column of each entry of a 16 × 16 block, in NumPy.
+
+    Masks that are made from these are known while tracing, and take few instructions.
+    """
+    row, column = np.indices((BLOCK, BLOCK))
+    return row, column
+
+
+def where(mask: np.ndarray, chosen: Array | float, other: Array | float) -> Array:
+    """Selects between float32 tiles of 16 × 16 blocks, or numbers, by one mask for all the blocks."""
     if not compiling_mosaic():
-        row = broadcast_column(iota(ROWS) % BLOCK, BLOCK)
-        return row, lax.broadcasted_iota(jnp.int32, row.shape, 1)
-    tile, own = column_numbers(BLOCK)
-    return broadcast_column(row_numbers() & (BLOCK - 1), BLOCK), tile + broadcast_column(own, BLOCK)
+        return jnp.where(_traced(mask), chosen, other).astype(jnp.float32)
+
+    def write(out: list[str], *choices: str | list[str]) -> str:
+        pairs = zip(*([x] * len(out) if isinstance(x, str) else x for x in choices), strict=True)
+        return _SELECTING + "".join(map(_select, out, _lane_masks(mask), pairs))
+
+    choices = (jnp.asarray(x, jnp.float32) for x in (chosen, other))
+    return jnp.asarray(assemble(write, *choices, like=jax.ShapeDtypeStruct((ROWS, BLOCK), jnp.float32)))
 
 
-def ones_where(mask: Array, dtype: DTypeLike = jnp.float16) -> Array:
-    """Returns a mask as a left operand, whose products are sums of the rows that it picks."""
-    return jnp.where(mask, jnp.float32(1), 0).astype(dtype)
+def ones_where(mask: np.ndarray, dtype: DTypeLike = jnp.float16) -> Array:
+    """Returns a mask as a 16-bit left operand, whose products are sums of the rows that it picks."""
+    if not compiling_mosaic():
+        return _traced(mask).astype(dtype)
+    one, lanes = int(np.ones((), dtype).view(np.uint16)), _lane_masks(mask)
+
+    def write(out: list[str]) -> str:
+        code = _SELECTING + ".reg .b32 low, high;"
+        for i, name in enumerate(out):
+            code += _select("low", lanes[2 * i], (one, 0))
+            code += _select("high", lanes[2 * i + 1], (one << 16, 0))
+            code += f"or.b32 {name}, low, high;"
+        return code
+
+    return jnp.asarray(assemble(write, like=jax.ShapeDtypeStruct((ROWS, BLOCK), dtype)))
+
+
+_SELECTING = ".reg .pred p; .reg .b32 own, bit; mov.b32 own, %lanemask_eq;"
+
+
+def _traced(mask: np.ndarray) -> Array:
+    """Spreads a mask over a tile for the interpreter, in which a kernel can have no constant array."""
+    row, column = (lax.broadcasted_iota(jnp.int32, (ROWS, BLOCK), axis) for axis in (0, 1))
+    words = (jnp.full_like(row, int(x @ (1 << np.arange(BLOCK)))) for x in mask)
+    return (lax.select_n(row % BLOCK, *words) >> column) & 1 != 0
+
+
+def _lane_masks(mask: np.ndarray) -> list[int]:
+    """Returns, for each element of a block's fragment, the word whose bit l is lane l's entry."""
+    lane = np.arange(32)
+    entries = (
+        mask[lane // 4 + HALF * (i // 2 % 2), 2 * (lane % 4) + HALF * (i // 4) + i % 2]
+        for i in range(8)
+    )
+    return [int(np.sum(x.astype(np.int64) << lane)) for x in entries]
+
+
+def _select(result: str, lanes: int, choices: tuple[Any, ...]) -> str:
+    """Writes the PTX that gives these lanes the first choice, and the others the second."""
+    if lanes in (0, 2**32 - 1):
+        return f"mov.b32 {result}, {choices[lanes == 0]};"
+    test = f"and.b32 bit, own, {lanes}; setp.ne.b32 p, bit, 0;"
+    return f"{test} selp.b32 {result}, {choices[0]}, {choices[1]}, p;"
 
 
 def diagonal(blocks: Array) -> Array:
     """Returns the diagonals of 16 × 16 blocks, as a column."""
-    t, s = block_indices()
-    return jnp.sum(jnp.where(t == s, blocks, 0), axis=1)
+    return jnp.sum(where(np.eye(BLOCK, dtype=bool), blocks, 0), axis=1)
 
 
 def broadcast_as_rows(column: Array) -> Array:

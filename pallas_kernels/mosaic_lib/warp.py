@@ -4,18 +4,21 @@ On a GPU such a value is traced as a scalar, which Mosaic does not know to diffe
 In the interpreter it is a vector of 32.
 """
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from pallas_kernels.batch.schedule import Lanes
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import Index, cdiv, iota
 from pallas_kernels.common.tracing import Ref, compiling_mosaic
-from pallas_kernels.mosaic_lib.ptx import WORD, assemble, smem_address, thread, vector
+from pallas_kernels.mosaic_lib.operands import ROW_BYTES
+from pallas_kernels.mosaic_lib.ptx import SWIZZLED, WORD, assemble, ptx_type, smem_address, thread, vector
 
 LANES = 32
 
@@ -45,6 +48,46 @@ def store(ref: Ref, first: int, value: Array) -> None:
         return
     at = smem_address(ref) + 4 * lane_id()
     assemble(lambda _, at, x: f"st.shared.b32 [{at} + {4 * first}], {x};", at, value)
+
+
+def load_pair(strip: Ref, first: Array, row: int, dtype: DTypeLike) -> tuple[Array, Array]:
+    """Loads each lane's two columns of a strip's row `first + row`, whose bits are of this dtype.
+
+    Lane l has the columns 2·l and 2·l + 1, and gets them as float32.
+    """
+    if not compiling_mosaic():
+        pairs = lax.bitcast_convert_type(strip[first + row], dtype).astype(jnp.float32)
+        return pairs[0::2], pairs[1::2]
+    at = _pair_address(strip, first, row)
+    word = assemble(lambda out, at: f"ld.shared.b32 {out[0]}, [{at}];", at, like=WORD)
+
+    def half(name: str) -> Array:
+        def write(out: list[str], word: str) -> str:
+            unpack = f".reg .b16 low, high; mov.b32 {{low, high}}, {word};"
+            return f"{unpack} cvt.f32.{ptx_type(dtype)} {out[0]}, {name};"
+
+        return jnp.asarray(assemble(write, word, like=jax.ShapeDtypeStruct((), jnp.float32)))
+
+    return half("low"), half("high")
+
+
+def store_pair(strip: Ref, first: Array, row: int, pair: Sequence[Array]) -> None:
+    """Stores what `load_pair` would load, with the bits of float16."""
+    if not compiling_mosaic():
+        values = jnp.stack(pair, axis=1).ravel().astype(jnp.float16)
+        strip[first + row] = lax.bitcast_convert_type(values, strip.dtype)
+        return
+
+    def write(_: list[str], at: str, low: str, high: str) -> str:
+        return f".reg .b32 x; cvt.rn.f16x2.f32 x, {high}, {low}; st.shared.b32 [{at}], x;"
+
+    assemble(write, _pair_address(strip, first, row), *pair)
+
+
+def _pair_address(strip: Ref, first: Array, row: int) -> Array:
+    """`first` must be a multiple of 8, so that the swizzle depends on `row` alone."""
+    own = 4 * lane_id() ^ 16 * (row % 8)
+    return smem_address(strip, SWIZZLED) + ROW_BYTES * (first + row) + own
 
 
 def shuffle(value: Array, lane: Index) -> Array:

@@ -11,6 +11,7 @@ a slot that another writes, so they may run in any order.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.batch.table import in_stack
 from pallas_kernels.batch.tokens import SLOT, Tokens
-from pallas_kernels.common.indexing import divide, iota, tile_size
+from pallas_kernels.common.indexing import div, divide, iota, tile_size
 from pallas_kernels.common.maths import dot, rounded
 from pallas_kernels.common.tracing import Ref
 from pallas_kernels.qkvr.inputs import Caches, QKVRInputs, QKVRSizes
@@ -50,13 +51,18 @@ def prepare(
         k_column, v_column, _ = sizes.columns
         keys = _Stream(k_column, sizes.k_offset, inputs.k_weight, inputs.k_norm, caches.k)
         values = _Stream(v_column, sizes.v_offset, inputs.v_weight, None, caches.v)
-        convolve = functools.partial(_convolve, tiling, inputs, tokens, caches.conv)
+
+        def convolve(stream: _Stream, item: Array) -> None:
+            first = div(item, sizes.kv_heads) * tiling.kv_rows
+            run = functools.partial(_convolve, tiling, inputs, tokens, caches.conv, stream, item)
+            pl.when(not tiling.skips_padding or tokens.is_used(first))(run)
+
         first = 0
         for count, role in (
             (tiling.kv_programs, functools.partial(convolve, keys)),
             (tiling.kv_programs, functools.partial(convolve, values)),
-            (tiling.q_programs, functools.partial(_queries, tiling, inputs, q)),
-            (tiling.programs, functools.partial(_relative, tiling, inputs, rel)),  # All the rest.
+            (tiling.q_programs, functools.partial(_queries, tiling, inputs, tokens, q)),
+            (tiling.programs, functools.partial(_relative, tiling, inputs, tokens, rel)),  # All the rest.
         ):
             item = program - first
             pl.when((item >= 0) & (item < count))(functools.partial(role, item))
@@ -118,28 +124,56 @@ def _convolve(
     store(stream.cache, Axis(slot, stores & real), head, dims, value=y)
 
 
-def _queries(tiling: QKVRTiling, inputs: QKVRInputs, q: Ref, item: Array) -> None:
+def _queries(tiling: QKVRTiling, inputs: QKVRInputs, tokens: Tokens, q: Ref, item: Array) -> None:
     """Normalises and scales a tile of queries."""
     sizes = tiling.sizes
-    rows = block(item, tiling.q_rows, sizes.tokens * sizes.heads)
     dims = span(0, tile_size(sizes.dim), sizes.dim)
-    token, x = _load_heads(sizes, inputs, rows, 0, sizes.dim, len(dims.index))
-    y = _rms_norm(sizes, x.astype(jnp.float32), load_f32(inputs.q_norm, dims))
-    store(q, rows, dims, value=_scaled(inputs, token, y))
+
+    def compute(rows: Axis) -> Array:
+        token, x = _load_heads(sizes, inputs, rows, 0, sizes.dim, len(dims.index))
+        y = _rms_norm(sizes, x.astype(jnp.float32), load_f32(inputs.q_norm, dims))
+        return _scaled(inputs, token, y)
+
+    _store_rows(tiling, tokens, q, (item, tiling.q_rows), dims, compute)
 
 
-def _relative(tiling: QKVRTiling, inputs: QKVRInputs, rel: Ref, item: Array) -> None:
+def _relative(tiling: QKVRTiling, inputs: QKVRInputs, tokens: Tokens, rel: Ref, item: Array) -> None:
     """Projects a tile of relative features to logits, if there is a projection, and scales it."""
     sizes = tiling.sizes
     tile, number = divide(item, tiling.rel_blocks)
-    rows = block(tile, tiling.rel_rows, sizes.tokens * sizes.heads)
     columns = block(number, tiling.rel_columns, tiling.rel_dim)
     depth = tiling.rel_columns if inputs.rel_proj is None else tile_size(sizes.features, 16)
-    _, _, r_column = sizes.columns
-    token, y = _load_heads(sizes, inputs, rows, r_column, sizes.features, depth)
-    if inputs.rel_proj is not None:
-        y = dot(y, load(inputs.rel_proj, span(0, depth, sizes.features), columns))
-    store(rel, rows, columns, value=_scaled(inputs, token, y.astype(jnp.float32)))
+
+    def compute(rows: Axis) -> Array:
+        token, y = _load_heads(sizes, inputs, rows, sizes.columns[2], sizes.features, depth)
+        if inputs.rel_proj is not None:
+            y = dot(y, load(inputs.rel_proj, span(0, depth, sizes.features), columns))
+        return _scaled(inputs, token, y.astype(jnp.float32))
+
+    _store_rows(tiling, tokens, rel, (tile, tiling.rel_rows), columns, compute)
+
+
+def _store_rows(
+    tiling: QKVRTiling,
+    tokens: Tokens,
+    ref: Ref,
+    tile: tuple[Array, int],
+    columns: Axis,
+    compute: Callable[[Axis], Array],
+) -> None:
+    """Stores the tile of this number and height, of (token, head) rows. Padding gets zeros."""
+    (number, height), sizes = tile, tiling.sizes
+    rows = block(number, height, sizes.tokens * sizes.heads)
+
+    def store_computed() -> None:
+        is_used = tokens.is_used(div(rows.index, sizes.heads))[:, None]
+        store(ref, rows, columns, value=jnp.where(is_used, compute(rows), 0))
+
+    if tiling.skips_padding:
+        has_work = tokens.is_used(div(number * height, sizes.heads))
+        lax.cond(has_work, store_computed, lambda: store(ref, rows, columns, value=0))
+    else:
+        store_computed()
 
 
 def _load_heads(

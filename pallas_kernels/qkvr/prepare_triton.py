@@ -47,13 +47,13 @@ def _rms_norm(x: tl.tensor, gain: tl.tensor, DIM: tl.constexpr, EPS: tl.constexp
 
 @triton.jit
 def _store_scaled(
-    out: tl.tensor, y: tl.tensor, mask: tl.tensor, scaling: tl.tensor, SCALED: tl.constexpr
+    out: tl.tensor, y: tl.tensor, mask: tl.tensor, used: tl.tensor, scaling: tl.tensor, SCALED: tl.constexpr
 ) -> None:
-    """Rounds y, multiplies it by τ if there is one, and stores it rounded again."""
+    """Rounds y, multiplies it by τ if there is one, and stores it rounded again. Padding gets 0."""
     y = y.to(out.dtype.element_ty)
     if SCALED:
         y = y.to(tl.float32) * tl.load(scaling).to(tl.float32)[:, None]
-    tl.store(out, y.to(out.dtype.element_ty), mask=mask)
+    tl.store(out, tl.where(used[:, None], y, 0.0).to(out.dtype.element_ty), mask=mask)
 
 
 @triton.jit
@@ -82,10 +82,11 @@ def qkvr_prep(
     """Takes the pointers of `QKVRInputs`, `Tokens` and `Caches`, and then the two outputs."""
     program = tl.program_id(0)
     dims = tl.arange(0, S.dim_tile)
+    in_use = tl.load(positions + S.used) if S.used >= 0 else S.tokens
     if program < 2 * S.kv_programs:
         for stream in tl.static_range(2):  # Stream 0 is the keys, and 1 the values.
-            if program // S.kv_programs == stream:
-                item = program - stream * S.kv_programs
+            item = program - stream * S.kv_programs
+            if (program // S.kv_programs == stream) & (item // S.kv_heads * S.kv_rows < in_use):
                 head = item % S.kv_heads
                 row = item // S.kv_heads * S.kv_rows + tl.arange(0, S.kv_rows)
                 token = tl.minimum(row, S.tokens - 1)
@@ -145,9 +146,9 @@ def qkvr_prep(
                 mask = (stores & (row < S.tokens))[:, None] & in_head[None, :]
                 tl.store(cache + channels[None, :], y.to(tl.float32), mask=mask)
     elif program < 2 * S.kv_programs + S.q_programs:
-        _queries(program - 2 * S.kv_programs, x, q_norm, log_scaling, q, S)
+        _queries(program - 2 * S.kv_programs, x, q_norm, log_scaling, q, in_use, S)
     else:
-        _relative(program - 2 * S.kv_programs - S.q_programs, x, rel_proj, log_scaling, rel, S)
+        _relative(program - 2 * S.kv_programs - S.q_programs, x, rel_proj, log_scaling, rel, in_use, S)
 
 
 @triton.jit
@@ -157,6 +158,7 @@ def _queries(
     q_norm: tl.tensor,
     log_scaling: tl.tensor,
     q: tl.tensor,
+    in_use: tl.tensor,
     S: tl.constexpr,
 ) -> None:
     """Normalises and scales a tile of queries."""
@@ -164,12 +166,14 @@ def _queries(
     dims = tl.arange(0, S.dim_tile)
     token = tl.minimum(row // S.heads, S.tokens - 1).to(tl.int64)
     first = token * S.width + row % S.heads * S.dim
-    raw = tl.load(x + first[:, None] + dims[None, :], mask=dims[None, :] < S.dim, other=0.0)
+    used = token < in_use
+    in_x = used[:, None] & (dims < S.dim)[None, :]
+    raw = tl.load(x + first[:, None] + dims[None, :], mask=in_x, other=0.0)
     gain = tl.load(q_norm + dims, mask=dims < S.dim, other=0.0)
     y = _rms_norm(raw.to(tl.float32), gain, S.dim, S.eps)
     mask = (row < S.tokens * S.heads)[:, None] & (dims < S.dim)[None, :]
     out = q + row.to(tl.int64)[:, None] * S.dim + dims[None, :]
-    _store_scaled(out, y, mask, log_scaling + token, S.scaled)
+    _store_scaled(out, y, mask, used, log_scaling + token, S.scaled)
 
 
 @triton.jit
@@ -179,6 +183,7 @@ def _relative(
     rel_proj: tl.tensor,
     log_scaling: tl.tensor,
     rel: tl.tensor,
+    in_use: tl.tensor,
     S: tl.constexpr,
 ) -> None:
     """Projects a tile of relative features to logits, if there is a projection, and scales it."""
@@ -189,14 +194,15 @@ def _relative(
     first = token * S.width + (S.heads + 2 * S.kv_heads) * S.dim + row % S.heads * S.features
     real = features < S.features
     inside = (columns < S.rel_dim)[None, :]
-    y = tl.load(x + first[:, None] + features[None, :], mask=real[None, :], other=0.0)
+    used = token < in_use
+    y = tl.load(x + first[:, None] + features[None, :], mask=used[:, None] & real[None, :], other=0.0)
     if S.projects:
         table = rel_proj + features[:, None] * S.rel_dim + columns[None, :]
         weights = tl.load(table, mask=real[:, None] & inside, other=0.0)
         y = tl.dot(y, weights, input_precision="bf16x6" if y.dtype == tl.float32 else "ieee")
     out = rel + row.to(tl.int64)[:, None] * S.rel_dim + columns[None, :]
     mask = (row < S.tokens * S.heads)[:, None] & inside
-    _store_scaled(out, y, mask, log_scaling + token, S.scaled)
+    _store_scaled(out, y, mask, used, log_scaling + token, S.scaled)
 
 
 class _Sizes(NamedTuple):
@@ -208,6 +214,7 @@ class _Sizes(NamedTuple):
     conv_slots: int
     slots: int
     conv_table: int
+    used: int  # `Tokens.used_offset`, or −1.
     table_rows: int
     table_width: int
     tokens: int
@@ -271,6 +278,7 @@ def _constants(inputs: QKVRInputs, tokens: Tokens, caches: Caches, tiling: QKVRT
         conv_slots=tokens.offsets[CONV_SLOT],
         slots=tokens.offsets[SLOT],
         conv_table=tokens.offsets[CONV_TABLE],
+        used=-1 if tokens.used_offset is None else tokens.used_offset,
         table_rows=tokens.requests,
         table_width=tokens.table_width,
         tokens=sizes.tokens,

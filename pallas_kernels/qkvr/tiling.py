@@ -69,6 +69,11 @@ class QKVRTiling:
             warps=max(tuning.warps, min(8, dim // 512), 4 if is_float32 else 1),
         )
 
+    @property
+    def skips_padding(self) -> bool:
+        """Whether a program first asks if it has only padding, which a small launch cannot wait for."""
+        return self.sizes.tokens >= _FEW_TOKENS
+
     @functools.cached_property
     def kv_programs(self) -> int:
         """The programs that take keys. As many again take values."""

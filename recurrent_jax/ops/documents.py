@@ -21,9 +21,9 @@ from pallas_kernels.batch.sums import RowSums
 from pallas_kernels.batch.table import Batch, dense_batch
 from pallas_kernels.common.indexing import cdiv, iota
 from recurrent_jax.ops.checks import INTEGERS, Shapes
-from recurrent_jax.ops.packed import keep, take
+from recurrent_jax.ops.packed import keep
 
-# One group holds a document for so many tokens, and one more for each row. Each has its own state.
+# One group holds a document for so many tokens, and one more for each row.
 _TOKENS_PER_DOCUMENT = 128
 
 
@@ -50,19 +50,19 @@ def bounds(starts: Array) -> tuple[Array, Array]:
 
 
 class Group(NamedTuple):
-    """Consecutive documents of a dense batch, as a packed batch in which request i has slot i.
+    """Consecutive documents of a dense batch, as a packed batch.
 
     Attributes:
         shift: The flattened batch's row at which the group begins; None for the first group.
-        first, last: For each dense row, the request that is its first and its last document. That
-            may lie outside the group. Both are None if the requests are the dense rows.
+        has_documents: Otherwise request i is dense row i, and has slot i. With documents, the slots
+            are the rows' initial states, their final states, and two that all the other documents
+            share: one of zeros to start from, and one to end in, which nothing reads.
     """
 
     batch: Batch
     size: int
     shift: Array | None = None
-    first: Array | None = None
-    last: Array | None = None
+    has_documents: bool = False
 
     @classmethod
     def of(
@@ -82,16 +82,20 @@ class Group(NamedTuple):
         edges = jnp.searchsorted(request, iota(capacity + 2), method="scan_unrolled")
         edges = jnp.minimum(edges, edges[capacity])  # The table's last column is empty.
         start, end = edges[:-1] - edges[0], edges[1:] - edges[0]
-        batch = dataclasses.replace(dense_batch(capacity, 0), longest=time, is_full=False)
+        row, opens_row = edges[:-1] // time, edges % time == 0
+        batch = dense_batch(capacity, 0)
+        batch = dataclasses.replace(batch, longest=time, is_full=False, per_layer=2 * size + 2)
         batch = batch.with_fields(
             {
                 **dict.fromkeys((fields.START, fields.KEY_START), start),
                 **dict.fromkeys((fields.END, fields.KEY_END), end),
+                fields.SOURCE: jnp.where(opens_row[:-1], row, 2 * size),
+                fields.TARGET: jnp.where(opens_row[1:], size + row, 2 * size + 1),
                 fields.COUNT: jnp.full_like(start, jnp.sum(end > start, dtype=jnp.int32)),
             }
         )
         shift = None if number is None else edges[0]
-        return cls(batch, size, shift, request[::time], request[time - 1 :: time])
+        return cls(batch, size, shift, has_documents=True)
 
     @property
     def sums(self) -> RowSums:
@@ -102,19 +106,17 @@ class Group(NamedTuple):
         x = lax.collapse(x, 0, 2)
         return x if self.shift is None else jnp.roll(x, -self.shift, axis=0)
 
-    def spread(self, states: Array, requests: Array | None) -> Array:
-        """Gives each dense row's state to its `first` or `last` request. The others get zeros."""
-        if requests is None:
+    def to_pool(self, states: Array, *, final: bool) -> Array:
+        """Makes a pool of zeros, in which these are the dense rows' initial or final states."""
+        if not self.has_documents:
             return states
-        own = iota(self.batch.requests)
-        row = jnp.minimum(jnp.searchsorted(requests, own, method="scan_unrolled"), self.size - 1)
-        return take(states, row, requests[row] == own)
+        before = self.size * final
+        slots = before, self.batch.per_layer - self.size - before
+        return jnp.pad(states, [slots] + [(0, 0)] * (states.ndim - 1))
 
-    def pick(self, states: Array, requests: Array | None) -> Array:
-        """Takes each dense row's state from its `first` or `last` request, if that is here."""
-        if requests is None:
-            return states
-        return take(states, requests, (requests >= 0) & (requests < self.batch.requests))
+    def from_pool(self, pool: Array, *, final: bool) -> Array:
+        """Takes the dense rows' initial or final states out of such a pool."""
+        return pool[self.size * final :][: self.size] if self.has_documents else pool
 
 
 def over_groups(

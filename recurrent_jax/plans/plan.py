@@ -230,7 +230,8 @@ def tokens_of(plan: Plan) -> Tokens:
         raise ValueError("plan has no conv pages: give plan_batch `conv_table`")
     starts = offsets(capacity)
     arrays = (batch_of(plan).table,) * len(starts)
-    return Tokens(arrays, starts, capacity.requests, capacity.conv_pages_per_request)
+    width = capacity.conv_pages_per_request
+    return Tokens(arrays, starts, capacity.requests, width, batch_of(plan).tokens_offset)
 
 
 def speculative_flags(plan: Plan) -> Bool[Array, " requests"]:

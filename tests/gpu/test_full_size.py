@@ -10,7 +10,6 @@ from benchmarks.builders.mla import DEEPSEEK
 from benchmarks.builders.recurrent import Mamba
 from benchmarks.lengths import LENGTHS
 from benchmarks.workloads import Builder, workloads
-from tests.kernels.programs import ON_REQUEST
 
 pytestmark = pytest.mark.gpu
 
@@ -68,16 +67,6 @@ def test_matches_the_reference_on_every_run(name):
         first = run(*arguments)
         assert distance(first, expected) <= 1e-2, backend
         assert all(identical(run(*arguments), first) for _ in range(100)), backend
-
-
-@pytest.mark.mosaic
-@pytest.mark.parametrize("name", [*ON_REQUEST, "kda_prefill/1x16k-softplus"])
-def test_a_hopper_kernel_that_auto_does_not_take(name):
-    call = WORKLOADS[name]
-    arguments, run = call.draw(), jax.jit(call.function("mosaic"))
-    first = run(*arguments)
-    assert distance(first, jax.jit(call.function("reference"))(*arguments)) <= 1e-2
-    assert all(identical(run(*arguments), first) for _ in range(100))
 
 
 @pytest.mark.parametrize(

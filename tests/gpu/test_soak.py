@@ -21,37 +21,38 @@ pytestmark = [pytest.mark.gpu, pytest.mark.mosaic]
 
 BATCHES = int(os.environ.get("SOAK_BATCHES", "200"))
 TOKENS, REQUESTS, SLOTS, PAGE, WIDTH, PAGES = 640, 12, 30, 16, 200, 2400
+LONG = 4096
 PACKED = rj.Capacity(tokens=TOKENS, requests=REQUESTS)
 POOLED = dataclasses.replace(PACKED, slots=SLOTS, checkpoints=True)
 PAGED = dataclasses.replace(PACKED, pages=PAGES, page_size=PAGE, pages_per_request=WIDTH)
 
 
-def draw_lengths(rng):
+def draw_lengths(rng, tokens=TOKENS):
     """Empty requests, decodes, lengths around a tile, and long ones."""
     count = rng.integers(1, REQUESTS + 1)
     kinds = [0, 1, 1, *(16 * rng.integers(1, 9, 2) + rng.integers(-1, 2, 2))]
-    lengths = [rng.choice([*kinds, *rng.integers(2, 400, 3)]) for _ in range(count)]
-    return np.diff(np.minimum(np.cumsum([0, *lengths]), TOKENS))
+    lengths = [rng.choice([*kinds, *rng.integers(2, tokens * 5 // 8, 3)]) for _ in range(count)]
+    return np.diff(np.minimum(np.cumsum([0, *lengths]), tokens))
 
 
-def packed_batch(rng):
+def packed_batch(rng, tokens=TOKENS):
     """A plan, and which rows of each kind of array it may read."""
-    lengths = draw_lengths(rng)
-    return rj.plan_batch(lengths, capacity=PACKED), {TOKENS: np.arange(TOKENS) < lengths.sum()}
+    lengths, capacity = draw_lengths(rng, tokens), dataclasses.replace(PACKED, tokens=tokens)
+    return rj.plan_batch(lengths, capacity=capacity), {tokens: np.arange(tokens) < lengths.sum()}
 
 
-def pooled_batch(rng):
-    lengths = draw_lengths(rng)
+def pooled_batch(rng, tokens=TOKENS):
+    lengths, capacity = draw_lengths(rng, tokens), dataclasses.replace(POOLED, tokens=tokens)
     count = len(lengths)
     slots, spare = rng.permutation(SLOTS)[: 2 * count].reshape(2, count)
     slots = np.where(rng.random(count) < 0.1, -1, slots)
     computed = rng.integers(0, 2, count) * 32
     offsets = np.where(slots >= 0, 16 * rng.integers(0, lengths // 16 + 1), 0)
     saved = {"checkpoint_offsets": offsets, "checkpoint_slots": np.where(offsets, spare, -1)}
-    plan = rj.plan_batch(lengths, computed=computed, slots=slots, **saved, capacity=POOLED)
-    rows = np.zeros(TOKENS, bool)
+    plan = rj.plan_batch(lengths, computed=computed, slots=slots, **saved, capacity=capacity)
+    rows = np.zeros(tokens, bool)
     rows[: lengths.sum()] = np.repeat(slots >= 0, lengths)
-    return plan, {TOKENS: rows, SLOTS: np.isin(range(SLOTS), slots[computed * lengths > 0])}
+    return plan, {tokens: rows, SLOTS: np.isin(range(SLOTS), slots[computed * lengths > 0])}
 
 
 def paged_batch(rng, window=None, longest=TOKENS):
@@ -77,9 +78,14 @@ def sparse(q, cache, plan, backend, **options):
     return rj.sparse_latent_attention(q, cache, rows, counts, backend=backend, **options)
 
 
-def delta_gradients(cotangent, plan, backend, lower_bound=None, **arrays):
-    run = functools.partial(rj.packed_delta_rule, plan=plan, lower_bound=lower_bound)
-    return jax.vjp(lambda x: run(**x, backend=backend)[0], arrays)[1](cotangent)
+def pulled(op, **options):
+    """The gradients of an op's first result."""
+
+    def pull(cotangent, plan, backend, **arrays):
+        run = functools.partial(op, plan=plan, **options, backend=backend)
+        return jax.vjp(lambda x: jax.tree.leaves(run(**x))[0], arrays)[1](cotangent)
+
+    return pull
 
 
 def by_token(**shapes):
@@ -125,7 +131,25 @@ def latent(op, heads, rank, **options):
 def gradients(key_heads, heads, *channels, **options):
     shapes = delta(key_heads, heads, *channels) | by_token(cotangent=(heads, 128))
     shapes["initial_state"] = REQUESTS, heads, 128, 128
-    return delta_gradients, packed_batch, shapes, options
+    return pulled(rj.packed_delta_rule, **options), packed_batch, shapes, {}
+
+
+def ssd_gradients(heads):
+    _, _, shapes, options = ssd(heads)
+    shapes |= {"initial_state": (REQUESTS, *shapes.pop("pool")[1:]), "cotangent": shapes["x"]}
+    return pulled(rj.packed_ssd, **options), packed_batch, shapes, {}
+
+
+def attention_gradients(dim, **options):
+    shapes = by_token(q=(32, dim), k=(8, dim), v=(8, dim), cotangent=(32, dim))
+    return pulled(rj.packed_attention, **options), packed_batch, shapes, {}
+
+
+def in_pieces(case):
+    """The case in so many rows that there is room to cut its long requests."""
+    op, draw_batch, shapes, options = case
+    shapes = {n: (LONG, *x[1:]) if x[0] == TOKENS else x for n, x in shapes.items()}
+    return op, functools.partial(draw_batch, tokens=LONG), shapes, options
 
 
 QKV = by_token(q=(8, 128), k=(2, 128), v=(2, 128))
@@ -170,6 +194,13 @@ CASES = {
     "kda softplus": delta_prefill(6, 6, 128),
     "gdn gradients": gradients(2, 4),
     "kda gradients": gradients(2, 2, 128, lower_bound=-5.0),
+    "kda softplus gradients": gradients(2, 2, 128),
+    "ssd gradients": ssd_gradients(16),
+    "attention gradients": attention_gradients(128, window=100),
+    "attention gradients, heads of 256": attention_gradients(256),
+    "ssd in pieces": in_pieces(ssd(8)),
+    "kda softplus in pieces": in_pieces(delta_prefill(2, 2, 128)),
+    "gdn gradients in pieces": in_pieces(gradients(2, 4)),
 }
 
 
@@ -210,7 +241,7 @@ def test_random_batches(name):
         return jax.tree.leaves(op(**arrays, plan=plan, **options, backend=backend))
 
     results = []
-    for _ in range(BATCHES):
+    for _ in range(BATCHES if "pieces" not in name else -(-BATCHES // 4)):  # `xla` is slow there.
         batch = jax.device_put(draw_batch(rng))
         runs = [run(backend, values, *batch) for backend in ("mosaic", "mosaic", "xla")]
         results.append(jax.tree.map(compare, *runs))

@@ -21,9 +21,7 @@ MOSAIC_PREFIXES = (
     *("mla_decode/b128x2", "sparse_mla/b128", "latent_attention/b4x2"),
     *("backward/kda", "backward/gdn"),
 )
-# `auto` leaves these on `pallas`, since their Hopper kernels have not run on a GPU.
-ON_REQUEST = [n for n in WORKLOADS if n.endswith(("-z", "state256", "dim128", "softplus"))]
-ON_MOSAIC = [n for n in WORKLOADS if n.startswith(MOSAIC_PREFIXES) and n not in ON_REQUEST]
+ON_MOSAIC = [name for name in WORKLOADS if name.startswith(MOSAIC_PREFIXES)]
 # Another workload compiles the kernels of each of these, at other sizes.
 SPARE = {
     "pallas": (

@@ -18,7 +18,7 @@ from benchmarks.offline import H100, L4, allocate, assemble, ptx_for, tracing_fo
 from benchmarks.workloads import Builder
 from pallas_kernels.common.versions import equations
 from tests import model
-from tests.kernels.programs import ON_MOSAIC, ON_REQUEST, SPARE, WORKLOADS, largest_copy, size
+from tests.kernels.programs import ON_MOSAIC, SPARE, WORKLOADS, largest_copy, size
 from tests.support import BF16, F16, F32, FP8
 
 pytestmark = [pytest.mark.compiles, pytest.mark.slow]
@@ -114,7 +114,7 @@ def workspace_bytes(call):
 
 
 def on(backend, name):
-    is_spare = name in ON_MOSAIC + ON_REQUEST and name.endswith(SPARE[backend])
+    is_spare = name in ON_MOSAIC and name.endswith(SPARE[backend])
     return pytest.param(name, backend, marks=[pytest.mark.spare] * is_spare)
 
 
@@ -122,7 +122,7 @@ def on(backend, name):
     ("name", "backend"),
     [
         *(on("pallas", name) for name in WORKLOADS),
-        *(on("mosaic", name) for name in ON_MOSAIC + ON_REQUEST),
+        *(on("mosaic", name) for name in ON_MOSAIC),
     ],
 )
 def test_workload_is_lean_on_an_h100(name, backend):

@@ -75,9 +75,9 @@ def mixers(folder, model):
     return set(jax.tree.leaves(pretrained.layers))
 
 
-def each(**marks):
+def each():
     spare = [pytest.mark.spare]
-    return [pytest.param(m, marks=marks.get(m, []) + spare * (m not in TRACED)) for m in MODELS]
+    return [pytest.param(m, marks=spare * (m not in TRACED)) for m in MODELS]
 
 
 @pytest.mark.parametrize("model", each())
@@ -88,10 +88,7 @@ def test_nothing_falls_to_xla(tmp_path, model):
         assert chosen <= {"pallas", "mosaic"}
 
 
-WIDE_STATE = pytest.mark.xfail(strict=True, reason="auto leaves a state of 256 on pallas")
-
-
-@pytest.mark.parametrize("model", each(**{"Nemotron-H-56B": [WIDE_STATE]}))
+@pytest.mark.parametrize("model", each())
 def test_prefill_takes_the_hopper_kernels(tmp_path, model):
     for layer in mixers(tmp_path, model):
         assert {x for op, x in backends(layer, PREFILL) if op in MIXING} == {"mosaic"}

@@ -33,7 +33,7 @@ def assert_caches(got, expected, dtype):
         pytest.param(Layer(1, 1, 1, 1, 2, 1, 1, 64, (1, 0), F32), marks=slow),
     ],
 )
-@pytest.mark.parametrize(("lengths", "tokens"), [([1, 9, 2], 15), ([70, 0, 65], 140)])
+@pytest.mark.parametrize(("lengths", "tokens"), [([1, 9, 2], 15), ([70, 0, 65], 220)])
 def test_both_paths_match_the_formula(backend, layer, lengths, tokens):
     x, computed = layer.inputs(), [30, 0, 1]
     tau = np.random.default_rng(0).uniform(1, 1.3, x.shape[:2]).astype(F32)
@@ -49,6 +49,7 @@ def test_both_paths_match_the_formula(backend, layer, lengths, tokens):
     for got, wanted in zip(outputs, expected, strict=True):
         assert got.dtype == layer.dtype
         assert_close(got[: sum(lengths)], packed(wanted, computed, lengths), layer.dtype)
+        assert not np.asarray(got[sum(lengths) :]).any()
 
 
 @BACKENDS
@@ -140,6 +141,8 @@ def test_vllms_arrays_stand_for_a_plan_in_a_stack(backend):
 
     q, rel, *after = op(rows, *LAYER.weights, *stacks, metadata)
 
+    assert np.isnan(q[12:]).all()  # These arrays do not say where the padding begins.
+    q, rel = (x.at[12:].set(0) for x in (q, rel))
     assert all(map(same_bits, (q, rel, *(stack[1] for stack in after)), expected))
     assert all(map(same_bits, (stack[0] for stack in after), LAYER.caches()))
 

@@ -91,8 +91,8 @@ def vjp(
                 by_head = Axis(head * call.tokens + tokens.index, tokens.valid)
                 q = [load(operands.q, rows, part) for part in parts]
                 d_out = load(operands.d_out, rows, columns)
-                vectors = normalisers.log2_sum, normalisers.shift, means
-                log2_sum, shift, mean = (None if x is None else load(x, by_head)[None, :] for x in vectors)
+                log2_sum = load(normalisers.log2_sum, by_head)[None, :]
+                mean = load(means, by_head)[None, :]
 
                 scores = products(k, q)
                 if operands.terms is not None:
@@ -102,7 +102,7 @@ def vjp(
                 d_p = dot(v, d_out.T)
                 position = origin + step + iota(tiling.block)
                 visible = call.mask.sees(position[None, :], keys.position[:, None])
-                rebuilt = weights(call, scores, log2_sum, shift, visible)
+                rebuilt = weights(call, scores, log2_sum, normalisers.subtracter(by_head, 1), visible)
                 if "v" in d:
                     d_v += dot(rebuilt.p.astype(call.dtype), d_out)
                 if "k" in d:

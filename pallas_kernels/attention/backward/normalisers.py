@@ -6,6 +6,7 @@ The LSE gives `log2_sum`, with no shift. But float32 rounds a large LSE by more 
 bear. So for those queries alone, a kernel finds the largest score again, and the sum beside it.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -36,6 +37,16 @@ class Normalisers(NamedTuple):
     log2_sum: Ref  # It is 0 where the LSE is −∞, which would make the weights NaN.
     shift: Ref
     has_shifts: Ref  # [1], in int32: whether any shift may differ from 0.
+
+    def subtracter(self, queries: Axis, axis: int) -> Callable[[Array], Array]:
+        """Returns a Triton kernel's function from scores, with queries along `axis`, to shifted ones."""
+        if self.has_shifts is None:
+            return lambda scores: scores
+
+        def subtract(scores: Array) -> Array:
+            return scores - jnp.expand_dims(load(self.shift, queries), 1 - axis)
+
+        return lambda scores: lax.cond(self.has_shifts[0] != 0, subtract, lambda x: x, scores)
 
 
 def may_shift(call: AttentionCall) -> bool:

@@ -26,14 +26,17 @@ from pallas_kernels.attention.terms import with_tile_terms
 from pallas_kernels.batch.schedule import Tiles
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import cdiv, divide
-from pallas_kernels.common.maths import dot, rounded
+from pallas_kernels.common.maths import dot
 from pallas_kernels.common.tracing import Ref
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import Axis, block, fill_rows, load, load_f32, span, store
 
+_ONES = 16  # The tensor cores sum rows, by a product with so many columns of ones.
+
 
 class _Totals(NamedTuple):
     d_q: list[Array]  # By parts of its columns.
+    rounded: Array  # Each column is the sum of a row's rounded dS. float32 leaves it at 0.
     sums: list[Array]  # Those of `residue.summands`.
     anchor: Array  # The position of a key that each row sees, for its residue.
 
@@ -48,7 +51,7 @@ def vjp(
 ) -> tuple[Array, Array]:
     """Returns dQ as `[tokens · heads, qk_dim]`, and each query's mean."""
     tiles = Tiles.of(batch, call.tokens, tiling.held, call.group)
-    programs = tiles.workers * call.kv_heads
+    programs, is_rounded = tiles.workers * call.kv_heads, call.itemsize < 4
 
     def kernel(
         program: Array,
@@ -69,9 +72,8 @@ def vjp(
             by_head = Axis(queries.head * call.tokens + queries.token, queries.valid)
             q = [load(operands.q, rows, part) for part in parts]
             d_out = load(operands.d_out, rows, columns)
-            vectors = normalisers.log2_sum, normalisers.shift, terms.d_lse, terms.sink_weight
-            log2_sum, shift, d_lse, sink_weight = jax.tree.map(lambda x: load(x, by_head), vectors)
-            log2_sum, shift = jax.tree.map(lambda x: x[:, None], (log2_sum, shift))
+            vectors = normalisers.log2_sum, terms.d_lse, terms.sink_weight
+            log2_sum, d_lse, sink_weight = jax.tree.map(lambda x: load(x, by_head), vectors)
             mean = jnp.sum(load_f32(terms.out, rows, columns) * d_out, axis=1)
             if d_lse is not None:
                 mean -= d_lse
@@ -80,7 +82,7 @@ def vjp(
             low, high = call.mask.visible_range(queries.oldest, queries.newest, queries.keys)
 
             def add_block(i: Array, totals: _Totals) -> _Totals:
-                d, sums, anchor = totals
+                d, rounded, sums, anchor = totals
                 first_key = low + i * tiling.block
                 keys = KeyBlock.locate(batch, request, first_key, tiling.block, low, high)
                 k = [load(operands.k, keys.rows, kv_head, part) for part in parts]
@@ -90,32 +92,34 @@ def vjp(
                 visible = call.mask.sees(queries.position[:, None], keys.position[None, :])
                 if call.mask.ahead != 0:  # A causal mask already hides what is past the last key.
                     visible &= keys.wanted
-                rebuilt = weights(call, scores, log2_sum, shift, visible)
-                d_scores = rebuilt.d_scores(excess)
-                if sums:
-                    added = residue.summands(rebuilt, excess, rounded(d_scores, call.dtype))
+                rebuilt = weights(call, scores, log2_sum[:, None], normalisers.subtracter(by_head, 0), visible)
+                d_scores = rebuilt.d_scores(excess).astype(call.dtype)
+                if is_rounded:
+                    rounded += dot(d_scores, jnp.ones((tiling.block, _ONES), call.dtype))
+                    added = residue.summands(rebuilt, excess)
                     sums = [total + jnp.sum(x, axis=1) for total, x in zip(sums, added, strict=True)]
-                if operands.terms is not None:  # They may hide a row's own key.
+                if is_rounded and operands.terms is not None:  # They may hide a row's own key.
                     seen = jnp.where(rebuilt.p > 0, keys.position[None, :], -1)
                     anchor = jnp.maximum(anchor, jnp.max(seen, axis=1))
-                d = [total + dot(d_scores.astype(call.dtype), x) for total, x in zip(d, k, strict=True)]
-                return _Totals(d, sums, anchor)
+                d = [total + dot(d_scores, x) for total, x in zip(d, k, strict=True)]
+                return _Totals(d, rounded, sums, anchor)
 
             anchor = jnp.full_like(queries.position, -1)
             if operands.terms is None:  # The key at the row's own position, or else the nearest.
                 oldest, end = call.mask.visible_range(queries.position, queries.position, queries.keys)
                 anchor = jnp.where(oldest < end, jnp.maximum(queries.position, 0), -1)
             zeros = [jnp.zeros(x.shape, jnp.float32) for x in q]
-            empty = _Totals(zeros, [jnp.zeros_like(mean)] * residue.count_sums(call), anchor)
+            sums = [jnp.zeros_like(mean)] * (is_rounded * residue.count_summands(call))
+            empty = _Totals(zeros, jnp.zeros((tiling.held, _ONES), jnp.float32), sums, anchor)
             blocks = cdiv(jnp.maximum(high - low, 0), tiling.block)
-            totals, sums, anchor = lax.fori_loop(jnp.int32(0), blocks, add_block, empty)
+            totals, rounded, sums, anchor = lax.fori_loop(jnp.int32(0), blocks, add_block, empty)
 
             expected = with_gain(operands.gain, residue.expected_sum(mean, d_lse, sink_weight))
             anchors = Axis(key_rows(batch, request, anchor)[0], queries.valid & (anchor >= 0))
             for part, total in zip(parts, totals, strict=True):
-                if sums:
+                if is_rounded:
                     key = load_f32(operands.k, anchors, kv_head, part)
-                    total -= residue.residue(sums, expected)[:, None] * key
+                    total -= residue.residue(jnp.sum(rounded, axis=1) / _ONES, sums, expected)[:, None] * key
                 store(d_q, rows, part, value=total * final_scale(call, operands.gain))
 
         tiles.visit(batch, worker, run, backwards=True)

@@ -12,30 +12,30 @@ from pallas_kernels.attention.backward.weights import SoftmaxBlock
 from pallas_kernels.attention.call import AttentionCall
 
 
-def count_sums(call: AttentionCall) -> int:
-    """Counts the `summands`. float32 leaves no residue to speak of, and has none."""
-    if call.itemsize == 4:
-        return 0
-    return 1 if call.soft_cap is None else 3
+def count_summands(call: AttentionCall) -> int:
+    return 0 if call.soft_cap is None else 3
 
 
-def summands(block: SoftmaxBlock, excess: Array, rounded: Array) -> list[Array]:
-    """Returns the tiles whose sums by rows `residue` needs. `rounded` is dS, widened again."""
+def summands(block: SoftmaxBlock, excess: Array) -> list[Array]:
+    """Returns the tiles whose sums by rows `residue` needs under a soft cap."""
     if block.slope is None:
-        return [rounded]
-    uncapped = block.p * excess
-    return [rounded - uncapped * block.slope, uncapped, block.p * block.slope]
+        return []
+    return [block.d_scores(excess), block.p * excess, block.p * block.slope]
 
 
-def residue(sums: list[Array], expected: Array) -> Array:
-    """Returns each row's residue, given what P ⊙ excess should add up to.
+def residue(rounded: Array, sums: list[Array], expected: Array) -> Array:
+    """Returns each row's residue.
 
-    Under a soft cap, that sum's error reaches dS through the row's mean slope.
+    Args:
+        rounded: The sum of the rounded dS.
+        sums: Those of `summands`. Under a cap, the error in Σ P ⊙ excess reaches dS through the
+            row's mean slope.
+        expected: What P ⊙ excess should add up to.
     """
-    if len(sums) == 1:
-        return sums[0] - expected
-    rounding, uncapped, slope = sums
-    return rounding + slope * (uncapped - expected)
+    if not sums:
+        return rounded - expected
+    exact, uncapped, slope = sums
+    return (rounded - exact) + slope * (uncapped - expected)
 
 
 def expected_sum(mean: Array, d_lse: Array | None, sink_weight: Array | None) -> Array:

@@ -67,7 +67,7 @@ def gradients(
     sums: RowSums = WHOLE,
     bfloat16_passes: Passes | None = None,
 ) -> tuple[DeltaInputs, Array, None]:
-    """Returns the cotangents of `prefill`'s arrays, where request i has slot i.
+    """Returns the cotangents of `prefill`'s arrays. Every request must resume from a slot.
 
     Any `bfloat16_passes` run in place of this folder's own, unless `Rule.wide` is set.
     """

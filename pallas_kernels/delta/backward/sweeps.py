@@ -63,9 +63,9 @@ def sweep(
     split = d_split = Split()
     if pieces := cut_for_scan(inputs, batch):
         effects = summarise(inputs, prepared, initial, batch, chunks, tiling, pieces, BOTH_WAYS)
-        split = join(effects, initial, batch, pieces)
+        split = join(effects, initial, batch, pieces, wide=rule.wide)
         d_effects = effects._replace(states=sweeps.summarise(d_output, d_final, pieces))
-        d_split = join(d_effects, d_final, batch, pieces, backwards=True)
+        d_split = join(d_effects, d_final, batch.backwards, pieces, backwards=True, wide=rule.wide)
     error, entering = sweeps.forwards(initial, split)
     d_v, d_leaving, d_initial = sweeps.backwards(d_output, d_final, d_split)
     return Swept(d_output, d_v, error, entering, d_leaving), d_initial
@@ -81,7 +81,7 @@ class _Refs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Sweeps:
-    """Launches each scan over the same prepared `chunks`. Request i has row i of the states."""
+    """Launches each scan over the same prepared `chunks`."""
 
     arrays: _Refs
     chunks: Chunking
@@ -154,11 +154,11 @@ class _Sweeps:
 
                 @pl.when(start < end)
                 def _() -> None:
-                    d_state = split.load_state(batch, own, d_states, tile)
+                    d_state = split.load_state(batch.backwards, own, d_states, tile)
                     scan = self._scan(refs, request, tile)
                     d_state = scan.run(retreat, d_state, (start, end), backwards=True)
                     d_states.finish_reads()
-                    store(d_states, request, *tile, value=d_state, where=own.is_first(batch))
+                    store(d_states, batch.backwards.slots(request).target, *tile, value=d_state, where=own.is_first(batch))
 
             for_each(worker, grid.workers, spans, run)
             fill_rows(d_v, batch.tokens, len(d_v), head, dims, worker=worker, workers=grid.workers)

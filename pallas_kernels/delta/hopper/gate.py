@@ -1,9 +1,9 @@
-"""The delta rule's gate, as the producer warp of either Hopper kernel activates it."""
+"""The delta rule's gate, as the Hopper kernels activate it."""
 
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.common.maths import LOG2_E, exp2, log2
+from pallas_kernels.common.maths import LOG2_DECAY_FLOOR, LOG2_E, exp2, log2, magnitude, reciprocal
 from pallas_kernels.delta.inputs import DeltaInputs, Rule, gate_rate
 from pallas_kernels.delta.within import floored
 from pallas_kernels.mosaic_lib import warp
@@ -43,12 +43,21 @@ def channel_terms(
     return slope, offsets
 
 
+def channel_log2_decay(rule: Rule, gate: Array, slope: Array | None, offset: Array | None) -> Array:
+    """Returns g in base 2 for a gate for each channel, given any `channel_terms`."""
+    if slope is None or offset is None:
+        return jnp.maximum(LOG2_E * gate, LOG2_DECAY_FLOOR)
+    if rule.lower_bound is None:
+        return jnp.maximum(slope * log2_softplus(LOG2_E * gate + offset), LOG2_DECAY_FLOOR)
+    return rule.lower_bound * LOG2_E * reciprocal(1 + exp2(slope * gate + offset))
+
+
 def log2_softplus(x: Array) -> Array:
     """Returns log₂(1 + 2ˣ) to 14 bits, for a g that is then rounded to float16.
 
     That is max(x, 0) + log₂(1 + e), where e = 2^−|x|. Adding 1 would round a small e away, so that
     takes a series.
     """
-    e = exp2(-jnp.abs(x))
+    e = exp2(-magnitude(x))
     series = e * (LOG2_E - LOG2_E / 2 * e)
     return jnp.maximum(x, 0) + jnp.where(e < 2**-8, series, log2(1 + e))

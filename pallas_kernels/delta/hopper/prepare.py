@@ -12,10 +12,10 @@ E = X·W, and T = diag(β)·X. A scan without queries takes that form. Logarithm
 """
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_kernels.delta.hopper.products import Operands, find_products
+from pallas_kernels.delta.hopper.products import find_products
 from pallas_kernels.delta.hopper.smem import (
     BETA,
     GAMMA,
@@ -26,21 +26,21 @@ from pallas_kernels.delta.hopper.smem import (
     UPDATE_SOLVE,
     DeltaStageSmem,
 )
+from pallas_kernels.delta.inputs import Rule
 from pallas_kernels.delta.within import corners
 from pallas_kernels.mosaic_lib import mma
-from pallas_kernels.mosaic_lib.fragments import ROWS, broadcast_column, filled
+from pallas_kernels.mosaic_lib.fragments import ROWS, broadcast_column
 from pallas_kernels.mosaic_lib.mma import BLOCK, BLOCKS
 from pallas_kernels.mosaic_lib.smem import load_column, zero_outside
 
 
-def prepare_stage(operands: Operands, *, transposed: bool) -> None:
+def prepare_stage(smem: DeltaStageSmem, tokens: Array, rule: Rule, *, transposed: bool) -> None:
     """Stores T, either scores·T or X, and the factors that normalise and decay S·k and S·q.
 
     A scan that goes backwards wants the matrices `transposed`.
     """
-    smem, tokens, rule, *_ = operands
     pl.when(tokens < ROWS)(lambda: _zero_absent_rows(smem, tokens))
-    keys, *queries = find_products(operands)
+    keys, *queries = find_products(smem, is_bounded=rule.lower_bound is not None)
     k_norm = rule.inverse_norm(keys.squares)
 
     # The tiles lack their norms, and a scalar gate's decays. These factors supply both.
@@ -61,7 +61,7 @@ def prepare_stage(operands: Operands, *, transposed: bool) -> None:
         smem.by_token[Q_FACTOR] = rule.scale * q_norm * from_start
         t, s = mma.block_indices()
         inverse = _invert(broadcast_column(beta * k_norm, BLOCK) * keys.by_keys * pair_factor)
-        scores = jnp.where(t >= s, broadcast_column(q_norm, BLOCK) * qk * pair_factor, 0)
+        scores = mma.where(t >= s, broadcast_column(q_norm, BLOCK) * qk * pair_factor, 0)
         scores_inverse = mma.matmul(scores.astype(jnp.float16), inverse.astype(jnp.float16))
         # β comes last, since a small one would underflow in float16.
         solve, output = inverse * column_beta, rule.scale * (scores_inverse * column_beta)
@@ -88,9 +88,9 @@ def _invert(m: Array) -> Array:
     t, s = mma.block_indices()
 
     def corner(half: int) -> Array:
-        return jnp.where(corners(t, s, half), m, 0)
+        return mma.where(corners(t, s, half), m, 0)
 
-    inverse = lax.select(t == s, filled(1, BLOCK), -corner(1))
+    inverse = mma.where(t == s, 1, -corner(1))
     for half in (2, 4, 8):
         known = inverse.astype(jnp.float16)
         left = mma.matmul(known, corner(half).astype(jnp.float16))

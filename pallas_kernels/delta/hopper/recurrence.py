@@ -1,23 +1,24 @@
 """What the delta rule's Hopper scans have in common: the work of the producer and the preparer.
 
 They run on `recurrence.hopper.pipeline`, whose stage of 64 tokens is four chunks of 16 here. The
-producer warp fetches q, k and the gate by TMA, and activates β and a scalar gate. The preparer
+producer warp fetches q, k and the gate by TMA, and activates β and a scalar gate. The converters activate a gate for each channel. The preparer
 (`hopper.prepare`) finds each chunk's small matrices. Queries and keys stay unnormalised, and their
 norms go into those.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from pallas_kernels.batch.schedule import for_each
 from pallas_kernels.batch.table import Batch
-from pallas_kernels.common.indexing import cdiv, div
-from pallas_kernels.delta.hopper.gate import LOG2_SHIFT, channel_terms, log2_decay
+from pallas_kernels.common.indexing import cdiv, div, divide
+from pallas_kernels.delta.hopper.gate import LOG2_SHIFT, channel_log2_decay, channel_terms, log2_decay
 from pallas_kernels.delta.hopper.prepare import prepare_stage
-from pallas_kernels.delta.hopper.products import Operands
 from pallas_kernels.delta.hopper.smem import (
     BETA,
     GAMMA,
@@ -34,9 +35,9 @@ from pallas_kernels.mosaic_lib.operands import STRIP
 from pallas_kernels.mosaic_lib.smem import load_row
 from pallas_kernels.mosaic_lib.warp import LANES
 from pallas_kernels.recurrence.hopper.pipeline import count_consumers
-from pallas_kernels.recurrence.hopper.stages import PREFETCH_TOKENS, Fetch, Stage
+from pallas_kernels.recurrence.hopper.stages import CONVERTERS, PREFETCH_TOKENS, Fetch, Stage
 
-_ROOMY_REGISTERS = 128  # A preparer with fewer takes half as many channels at a time.
+_CONVERTED_ROWS, _ROWS_IN_FLIGHT = 8, 4  # A converter's share at a time, and how many it has loaded.
 
 
 def flatten_heads(inputs: DeltaInputs) -> DeltaInputs:
@@ -162,11 +163,33 @@ class DeltaRecurrence:
 
         return store
 
+    @property
+    def convert(self) -> Callable[[DeltaStageSmem, Stage, Array], None] | None:
+        return self._activate_channels if self.per_channel else None
+
+    def _activate_channels(self, smem: DeltaStageSmem, stage: Stage, converter: Array) -> None:
+        """Replaces the raw gate by g, in base 2 and in float16. A lane has two channels of a strip."""
+        strips = self.key_dim // STRIP
+
+        def convert_rows(item: Array) -> None:
+            number, strip = divide(item, strips)
+            gate, first = smem.gate.at[strip], number * _CONVERTED_ROWS
+            slope, offsets = None, [None, None]
+            if self.rule.activate_gate:
+                slope, channel = smem.by_channel[SLOPE, 0], strip * STRIP + 2 * warp.lane_id()
+                offsets = [warp.read(smem.by_channel.at[OFFSETS], channel + i) for i in range(2)]
+            activate = functools.partial(channel_log2_decay, self.rule)
+            for at in range(0, _CONVERTED_ROWS, _ROWS_IN_FLIGHT):
+                rows = range(at, at + _ROWS_IN_FLIGHT)
+                pairs = [warp.load_pair(gate, first, row, self.gate_dtype) for row in rows]
+                pairs = [list(map(activate, pair, [slope] * 2, offsets)) for pair in pairs]
+                for row, pair in zip(rows, pairs, strict=True):
+                    warp.store_pair(gate, first, row, pair)
+
+        for_each(converter, CONVERTERS, cdiv(stage.tokens, _CONVERTED_ROWS) * strips, convert_rows)
+
     def prepare(self, smem: DeltaStageSmem, stage: Stage) -> None:
-        preparer_registers, _ = self.registers
-        is_roomy = preparer_registers >= _ROOMY_REGISTERS
-        operands = Operands(smem, stage.tokens, self.rule, self.gate_dtype, is_roomy)
-        prepare_stage(operands, transposed=self.backwards)
+        prepare_stage(smem, stage.tokens, self.rule, transposed=self.backwards)
 
     def over_chunks(self, tokens: Array, step: Callable[[Array, Any], Any], state: Any) -> Any:
         """Passes a state through `step(chunk, state)` for each chunk that has tokens.

@@ -33,7 +33,7 @@ class DeltaStageSmem(NamedTuple):
     keys_queries: Ref  # Each chunk's keys and then any queries, so that one wgmma reads both.
     solves: Ref  # Each chunk's T above the matrix for its outputs. The chunks lie side by side.
     by_token: Ref  # Float32 vectors with an element for each token.
-    gate: Ref  # The raw gate, which the preparer replaces by `written_keys`.
+    gate: Ref  # The raw gate; then g, with the bits of float16; and then `written_keys`.
     by_channel: Ref  # Float32 vectors with an element for each channel of a key.
 
     @classmethod

@@ -1,21 +1,24 @@
-"""The Hopper scan of any recurrence: three roles that hand stages on through a ring in smem.
+"""The Hopper scan of any recurrence: roles that hand stages on through a ring in smem.
 
 A *unit* of work is 64 or 128 rows of the states of one request, or of one piece of it, with their
 heads laid end to end. A *stage* is up to 64 tokens of a unit. There is one persistent program for
-each SM, and each stage passes through its three roles in turn:
+each SM, and each stage passes through its roles in turn:
 
   producer  One warp claims units, and fetches their stages with TMA. It also computes what is one
             number for each token, such as the decays.
+  converter Optionally, the other three warps of that warpgroup first do the work on single
+            elements, in place. That needs few registers, and spares the preparer.
   preparer  A warpgroup does the work on a stage that needs no state, such as the tokens' scores.
   consumer  A warpgroup holds 64 rows of the state in registers, and advances them. It leaves the
             outputs where the stage's values were, and then copies them to gmem.
 
-    producer ── ring.full ──▶ preparer ── prepared ──▶ consumers ── ring.empty ──▶ producer
+    producer ─ ring.full ─▶ converters ─ converted ─▶ preparer ─ prepared ─▶ consumers
 
 There are two consumers and one preparer; or, to spread few requests over more SMs, one consumer and
 two preparers that take the stages in turn. A family supplies its maths as a `Recurrence`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,9 +33,10 @@ from pallas_kernels.mosaic_lib.fragments import ROWS
 from pallas_kernels.mosaic_lib.launch import REGISTERS, Role, in_one_warp, launch
 from pallas_kernels.mosaic_lib.operands import operand
 from pallas_kernels.mosaic_lib.ring import Ring
-from pallas_kernels.recurrence.hopper import warpgroups
+from pallas_kernels.recurrence.hopper import roles
 from pallas_kernels.recurrence.hopper.producer import Producer, count_copies
 from pallas_kernels.recurrence.hopper.stages import (
+    CONVERTERS,
     Gmem,
     Recurrence,
     Smem,
@@ -85,7 +89,7 @@ def scan(
 def sweep(
     recurrence: Recurrence, inputs: Any, values: Array, states: Array, batch: Batch, split: Split
 ) -> tuple[Array, Array, Array]:
-    """Runs a `scan` for a backward pass, where request i has slot i and there are no checkpoints.
+    """Runs a `scan` for a backward pass, where there are no checkpoints.
 
     Returns:
         The outputs; the state with which it meets each stage, in their dtype; and the states,
@@ -113,7 +117,7 @@ def summarise(
     return _launch(
         summary,
         lambda producer: producer.summarise(ways),
-        warpgroups.summarise,
+        roles.summarise,
         {"inputs": inputs, "values": _flat(values), "batch": batch, "split": Split(pieces)},
         {"results": shapes},
     )["results"]
@@ -143,7 +147,7 @@ def _scan(
     return _launch(
         recurrence,
         Producer.scan,
-        warpgroups.scan,
+        roles.scan,
         {"inputs": inputs, "values": values, "batch": batch, "split": split} | read,
         {"y": y, "counter": jnp.zeros(4, jnp.int32)} | written,
     )
@@ -159,14 +163,18 @@ def _launch(
     programs = current_device().sm_count
     slots, consumers = recurrence.slots, recurrence.consumers
     preparers = _COMPUTE_WARPGROUPS - consumers
+    converters = CONVERTERS if recurrence.convert else 0
     preparer_registers, consumer_registers = recurrence.registers
     spare_registers = REGISTERS - consumers * consumer_registers - preparers * preparer_registers
 
     def producer(program: Array, _: Array, smem: Smem, **refs: Any) -> None:
-        in_one_warp(lambda: produce(Producer(recurrence, smem, Gmem(**refs), program, programs)))
+        in_one_warp(
+            lambda: produce(Producer(recurrence, smem, Gmem(**refs), program, programs)),
+            others=functools.partial(roles.convert, recurrence, smem) if converters else None,
+        )
 
     def preparer(_: Array, number: Array, smem: Smem, **__: Any) -> None:
-        warpgroups.prepare(recurrence, smem, number)
+        roles.prepare(recurrence, smem, number)
 
     def consumer(_: Array, half: Array, smem: Smem, **refs: Any) -> None:
         consume(recurrence, smem, Gmem(**refs), half)
@@ -184,6 +192,7 @@ def _launch(
         outputs=outputs,
         smem=Smem(
             ring=Ring.of(buffers, slots, copies=count_copies(recurrence), readers=consumers),
+            converted=plgpu.Barrier(num_arrivals=converters, num_barriers=slots) if converters else None,
             prepared=plgpu.Barrier(num_arrivals=preparers, num_barriers=slots),
             stages=plgpu.SMEM((slots, len(Stage._fields)), jnp.int32),
         ),

@@ -25,8 +25,6 @@ from pallas_kernels.recurrence.hopper.stages import (
 )
 from pallas_kernels.recurrence.split.pieces import Span, Ways, count_spans, find_span
 
-_SHORT_TOKENS = 16  # The state of a request with at most so many tokens is not prefetched.
-
 
 def count_copies(recurrence: Recurrence) -> int:
     """Counts a stage's TMA copies: the family's, and the strips of values."""
@@ -93,11 +91,6 @@ class Producer(NamedTuple):
         slots, width = gmem.batch.slots(request), strips * ROWS
         blank = start, jnp.where(slots.live, start, end)
         warp.blank_rows(gmem.y, blank, number * width, width, nan=gmem.batch.failed(request))
-
-        # Short requests queue several deep, and L2 would drop their states before they are read.
-        state = gmem.sources.at[slots.source, pl.ds(number * strips, strips)]
-        is_long = (end - start > _SHORT_TOKENS) & (piece < 0)
-        pl.when(slots.resumes & is_long)(lambda: warp.prefetch(state))
 
         source = jnp.where(slots.resumes, slots.source, FROM_ZEROS)
         ends = (span.is_first if self.recurrence.backwards else span.is_last)(gmem.batch)
@@ -175,6 +168,22 @@ class Producer(NamedTuple):
         for i, field in enumerate(stage):
             smem.stages[slot, i] = field
         smem.ring.publish(slot)
+        if gmem.sources is not None:
+            self._prefetch_state(number)
+
+    def _prefetch_state(self, number: Array) -> None:
+        """Brings into L2 any state that the consumers will load for their next stage.
+
+        They have just begun the oldest stage of the ring. Short requests queue several deep, and L2
+        would drop their states if those came any sooner. The first two stages have waited for none.
+        """
+        smem, strips = self.smem, self.recurrence.strips
+        following = number - smem.ring.size + 2
+        stage = smem.stage(smem.ring.slot(jnp.where(following < 2, number, following)))
+
+        @pl.when(((number < 2) | (following >= 2)) & (stage.source >= 0))
+        def _() -> None:
+            warp.prefetch(self.gmem.sources.at[stage.source, pl.ds(stage.unit * strips, strips)])
 
     def _stop(self, sent: Array) -> None:
         """Sends the stage that says stop. It has no copies, so the producer makes their arrivals."""

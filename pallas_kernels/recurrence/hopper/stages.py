@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from jax import Array
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.tracing import Ref
@@ -17,6 +18,7 @@ PREFETCH_TOKENS = 2 * ROWS  # How far ahead the producer prefetches each token's
 FROM_ZEROS = -1
 FROM_REGISTERS = -2  # The state goes on from the previous stage.
 FROM_PIECES = -3  # Less a piece's number: the state is that piece's in `Split.entering`.
+CONVERTERS = 3  # The producer's warpgroup has so many warps to spare.
 NO_TARGET = -1  # As a stage's target: the state is not stored.
 STOP = -1  # As a stage's tokens: there is no more work.
 
@@ -80,6 +82,10 @@ class Recurrence(Protocol):
     def copies(self) -> int:
         """The number of strips in all of `fetches`, each of which is one TMA copy."""
 
+    @property
+    def convert(self) -> Callable[[Any, Stage, Array], None] | None:
+        """If it is given, each converter warp calls it with `own`, a stage and its own number."""
+
     def buffers(self) -> Any:
         """Declares the family's smem: a named tuple of Nones and of buffers, indexed by slot."""
 
@@ -119,6 +125,7 @@ class StageBuffers(NamedTuple):
 
 class Smem(NamedTuple):
     ring: Ring  # Its buffers are `StageBuffers`.
+    converted: Ref  # For each slot, the mbarrier on which any converters arrive.
     prepared: Ref  # For each slot, the mbarrier on which the preparers arrive.
     stages: Ref  # For each slot, the fields of its `Stage`.
 
@@ -130,6 +137,12 @@ class Smem(NamedTuple):
 
     def stage(self, slot: Array) -> Stage:
         return Stage._make(self.stages[slot, i] for i in range(len(Stage._fields)))
+
+    def await_stage(self, barriers: Ref, number: Array) -> tuple[Array, Array]:
+        """Waits on a slot's mbarrier among these. Returns the slot, and its stage's tokens."""
+        slot = self.ring.slot(number)
+        plgpu.barrier_wait(barriers.at[slot])
+        return slot, self.stage(slot).tokens
 
 
 class Gmem(NamedTuple):

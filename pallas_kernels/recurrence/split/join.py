@@ -3,7 +3,8 @@
 Rows of a state are independent, so a program takes a few rows of one head through all the pieces.
 """
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.device import current_device
-from pallas_kernels.common.indexing import divide, tile_size
+from pallas_kernels.common.indexing import divide, iota, tile_size
 from pallas_kernels.common.maths import dot, exp2
 from pallas_kernels.common.tracing import Ref
 from pallas_kernels.recurrence.split.pieces import Pieces, Span
@@ -20,6 +21,7 @@ from pallas_kernels.recurrence.state_grid import Tile
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import Axis, block, load, load_f32, store
 
+_ZEROS, _GOES_ON = -1, -2
 _PART_COLUMNS = 128  # A larger square of a transition would not fit in smem.
 
 
@@ -56,13 +58,15 @@ class Split(NamedTuple):
 
 
 def join(
-    effects: Effects, pool: Array, batch: Batch, pieces: Pieces, *, backwards: bool = False
+    effects: Effects, pool: Array, batch: Batch, pieces: Pieces, *, backwards: bool = False, wide: bool = False
 ) -> Split:
     """Starts from each cut request's slot of `pool`. The results take the place of the Z's.
 
-    `backwards` takes cotangents from a request's last piece to its first, by D ↦ D·Φᵀ + Z.
+    `backwards` takes cotangents from a request's last piece to its first, by D ↦ D·Φᵀ + Z. Unless
+    `wide`, the products keep 16 bits, which is far more than the scans that follow do.
     """
     _, heads, rows, columns = pool.shape
+    multiply = dot if wide else _dot_in_halves
     is_scalar = effects.transitions.ndim == 2
     width = tile_size(columns, 16, _PART_COLUMNS)
     height = 16 if heads * rows <= 16 * current_device().sm_count else 32
@@ -76,17 +80,26 @@ def join(
         parts = [block(i, width, columns) for i in range(pl.cdiv(columns, width))]
         count = pieces.count
 
+        numbers = iota(tile_size(pieces.most))
+
         def piece_at(turn: Array) -> Array:
             return jnp.clip(count - 1 - turn if backwards else turn, 0, pieces.most - 1)
 
-        def fetch(turn: Array) -> tuple[Array, list[Array]]:
-            """Loads all that is added before a turn's piece: its slot, or the last piece's Z."""
-            own = pieces.span(piece_at(turn))
-            begins = own.is_last(batch) if backwards else own.is_first(batch)
-            slots, exists = batch.slots(own.request), turn < count
-            return begins, [
-                load_f32(pool, slots.source, head, dims, x, where=exists & begins & slots.resumes)
-                + load(states, piece_at(turn - 1), head, dims, x, where=exists & ~begins)
+        def find_sources() -> Array:
+            """Returns each turn's slot, `_ZEROS` or `_GOES_ON`. One by one, that would be slow."""
+            own = pieces.span(piece_at(numbers))
+            begins, slots = (own.is_last if backwards else own.is_first)(batch), batch.slots(own.request)
+            return jnp.where(begins, jnp.where(slots.resumes, slots.source, _ZEROS), _GOES_ON)
+
+        def fetch(turn: Array, sources: Array) -> tuple[Array, list[tuple[Array, Array]]]:
+            """Returns whether a request begins; and its state, or else the last piece's Z."""
+            source = jnp.sum(jnp.where(numbers == turn, sources, 0), dtype=jnp.int32)
+            source = jnp.where(turn < count, source, _ZEROS)
+            return source != _GOES_ON, [
+                (
+                    load(pool, jnp.maximum(source, 0), head, dims, x, where=source >= 0),
+                    load(states, piece_at(turn - 1), head, dims, x, where=source == _GOES_ON),
+                )
                 for x in parts
             ]
 
@@ -95,22 +108,20 @@ def join(
             total = jnp.zeros_like(state[0])
             for x, own in zip(state, parts, strict=True):
                 if backwards:
-                    total += dot(x, load(transitions, piece, head, part, own).T)
+                    total += multiply(x, load(transitions, piece, head, part, own).T)
                 else:
-                    total += dot(x, load(transitions, piece, head, own, part))
+                    total += multiply(x, load(transitions, piece, head, own, part))
             return total
 
-        def step(
-            turn: Array, carry: tuple[list[Array], Array, list[Array]]
-        ) -> tuple[list[Array], Array, list[Array]]:
+        def step(sources: Array, turn: Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
             state, begins, added = carry
-            following = fetch(turn + 1)  # It reads the Z that this turn overwrites.
+            following = fetch(turn + 1, sources)  # It reads the Z that this turn overwrites.
             last = piece_at(turn - 1)
             if is_scalar:
                 state = [exp2(transitions[last, head]) * x for x in state]
             else:
                 state = [carried(state, last, part) for part in parts]
-            state = [jnp.where(begins, 0, x) + z for x, z in zip(state, added, strict=True)]
+            state = [jnp.where(begins, first.astype(jnp.float32), x + z) for x, (first, z) in zip(state, added, strict=True)]
             states.finish_reads()
             for x, part in zip(state, parts, strict=True):
                 store(states, piece_at(turn), head, dims, part, value=x)
@@ -119,7 +130,9 @@ def join(
         @pl.when(count > 0)
         def _() -> None:
             zeros = [jnp.zeros((height, width), jnp.float32) for _ in parts]
-            lax.fori_loop(jnp.int32(0), count, step, (zeros, *fetch(jnp.int32(0))))
+            sources = find_sources()
+            start = zeros, *fetch(jnp.int32(0), sources)
+            lax.fori_loop(jnp.int32(0), count, functools.partial(step, sources), start)
 
     results = launch(
         kernel,
@@ -131,3 +144,18 @@ def join(
         stages=1 if columns > width else 2,
     )
     return Split(pieces, results["states"])
+
+
+def _dot_in_halves(a: Array, b: Array) -> Array:
+    """a·b from two bfloat16 parts of each. Those come from their bits, since conversions are slow."""
+
+    def top_half(bits: Array) -> Array:
+        return lax.bitcast_convert_type((bits >> 16).astype(jnp.int16), jnp.bfloat16)
+
+    def halves(x: Array) -> tuple[Array, Array]:
+        high = lax.bitcast_convert_type(x, jnp.int32) & -(1 << 16)
+        low = x - lax.bitcast_convert_type(high, jnp.float32)
+        return top_half(high), top_half(lax.bitcast_convert_type(low, jnp.int32))
+
+    (a_high, a_low), (b_high, b_low) = halves(a), halves(b)
+    return dot(a_low, b_high) + dot(a_high, b_low) + dot(a_high, b_high)

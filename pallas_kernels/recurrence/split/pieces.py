@@ -26,7 +26,7 @@ _NO_LIMIT = 2**30
 _COUNT, _LENGTH, _PIECES = range(3)  # Where the table's parts begin.
 
 # What a scan spends beside its tokens, as the tokens that it would advance in that time.
-_REQUEST_COST = 96  # To load and store a request's state.
+_REQUEST_COST = 112  # To load and store a request's state.
 _SPLIT_COST = 192  # To start a summary, and to store its effect.
 _JOIN_COST = 24  # To apply one effect.
 

@@ -67,7 +67,7 @@ def scan(
     floats = 2 * (tiling.dim * tiling.state_size + 1)
     if pieces := cut(batch, inputs.x, lanes=lanes, effort=0.7, effect_floats=floats):
         both = zip(_summarise(tiling, operands, initial, pieces), ends, _DIRECTIONS, strict=True)
-        splits = [join(x, end, batch, pieces, backwards=backwards) for x, end, backwards in both]
+        splits = [join(x, end, (batch, batch.backwards)[backwards], pieces, backwards=backwards) for x, end, backwards in both]
 
     def kernel(
         program: Array,
@@ -83,14 +83,15 @@ def scan(
 
         def run(backwards: bool) -> None:
             own = find_span(batch, pieces, spans, item)
+            view, states = (batch.backwards, d_states) if backwards else (batch, initial)
 
             @pl.when(own.start < own.end)
             def _() -> None:
-                state = splits[backwards].load_state(batch, own, (initial, d_states)[backwards], tile)
+                state = splits[backwards].load_state(view, own, states, tile)
                 state, _ = _walk(tiling, operands, own, tile, state, backwards, boundaries[backwards])
                 if backwards:
                     d_states.finish_reads()
-                    store(d_states, own.request, *tile, value=state, where=own.is_first(batch))
+                    store(d_states, view.slots(own.request).target, *tile, value=state, where=own.is_first(batch))
 
         for backwards in _DIRECTIONS:
             pl.when((direction == backwards) & (item < spans))(functools.partial(run, backwards))

@@ -40,7 +40,7 @@ def gradients(
 ) -> tuple[SSDInputs, Array, None]:
     """Returns the cotangents of the inputs and of the initial states, and None for the batch.
 
-    Request i must start from state i, and end in it. `cotangents` are those of y and of the final
+    Every request must resume from a slot. `cotangents` are those of y and of the final
     states. A backend may bring its own `forward` kernel, and its own `by_chunks`.
     """
     inputs, initial, batch = arrays

@@ -93,6 +93,7 @@ class _Mamba2:
 
     name = "hopper_ssd"
     backwards = False
+    convert = None
     gain = 1.0
 
     @property

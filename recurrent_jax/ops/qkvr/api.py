@@ -54,7 +54,8 @@ def qkvr_prep(
         rel = τ·R·rel_proj       v = conv(V) + V
 
     The raw K and V go to the conv cache, for later steps to convolve, and k and v go to theirs.
-    Padding rows write nothing, but get a q and a rel. The op has no gradient.
+    Padding rows write nothing. With a `Plan` their q and rel are 0, and with a `TokenMetadata` they
+    are computed. The op has no gradient.
 
     $dtypes
 

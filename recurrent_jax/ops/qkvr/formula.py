@@ -23,7 +23,7 @@ def prepare(
     def scaled(y: Array) -> Array:
         if inputs.log_scaling is not None:
             y = rounded(y, x.dtype) * widened(inputs.log_scaling)[:, None, None]
-        return y.astype(x.dtype).reshape(-1, y.shape[-1])
+        return keep(tokens.is_used(token), y).astype(x.dtype).reshape(-1, y.shape[-1])
 
     q = scaled(norm(widened(x_q).reshape(sizes.tokens, sizes.heads, -1), inputs.q_norm))
     rel = widened(x_r).reshape(sizes.tokens, sizes.heads, -1)

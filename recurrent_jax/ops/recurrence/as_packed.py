@@ -29,7 +29,7 @@ def _dense(prefill: Kernels, decode: Kernels) -> Kernels:
 
         def run_group(group: Group) -> tuple[Array, Array]:
             y, states = kernels.run(*_packed(group, inputs, state), **options)
-            return y, group.pick(states, group.last)
+            return y, group.from_pool(states, final=True)
 
         y, final = over_groups(run_group, (True, False), starts, shape[:2])
         return y.reshape(shape), final
@@ -45,17 +45,17 @@ def _vjp(kernels: Implementation, arrays: Any, kept: Any, cotangents: Any, **opt
     size, time = inputs.values.shape[:2]
 
     def run_group(group: Group) -> tuple[Any, Array]:
-        own = group.rows(dy), group.spread(d_final, group.last)
+        own = group.rows(dy), group.to_pool(d_final, final=True)
         operands = _packed(group, inputs, state)
         d_inputs, d_states, _ = kernels(operands, kept, own, **options, sums=group.sums)
-        return d_inputs, group.pick(d_states, group.first)
+        return d_inputs, group.from_pool(d_states, final=False)
 
     d_rows, d_state = over_groups(run_group, (has_tokens(inputs), False), starts, (size, time))
     return d_rows.map_tokens(lambda d: d.reshape(size, time, *d.shape[1:])), d_state, None
 
 
 def _packed(group: Group, inputs: Operands, state: Array) -> tuple[Any, Array, Batch]:
-    return inputs.map_tokens(group.rows), group.spread(state, group.first), group.batch
+    return inputs.map_tokens(group.rows), group.to_pool(state, final=False), group.batch
 
 
 def _on_shapes(test: Callable[..., Any]) -> Callable[..., Any]:

@@ -35,7 +35,7 @@ class Family:
         token, chunk: The recurrence over one token and over one chunk, in `jax.numpy`.
         across: The dense op on a sequence that is cut over devices.
         prefill, decode, verify: The family's kernels. Those of `prefill` also serve the dense and
-            packed ops, and their backward kernels assume that request i has slot i.
+            packed ops. Their backward kernels take the pool's cotangent through `Batch.backwards`.
     """
 
     def __init__(

@@ -18,7 +18,7 @@ from pallas_kernels.attention.backward import residue
 from pallas_kernels.attention.backward.weights import SoftmaxBlock, with_gain
 from pallas_kernels.attention.hopper.backward.results import Results, Totals
 from pallas_kernels.attention.hopper.backward.smem import LOG2_SUM, MEAN, BackwardSmem, Gmem, Notes
-from pallas_kernels.attention.hopper.backward.tiling import Pass
+from pallas_kernels.attention.hopper.backward.tiling import Pass, tune
 from pallas_kernels.attention.hopper.softmax import FOLDED_COLUMNS, fold
 from pallas_kernels.common.indexing import Index, cdiv, div, divide
 from pallas_kernels.common.maths import exp2
@@ -115,7 +115,7 @@ class Consumer:
             is_edge = (first < inner_low) | (first + tiling.block > inner_high)
             return self._step(tile, _Block(own, first, member, notes.high - first, is_edge), totals)
 
-        sums = residue.count_sums(tiling.call) if tiling.holds_queries else 0
+        sums = 1 + residue.count_summands(tiling.call) if tiling.holds_queries else 0
         gradients = {name: filled(0, dim) for name, dim in tiling.gradient_dims.items()}
         lax.fori_loop(2 * pair, 2 * begin, self._skip, None)
         totals = lax.fori_loop(begin, end, step, Totals(gradients, [filled(0, FOLDED_COLUMNS)] * sums))
@@ -182,7 +182,7 @@ class Consumer:
             if "v" not in tiling.wanted:
                 ring.release(slots[1])
 
-        d_p = None
+        d_p = early = None
         if not tiling.has_d_scores:
             await_operand(0)
             scores = start_product(0)
@@ -194,9 +194,12 @@ class Consumer:
             scores, d_p = start_product(0), start_product(1)
             softmax = self._rebuild(tile, block, *wgmma_wait(1, scores))
             softmax = softmax._replace(p=optimization_barrier(softmax.p)[0])
-            if os.environ.get("X_PIN", "1") == "1":
+            mode = tune(tiling, "PIN", 1 if tiling.holds_queries else 0)
+            if mode == 1:
                 end_basic_block(block.pair)
-            (d_p,) = wgmma_wait(0, d_p)
+            if mode == 2 and "v" in tiling.wanted:
+                early = start_gradient("v", *optimization_barrier(softmax.p.astype(dtype)))
+            (d_p,) = wgmma_wait(int(early is not None), d_p)
             release_second()
         else:
             await_operand(1)
@@ -208,16 +211,17 @@ class Consumer:
             softmax = self._rebuild(tile, block, *wgmma_wait(0, scores))
 
         lefts, sums = {}, totals.sums
-        if "v" in tiling.wanted:
+        if "v" in tiling.wanted and early is None:
             lefts["v"] = softmax.p.astype(dtype)
         if d_p is not None:
             excess = with_gain(self.gmem.gain, d_p - self._statistic(tile.mean, block, MEAN))
             d_scores = lefts[tiling.wanted[0]] = softmax.d_scores(excess).astype(dtype)
             if sums:
-                terms = residue.summands(softmax, excess, widen(d_scores))
+                terms = [widen(d_scores), *residue.summands(softmax, excess)]
                 sums = [total + fold(jnp.add, x) for total, x in zip(sums, terms, strict=True)]
         lefts = lax.optimization_barrier(lefts)
-        gradients = wgmma_wait(0, *map(start_gradient, lefts, lefts.values()))
+        gradients = wgmma_wait(0, *map(start_gradient, lefts, lefts.values()), *([] if early is None else [early]))
+        lefts = [*lefts, *([] if early is None else 'v')]
         ring.release(slots[0])
         if "v" in tiling.wanted:
             ring.release(slots[1])

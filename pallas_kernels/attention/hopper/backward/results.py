@@ -25,7 +25,7 @@ class Totals(NamedTuple):
     """What a consumer adds up over a tile's blocks."""
 
     gradients: dict[str, Array]
-    sums: list[Array]  # The folded `residue.summands`, in the pass over queries.
+    sums: list[Array]  # In the pass over queries: the rounded dS and `residue.summands`, folded.
 
 
 class Results(NamedTuple):
@@ -72,7 +72,8 @@ class Results(NamedTuple):
         row = jnp.minimum(row, len(k) - 1) * call.kv_heads + div(notes.head, call.group)
         keys = widen(load_gmem_rows(k, row))
         expected = residue.expected_sum(mean, *map(self._by_query, (terms.d_lse, terms.sink_weight)))
-        found = residue.residue([jnp.sum(x, axis=1) for x in sums], with_gain(self.gmem.gain, expected))
+        rounded, *sums = (jnp.sum(x, axis=1) for x in sums)
+        found = residue.residue(rounded, sums, with_gain(self.gmem.gain, expected))
         return broadcast_column(found, call.qk_dim) * keys
 
     def _rows(self) -> Array:

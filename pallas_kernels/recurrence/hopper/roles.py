@@ -1,4 +1,4 @@
-"""The loops of the Hopper pipeline's preparers and consumers, which run until a stage says stop."""
+"""The loops of the Hopper pipeline's roles after the producer, which run until a stage says stop."""
 
 import functools
 from collections.abc import Callable
@@ -26,6 +26,21 @@ from pallas_kernels.recurrence.hopper.stages import (
 )
 
 
+def convert(recurrence: Recurrence, smem: Smem, converter: Array) -> None:
+    """A converter warp does its share of each stage that arrives, and passes that to the preparers."""
+    wait_for = functools.partial(smem.await_stage, smem.ring.full)
+
+    def run_stage(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        slot, _tokens = carry
+        assert recurrence.convert is not None
+        recurrence.convert(smem.buffers(slot).own, smem.stage(slot), converter)
+        plgpu.barrier_arrive(smem.converted.at[slot])
+        return wait_for(slot + 1)
+
+    slot, _ = lax.while_loop(lambda carry: carry[1] >= 0, run_stage, wait_for(jnp.int32(0)))
+    plgpu.barrier_arrive(smem.converted.at[slot])
+
+
 class _Turn(NamedTuple):
     """What a preparer carries from one stage to the next."""
 
@@ -41,11 +56,7 @@ def prepare(recurrence: Recurrence, smem: Smem, preparer: Array) -> None:
     the mbarriers.
     """
     is_alone = recurrence.consumers == 2
-
-    def wait_for(number: Array) -> tuple[Array, Array]:
-        slot = smem.ring.slot(number)
-        smem.ring.wait(slot)
-        return slot, smem.stage(slot).tokens
+    wait_for = functools.partial(smem.await_stage, smem.converted if recurrence.convert else smem.ring.full)
 
     def run_stage(turn: _Turn) -> _Turn:
         @pl.when(is_alone or turn.waits == 0)
@@ -135,11 +146,7 @@ def summarise(summary: Summary, smem: Smem, gmem: Gmem, half: Array) -> None:
 
 def _consume(smem: Smem, run_stage: Callable[[Array, Any], Any], state: Any) -> None:
     """Passes a state through `run_stage(slot, state)`, which must release the slot."""
-
-    def wait_for(number: Array) -> tuple[Array, Array]:
-        slot = smem.ring.slot(number)
-        plgpu.barrier_wait(smem.prepared.at[slot])
-        return slot, smem.stage(slot).tokens
+    wait_for = functools.partial(smem.await_stage, smem.prepared)
 
     def step(carry: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
         slot, _tokens, state = carry
