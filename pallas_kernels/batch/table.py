@@ -67,7 +67,7 @@ class Batch:
         layer: `[1]`: the layer of the stack that this call uses; or None for a lone pool.
         requests: The most requests that the table holds.
         longest: A bound on a request's new tokens.
-        is_full: Whether it is known that every request has that many.
+        dense_rows: If the tokens are a dense batch's, how many rows of that length it has; else 0.
         pages_per_request: The width of the page table.
         blocks_per_request: The width of the slot table.
         block_size: The tokens for each column of the slot table; 0 without one.
@@ -84,7 +84,7 @@ class Batch:
     layer: Ref = None
     requests: int = _static(0)
     longest: int = _static(0)
-    is_full: bool = _static(False)
+    dense_rows: int = _static(0)
     pages_per_request: int = _static(0)
     blocks_per_request: int = _static(0)
     block_size: int = _static(0)
@@ -111,6 +111,11 @@ class Batch:
     def tokens_offset(self) -> int:
         """Where the table holds `tokens`, which is the start of its last, empty request."""
         return START * (self.requests + 1) + self.requests
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it is known that every request has `longest` tokens."""
+        return self.dense_rows == self.requests
 
     @property
     def most_cached(self) -> int:
@@ -251,7 +256,7 @@ def dense_batch(size: int, length: int, key_length: int = 0) -> Batch:
     fields[SOURCE, :size] = fields[TARGET, :size] = request[:size]
     fields[COMPUTED] = 1  # A request resumes from its slot only if it has earlier tokens.
     fields[COUNT] = size
-    return Batch(jnp.asarray(table), requests=size, per_layer=size, longest=length, is_full=True)
+    return Batch(jnp.asarray(table), requests=size, per_layer=size, longest=length, dense_rows=size)
 
 
 def owners(batch: Batch, rows: Array) -> Array:

@@ -9,6 +9,7 @@ first group.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -76,7 +77,7 @@ class Group(NamedTuple):
         size, time, *_ = shape
         if starts is None:
             return cls(dense_batch(*shape), size)
-        capacity = capacity or size + size * time // _TOKENS_PER_DOCUMENT
+        capacity = capacity or size + -(-size * time // _TOKENS_PER_DOCUMENT)
         request = jnp.cumsum(starts.at[:, 0].set(True), dtype=jnp.int32) - 1
         request -= 0 if number is None else number * capacity
         edges = jnp.searchsorted(request, iota(capacity + 2), method="scan_unrolled")
@@ -84,7 +85,7 @@ class Group(NamedTuple):
         start, end = edges[:-1] - edges[0], edges[1:] - edges[0]
         row, opens_row = edges[:-1] // time, edges % time == 0
         batch = dense_batch(capacity, 0)
-        batch = dataclasses.replace(batch, longest=time, is_full=False, per_layer=2 * size + 2)
+        batch = dataclasses.replace(batch, longest=time, dense_rows=size, per_layer=2 * size + 2)
         batch = batch.with_fields(
             {
                 **dict.fromkeys((fields.START, fields.KEY_START), start),
@@ -99,7 +100,8 @@ class Group(NamedTuple):
 
     @property
     def sums(self) -> RowSums:
-        return RowSums(self.size, self.shift)
+        is_first = self.has_documents and self.shift is None  # It gets one too; see `traced_once`.
+        return RowSums(self.size, jnp.int32(0) if is_first else self.shift)
 
     def rows(self, x: Array) -> Array:
         """Packs `[batch, time, ...]`. The rows of the other groups become padding."""
@@ -117,6 +119,12 @@ class Group(NamedTuple):
     def from_pool(self, pool: Array, *, final: bool) -> Array:
         """Takes the dense rows' initial or final states out of such a pool."""
         return pool[self.size * final :][: self.size] if self.has_documents else pool
+
+
+def traced_once(kernels: Callable[..., Any], starts: Array | None, **options: Any) -> Any:
+    """Gives the kernels their options, so that the first group and the loop share one compilation."""
+    run = functools.partial(kernels, **options)
+    return run if starts is None else jax.jit(run)
 
 
 def over_groups(

@@ -93,10 +93,17 @@ def _triton_passes(
     terms: QueryTerms,
     batch: Batch,
 ) -> tuple[dict[str, Array], Array]:
+    """Shifts would slow these kernels by a tenth, so a second launch of each takes those."""
     tilings = choose_tilings(call)
     assert tilings is not None, "`backends` refuses such a call"
-    d_q, mean = queries.vjp(call, tilings.queries, operands, normalised, terms, batch)
-    d = {"q": d_q}
+    d: dict[str, Array] = {}
+    d["q"], mean = queries.vjp(call, tilings.queries, operands, normalised.unshifted, terms, batch, None)
     for wanted, tiling in tilings.keys.items():
-        d |= keys.vjp(call, tiling, operands, normalised, mean, batch, wanted)
+        d |= keys.vjp(call, tiling, operands, normalised.unshifted, mean, batch, wanted, {})
+    if normalised.has_shifts is not None:
+        small = choose_tilings(call, are_small=True)
+        assert small is not None
+        d["q"], _ = queries.vjp(call, small.queries, operands, normalised, terms, batch, d["q"])
+        for wanted, tiling in small.keys.items():
+            d |= keys.vjp(call, tiling, operands, normalised, mean, batch, wanted, d)
     return d, mean

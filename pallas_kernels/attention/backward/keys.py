@@ -10,6 +10,7 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.backward.normalisers import Normalisers
 from pallas_kernels.attention.backward.tuning import BackwardTiling
@@ -42,11 +43,15 @@ def vjp(
     means: Array,
     batch: Batch,
     wanted: str,
+    earlier: dict[str, Array],
 ) -> dict[str, Array]:
-    """Returns by name the cotangents that are `wanted`: "k", "v", or both for "kv"."""
+    """Returns by name the cotangents that are `wanted`: "k", "v", or both for "kv".
+
+    They replace any that are in `earlier`, if there are shifts.
+    """
     key_tokens = len(operands.k)
     by_keys = batch_of_keys(batch, key_tokens)
-    tiles = Tiles.of(by_keys, key_tokens, tiling.held, rows_per_token=1)
+    tiles = normalisers.tiles(Tiles.of(by_keys, key_tokens, tiling.held, 1), call.kv_heads)
     mirrored = Mask(behind=call.mask.ahead, ahead=call.mask.behind)  # The queries that a key sees.
 
     def kernel(
@@ -92,6 +97,7 @@ def vjp(
                 q = [load(operands.q, rows, part) for part in parts]
                 d_out = load(operands.d_out, rows, columns)
                 log2_sum = load(normalisers.log2_sum, by_head)[None, :]
+                shift = None if normalisers.shift is None else load(normalisers.shift, by_head)[None, :]
                 mean = load(means, by_head)[None, :]
 
                 scores = products(k, q)
@@ -102,7 +108,7 @@ def vjp(
                 d_p = dot(v, d_out.T)
                 position = origin + step + iota(tiling.block)
                 visible = call.mask.sees(position[None, :], keys.position[:, None])
-                rebuilt = weights(call, scores, log2_sum, normalisers.subtracter(by_head, 1), visible)
+                rebuilt = weights(call, scores, log2_sum, shift, visible)
                 if "v" in d:
                     d_v += dot(rebuilt.p.astype(call.dtype), d_out)
                 if "k" in d:
@@ -120,7 +126,7 @@ def vjp(
             if "v" in d:
                 store(d["v"], keys.rows, kv_head, columns, value=d_v)
 
-        tiles.visit(by_keys, worker, run)
+        pl.when(normalisers.is_wanted)(lambda: tiles.visit(by_keys, worker, run))
         for ref in d.values():  # Rows past the last key get zeros.
             whole = block(0, tile_size(ref.shape[-1]), ref.shape[-1])
             used = by_keys.tokens
@@ -133,7 +139,7 @@ def vjp(
         kernel,
         name="attention_value_gradients" if wanted == "v" else "attention_key_gradients",
         inputs={"operands": operands, "normalisers": normalisers, "means": means, "batch": batch, "by_keys": by_keys},
-        outputs={"d": shapes},
+        outputs={"d": {name: earlier.get(name, shape) for name, shape in shapes.items()}},
         programs=tiles.workers * call.kv_heads,
         warps=tiling.warps,
         stages=tiling.stages,

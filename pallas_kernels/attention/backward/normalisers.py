@@ -6,7 +6,7 @@ The LSE gives `log2_sum`, with no shift. But float32 rounds a large LSE by more 
 bear. So for those queries alone, a kernel finds the largest score again, and the sum beside it.
 """
 
-from collections.abc import Callable
+import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ from pallas_kernels.triton_lib.tiles import Axis, load, span, store
 
 _LARGE = 1024  # Below this, the LSE in units of log₂ is rounded by at most 2⁻¹⁴.
 _TILE = 16  # The queries in a tile, and the keys in a block. Any head size then fits.
-_PROGRAMS_PER_SM = 4
+_PROGRAMS_PER_SM = 2
 
 
 class Normalisers(NamedTuple):
@@ -38,15 +38,21 @@ class Normalisers(NamedTuple):
     shift: Ref
     has_shifts: Ref  # [1], in int32: whether any shift may differ from 0.
 
-    def subtracter(self, queries: Axis, axis: int) -> Callable[[Array], Array]:
-        """Returns a Triton kernel's function from scores, with queries along `axis`, to shifted ones."""
+    @property
+    def unshifted(self) -> "Normalisers":
+        return Normalisers(self.log2_sum, None, None)
+
+    def tiles(self, usual: Tiles, kv_heads: int) -> Tiles:
+        """A Triton kernel for shifts usually has nothing to do, so it gets few programs."""
         if self.has_shifts is None:
-            return lambda scores: scores
+            return usual
+        workers = count_workers(usual.workers, kv_heads, _PROGRAMS_PER_SM)
+        return dataclasses.replace(usual, workers=workers, per_request=0)
 
-        def subtract(scores: Array) -> Array:
-            return scores - jnp.expand_dims(load(self.shift, queries), 1 - axis)
-
-        return lambda scores: lax.cond(self.has_shifts[0] != 0, subtract, lambda x: x, scores)
+    @property
+    def is_wanted(self) -> Array | bool:
+        """Whether a Triton kernel that is given these has work."""
+        return self.has_shifts is None or self.has_shifts[0] != 0
 
 
 def may_shift(call: AttentionCall) -> bool:
@@ -62,9 +68,8 @@ def normalisers(
     if not may_shift(call):
         return Normalisers(log2_sum, None, None)
     has_shifts = jnp.any(jnp.abs(log2_sum) >= _LARGE, keepdims=True).astype(jnp.int32)
-    tiles = Tiles.of(batch, call.tokens, _TILE, call.group)
-    workers = count_workers(tiles.workers, call.kv_heads, _PROGRAMS_PER_SM)
-    tiles = Tiles(_TILE, call.group, workers, per_request=0)
+    rough = Normalisers(log2_sum, jnp.zeros_like(log2_sum), has_shifts)
+    tiles = rough.tiles(Tiles.of(batch, call.tokens, _TILE, call.group), call.kv_heads)
     factor = logits.log2_scale(call, k_scale=None)
 
     def kernel(
@@ -76,7 +81,7 @@ def normalisers(
         log2_sum: Ref,
         shift: Ref,
     ) -> None:
-        kv_head, worker = divide(program, workers)
+        kv_head, worker = divide(program, tiles.workers)
         parts = [span(*part) for part in call.qk_parts]
 
         def run(request: Array, first: Array) -> None:
@@ -115,8 +120,8 @@ def normalisers(
         kernel,
         name="attention_normalisers",
         inputs={"operands": operands, "sinks": sinks, "has_shifts": has_shifts, "batch": batch},
-        outputs={"log2_sum": log2_sum, "shift": jnp.zeros_like(log2_sum)},
-        programs=workers * call.kv_heads,
+        outputs={"log2_sum": log2_sum, "shift": rough.shift},
+        programs=tiles.workers * call.kv_heads,
         warps=4,
     )
     return Normalisers(results["log2_sum"], results["shift"], has_shifts)

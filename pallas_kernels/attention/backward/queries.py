@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 
 from pallas_kernels.attention.backward import residue
 from pallas_kernels.attention.backward.normalisers import Normalisers
@@ -48,9 +49,13 @@ def vjp(
     normalisers: Normalisers,
     terms: QueryTerms,
     batch: Batch,
+    earlier: Array | None,
 ) -> tuple[Array, Array]:
-    """Returns dQ as `[tokens · heads, qk_dim]`, and each query's mean."""
-    tiles = Tiles.of(batch, call.tokens, tiling.held, call.group)
+    """Returns dQ as `[tokens · heads, qk_dim]`, and each query's mean.
+
+    It replaces an `earlier` dQ if there are shifts, and otherwise writes neither.
+    """
+    tiles = normalisers.tiles(Tiles.of(batch, call.tokens, tiling.held, call.group), call.kv_heads)
     programs, is_rounded = tiles.workers * call.kv_heads, call.itemsize < 4
 
     def kernel(
@@ -74,6 +79,7 @@ def vjp(
             d_out = load(operands.d_out, rows, columns)
             vectors = normalisers.log2_sum, terms.d_lse, terms.sink_weight
             log2_sum, d_lse, sink_weight = jax.tree.map(lambda x: load(x, by_head), vectors)
+            shift = None if normalisers.shift is None else load(normalisers.shift, by_head)[:, None]
             mean = jnp.sum(load_f32(terms.out, rows, columns) * d_out, axis=1)
             if d_lse is not None:
                 mean -= d_lse
@@ -92,7 +98,7 @@ def vjp(
                 visible = call.mask.sees(queries.position[:, None], keys.position[None, :])
                 if call.mask.ahead != 0:  # A causal mask already hides what is past the last key.
                     visible &= keys.wanted
-                rebuilt = weights(call, scores, log2_sum[:, None], normalisers.subtracter(by_head, 0), visible)
+                rebuilt = weights(call, scores, log2_sum[:, None], shift, visible)
                 d_scores = rebuilt.d_scores(excess).astype(call.dtype)
                 if is_rounded:
                     rounded += dot(d_scores, jnp.ones((tiling.block, _ONES), call.dtype))
@@ -122,7 +128,7 @@ def vjp(
                     total -= residue.residue(jnp.sum(rounded, axis=1) / _ONES, sums, expected)[:, None] * key
                 store(d_q, rows, part, value=total * final_scale(call, operands.gain))
 
-        tiles.visit(batch, worker, run, backwards=True)
+        pl.when(normalisers.is_wanted)(lambda: tiles.visit(batch, worker, run, backwards=True))
         for part in parts:
             used_rows = batch.tokens * call.heads
             fill_rows(d_q, used_rows, len(d_q), part, worker=program, workers=programs)
@@ -132,7 +138,7 @@ def vjp(
         name="attention_query_gradients",
         inputs={"operands": operands, "normalisers": normalisers, "terms": terms, "batch": batch},
         outputs={
-            "d_q": jax.ShapeDtypeStruct(operands.q.shape, call.dtype),
+            "d_q": jax.ShapeDtypeStruct(operands.q.shape, call.dtype) if earlier is None else earlier,
             "means": jax.ShapeDtypeStruct((call.heads * call.tokens,), jnp.float32),
         },
         programs=programs,

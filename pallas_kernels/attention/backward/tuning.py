@@ -47,16 +47,20 @@ _FLOAT32 = (
 )
 
 
-def choose_tilings(call: AttentionCall) -> BackwardTilings | None:
-    """Chooses the tiles of every launch, or returns None if one has none that fit."""
+def choose_tilings(call: AttentionCall, *, are_small: bool = False) -> BackwardTilings | None:
+    """Chooses the tiles of every launch, or returns None if one has none that fit.
+
+    Tiles that `are_small` are quicker to compile, and slower.
+    """
+    large, paired = ((), _PAIRED[1:]) if are_small else (_LARGE, _PAIRED)
     joint_width = call.qk_width + call.v_width
-    queries = _first_fitting(call, call.qk_width, _LARGE + _PAIRED)
+    queries = _first_fitting(call, call.qk_width, large + paired)
     if joint_width <= _JOINT_COLUMNS:
-        keys = {"kv": _first_fitting(call, joint_width, _PAIRED)}
+        keys = {"kv": _first_fitting(call, joint_width, paired)}
     else:
         keys = {
-            "k": _first_fitting(call, call.qk_width, _LARGE + _PAIRED),
-            "v": _first_fitting(call, call.v_width, _PAIRED),
+            "k": _first_fitting(call, call.qk_width, large + paired),
+            "v": _first_fitting(call, call.v_width, paired),
         }
     found = {wanted: tiling for wanted, tiling in keys.items() if tiling is not None}
     if queries is None or len(found) < len(keys):

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -82,11 +82,11 @@ def products(left: Sequence[Array], right: Sequence[Array]) -> Array:
 
 
 def weights(
-    call: AttentionCall, scores: Array, log2_sum: Array, shifted: Callable[[Array], Array], visible: Array
+    call: AttentionCall, scores: Array, log2_sum: Array, shift: Array | None, visible: Array
 ) -> SoftmaxBlock:
     """Rebuilds P. Every block is masked: a second loop for those that need none is no faster."""
     scores = logits.capped(call, scores, call.scale)
     slope = None if call.soft_cap is None else fma(-scores, scores, jnp.float32(1))
-    scores = jnp.where(visible, shifted(scores), -jnp.inf)
+    scores = jnp.where(visible, scores if shift is None else scores - shift, -jnp.inf)
     factor = jnp.float32(logits.log2_scale(call, k_scale=None))
     return SoftmaxBlock(exp2(fma(scores, factor, -log2_sum)), slope)

@@ -286,7 +286,7 @@ class Consumer:
         return self.log2_scale if is_common else jnp.asarray(q.unit) * self.log2_scale
 
     def _weigh(self, softmax: Softmax, scores: Array, q: Queries) -> tuple[Softmax, Array]:
-        weighed = softmax.weigh(scores, self._exponent_scale(q), log2_gain(self.tiling.dtype), self.tiling.polynomial_keys)
+        weighed = softmax.weigh(scores, self._exponent_scale(q), log2_gain(self.tiling.dtype))
         softmax, weights = lax.optimization_barrier(weighed)
         return softmax, weights
 

@@ -16,15 +16,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.attention.inputs import NO_MAXIMUM
-from pallas_kernels.mosaic_lib.fragments import any_above, broadcast_column, concatenate, filled, optimization_barrier
+from pallas_kernels.mosaic_lib.fragments import any_above, broadcast_column, filled
 
 _LOG2_HEADROOM = 8  # The log₂ of the largest weight.
 _LARGEST_OFFSET = 1024  # Below this, an offset's rounding error is at most 2⁻¹⁴.
-_ROUNDER = 1.5 * 2**23 + 127
 FOLDED_COLUMNS = 8  # A tile folds to so many columns with no exchange between threads.
 
 
@@ -69,29 +68,14 @@ class Softmax(NamedTuple):
         subtracted = jnp.where(is_small, 0, maximum)
         return state, scores - broadcast_column(subtracted, scores.shape[1]), shrink
 
-    def weigh(self, scores: Array, scale: Array | float, gain: int = 0, by_polynomial: int = 0) -> tuple["Softmax", Array]:
+    def weigh(self, scores: Array, scale: Array | float, gain: int = 0) -> tuple["Softmax", Array]:
         """Returns the state with a block's weights added to its sums, and those weights.
 
-        Both are multiplied by 2^`gain`. So many of the columns take their exponential `by_polynomial`.
+        Both are multiplied by 2^`gain`.
         """
         offset = self.offset - gain if gain else self.offset
-        exponents = scores * spread(scale, scores) - spread(offset, scores)
-        if by_polynomial:
-            first, rest = exponents[:, :by_polynomial], exponents[:, by_polynomial:]
-            weights = concatenate([_polynomial_exp2(first), jnp.exp2(rest)])
-        else:
-            weights = jnp.exp2(exponents)
+        weights = jnp.exp2(scores * spread(scale, scores) - spread(offset, scores))
         return self._replace(sums=self.sums + fold(jnp.add, weights)), weights
-
-
-def _polynomial_exp2(x: Array) -> Array:
-    """2ˣ to 10⁻⁴, without the special function unit. It is exactly 0 from x = −127 down."""
-    x = jnp.maximum(x, -127.0)
-    # The sum is rounded to an integer, and its last bits are then the biased exponent of 2ⁿ.
-    (shifted,) = optimization_barrier(x + _ROUNDER)
-    fraction = x - (shifted - _ROUNDER)
-    power = lax.bitcast_convert_type(lax.bitcast_convert_type(shifted, jnp.int32) << 23, jnp.float32)
-    return power * (1 + fraction * (0.69328293 + fraction * (0.24221097 + fraction * 0.05500893)))
 
 
 def log2_gain(dtype: DTypeLike) -> int:

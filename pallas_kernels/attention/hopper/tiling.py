@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 
 import jax.numpy as jnp
 import numpy as np
@@ -103,14 +102,6 @@ class HopperTiling:
         """How many strips of the queries stay in registers. wgmma reads the others from smem."""
         free = _TILE_REGISTERS - self.call.v_dim // 2 - self.keys * 3 // 4
         return min(len(self.key_widths), free // (STRIP // 4))
-
-    @property
-    def polynomial_keys(self) -> int:
-        """How many of a block's keys get their weights from a polynomial.
-
-        A soft cap's tanh takes the same unit as exp, and on small heads that unit is the bound.
-        """
-        return int(os.environ.get("X_POLY", 0)) if self.call.soft_cap else 0
 
     @property
     def consumer_tokens(self) -> int:

@@ -14,7 +14,6 @@ If a gate for each channel is bounded, exp(−Γ) is finite. One tile k·exp(−
 scores and the state, and S = (S₀ + Uᵀ (k̂·exp(−Γ)))·diag(exp Γ_last).
 """
 
-import os
 import jax.numpy as jnp
 from jax import Array
 
@@ -37,7 +36,6 @@ class Prefill(DeltaRecurrence):
         self, smem: DeltaStageSmem, values: Ref, half: Array, tokens: Array, state: Array
     ) -> Array:
         v_smem, dtype = values.at[half], values.dtype
-        when = int(os.environ.get("X_DECAY", 1 if self.per_channel else 0))
 
         def step(chunk: Array, state: Array) -> Array:
             first = chunk * BLOCK
@@ -47,8 +45,6 @@ class Prefill(DeltaRecurrence):
             reads = wgmma(None, [(state.astype(dtype), smem.readers(chunk))], transposed=True)
             v = mma.load(v_smem, v_place, BLOCK).astype(jnp.float32)
             k_factor = load_row(smem.by_token.at[K_FACTOR], first, BLOCK)
-            if not self.is_bounded and when == 0:
-                state = self.decayed(smem, chunk, state)
             (reads,) = wgmma_wait(0, reads)
 
             # The next gives [Uᵀ | (scale·scores·T·W)ᵀ].
@@ -57,11 +53,9 @@ class Prefill(DeltaRecurrence):
             solved = wgmma(None, [(w, Columns(smem.solves, first, BLOCK))], transposed=True)
             if self.has_queries:
                 q_factor = load_row(smem.by_token.at[Q_FACTOR], first, BLOCK)
-            if not self.is_bounded and when == 1:
+            if not self.is_bounded:  # Beside the first wgmma, ptxas would inject a wait for this.
                 (state,) = optimization_barrier(self.decayed(smem, chunk, state))
             (solved,) = wgmma_wait(0, solved)
-            if not self.is_bounded and when == 2:
-                (state,) = optimization_barrier(self.decayed(smem, chunk, state))
 
             # The third adds Uᵀ·keys to the state, while the output is stored.
             output = solved[:, BLOCK:]

@@ -132,7 +132,7 @@ def cut(
     tokens, heads, _ = values.shape
     room = (values.size * values.dtype.itemsize - _TABLE_BYTES) // (4 * heads * effect_floats)
     most = min(math.floor(lanes), room, tokens // _SHORTEST, _MOST_PIECES)
-    if most < 2 * (batch.requests if batch.is_full else 1) or batch.longest <= 2 * _SHORTEST:
+    if most < 2 * max(batch.dense_rows, 1) or batch.longest <= 2 * _SHORTEST:
         return None
 
     def kernel(_: Array, batch: Batch, table: Ref) -> None:

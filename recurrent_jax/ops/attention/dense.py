@@ -14,7 +14,7 @@ from recurrent_jax.ops.attention import reference, tiled
 from recurrent_jax.ops.attention.scores import over_rows
 from recurrent_jax.ops.checks import number
 from recurrent_jax.ops.dims import Dims
-from recurrent_jax.ops.documents import Group, over_groups
+from recurrent_jax.ops.documents import Group, over_groups, traced_once
 from recurrent_jax.ops.transforms import usual_promotion
 
 
@@ -74,8 +74,10 @@ def on_dense(kernels: Kernels) -> Kernels:
 def _attend(
     ragged: Implementation, inputs: AttentionInputs, starts: Array | None, **options: Any
 ) -> tuple[Array, Array | None]:
+    ragged = traced_once(ragged, starts, **options)
+
     def run(group: Group) -> tuple[Array, Array | None]:
-        out, lse = ragged(_packed(inputs, group), group.batch, **options)
+        out, lse = ragged(_packed(inputs, group), group.batch)
         return out, None if lse is None else lse.T
 
     size, time, heads, _ = inputs.q.shape
@@ -87,13 +89,14 @@ def _attend(
 
 def _gradients(vjp: Implementation, arrays: Any, kept: Any, cotangents: Any, **options: Any) -> Any:
     inputs, starts = arrays
+    vjp = traced_once(vjp, starts, **options)
 
     def run(group: Group) -> Any:
         def packed(out: Array, lse: Array | None) -> tuple[Array, Any]:
             return group.rows(out), None if lse is None else group.rows(lse.swapaxes(1, 2)).T
 
         operands = _packed(inputs, group), group.batch
-        d, _ = vjp(operands, packed(*kept), packed(*cotangents), **options, sums=group.sums)
+        d, _ = vjp(operands, packed(*kept), packed(*cotangents), sums=group.sums)
         return d.q, d.k, d.v, d.sinks
 
     *rows, sinks = over_groups(run, (True, True, True, False), starts, _shape(inputs))

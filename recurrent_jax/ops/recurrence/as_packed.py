@@ -13,7 +13,7 @@ from jax import Array
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.backends import Backends, Backward, Implementation, Kernels
 from pallas_kernels.recurrence.step import Operands
-from recurrent_jax.ops.documents import Group, over_groups
+from recurrent_jax.ops.documents import Group, over_groups, traced_once
 from recurrent_jax.ops.packed import has_tokens
 
 
@@ -25,10 +25,10 @@ def dense_backends(prefill: Backends, decode: Backends) -> Backends:
 def _dense(prefill: Kernels, decode: Kernels) -> Kernels:
     def run(inputs: Operands, state: Array, starts: Array | None, **options: Any) -> Any:
         shape = inputs.values.shape
-        kernels = decode if shape[1] == 1 else prefill
+        kernels = traced_once((decode if shape[1] == 1 else prefill).run, starts, **options)
 
         def run_group(group: Group) -> tuple[Array, Array]:
-            y, states = kernels.run(*_packed(group, inputs, state), **options)
+            y, states = kernels(*_packed(group, inputs, state))
             return y, group.from_pool(states, final=True)
 
         y, final = over_groups(run_group, (True, False), starts, shape[:2])
@@ -43,11 +43,12 @@ def _dense(prefill: Kernels, decode: Kernels) -> Kernels:
 def _vjp(kernels: Implementation, arrays: Any, kept: Any, cotangents: Any, **options: Any) -> Any:
     (inputs, state, starts), (dy, d_final) = arrays, cotangents
     size, time = inputs.values.shape[:2]
+    kernels = traced_once(kernels, starts, **options)
 
     def run_group(group: Group) -> tuple[Any, Array]:
         own = group.rows(dy), group.to_pool(d_final, final=True)
         operands = _packed(group, inputs, state)
-        d_inputs, d_states, _ = kernels(operands, kept, own, **options, sums=group.sums)
+        d_inputs, d_states, _ = kernels(operands, kept, own, sums=group.sums)
         return d_inputs, group.from_pool(d_states, final=False)
 
     d_rows, d_state = over_groups(run_group, (has_tokens(inputs), False), starts, (size, time))

@@ -5,7 +5,6 @@ A step waits for its own last wgmma. Meanwhile, the other consumer keeps the ten
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from pallas_kernels.attention.backward import residue
 from pallas_kernels.attention.backward.weights import SoftmaxBlock, with_gain
 from pallas_kernels.attention.hopper.backward.results import Results, Totals
 from pallas_kernels.attention.hopper.backward.smem import LOG2_SUM, MEAN, BackwardSmem, Gmem, Notes
-from pallas_kernels.attention.hopper.backward.tiling import Pass, tune
+from pallas_kernels.attention.hopper.backward.tiling import Pass
 from pallas_kernels.attention.hopper.softmax import FOLDED_COLUMNS, fold
 from pallas_kernels.common.indexing import Index, cdiv, div, divide
 from pallas_kernels.common.maths import exp2
@@ -182,7 +181,7 @@ class Consumer:
             if "v" not in tiling.wanted:
                 ring.release(slots[1])
 
-        d_p = early = None
+        d_p = None
         if not tiling.has_d_scores:
             await_operand(0)
             scores = start_product(0)
@@ -194,12 +193,9 @@ class Consumer:
             scores, d_p = start_product(0), start_product(1)
             softmax = self._rebuild(tile, block, *wgmma_wait(1, scores))
             softmax = softmax._replace(p=optimization_barrier(softmax.p)[0])
-            mode = tune(tiling, "PIN", 1 if tiling.holds_queries else 0)
-            if mode == 1:
+            if tiling.holds_queries:  # With two gradients to add, it measured slower.
                 end_basic_block(block.pair)
-            if mode == 2 and "v" in tiling.wanted:
-                early = start_gradient("v", *optimization_barrier(softmax.p.astype(dtype)))
-            (d_p,) = wgmma_wait(int(early is not None), d_p)
+            (d_p,) = wgmma_wait(0, d_p)
             release_second()
         else:
             await_operand(1)
@@ -211,7 +207,7 @@ class Consumer:
             softmax = self._rebuild(tile, block, *wgmma_wait(0, scores))
 
         lefts, sums = {}, totals.sums
-        if "v" in tiling.wanted and early is None:
+        if "v" in tiling.wanted:
             lefts["v"] = softmax.p.astype(dtype)
         if d_p is not None:
             excess = with_gain(self.gmem.gain, d_p - self._statistic(tile.mean, block, MEAN))
@@ -220,8 +216,7 @@ class Consumer:
                 terms = [widen(d_scores), *residue.summands(softmax, excess)]
                 sums = [total + fold(jnp.add, x) for total, x in zip(sums, terms, strict=True)]
         lefts = lax.optimization_barrier(lefts)
-        gradients = wgmma_wait(0, *map(start_gradient, lefts, lefts.values()), *([] if early is None else [early]))
-        lefts = [*lefts, *([] if early is None else 'v')]
+        gradients = wgmma_wait(0, *map(start_gradient, lefts, lefts.values()))
         ring.release(slots[0])
         if "v" in tiling.wanted:
             ring.release(slots[1])

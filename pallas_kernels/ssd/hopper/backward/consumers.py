@@ -53,7 +53,7 @@ def within(work: Work) -> None:
             sync_warpgroup()
 
             # Row r of the second product sums over s < r.
-            earlier = mma.ones_where(~_is_ordered(), jnp.bfloat16)
+            earlier = jnp.where(_is_ordered(), jnp.float32(0), 1).astype(jnp.bfloat16)
             total, leaving = optimization_barrier(total, leaving)
             from_state, mixed, earlier = optimization_barrier(from_state, mixed, earlier)
             d_weighted = wgmma(from_state, [(mixed, stage.dy)])  # The cotangent of Δₛ·xₛ.
