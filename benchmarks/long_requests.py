@@ -46,7 +46,9 @@ def _row(name: str) -> dict[str, float]:
 
     def planned(count: int) -> dict[str, Any]:
         lengths, ones = np.diff(np.linspace(0, capacity.tokens, count + 1, dtype=int)), [1] * count
-        return {"plan": rj.plan_batch(lengths, computed=ones, slots=range(count), capacity=capacity)}
+        return {
+            "plan": rj.plan_batch(lengths, computed=ones, slots=range(count), capacity=capacity)
+        }
 
     def biased(bias: float) -> dict[str, Any]:
         return {"dt_bias": np.full(alone.arrays["dt_bias"].shape, bias, np.float32)}
@@ -62,7 +64,9 @@ def _times(call: Call, changes: dict[str, dict[str, Any]]) -> list[tuple[str, fl
     with workers.gpu_turn():
         _, arrays = call.draw()
         time = functools.partial(measure.time_of, run, repeats=_REPEATS)
-        return [(key, time(call.draw_state(), arrays | jax.device_put(x))) for key, x in changes.items()]
+        return [
+            (key, time(call.draw_state(), arrays | jax.device_put(x))) for key, x in changes.items()
+        ]
 
 
 def faults(rows: dict[str, dict[str, float]]) -> Iterator[str]:

@@ -80,7 +80,9 @@ class _Program:
 
         def load_earlier(row: Array) -> Array:
             is_old = row < start
-            old = load_f32(self.initial, slots.source, row - start + history, channels, where=is_old)
+            old = load_f32(
+                self.initial, slots.source, row - start + history, channels, where=is_old
+            )
             return jnp.where(is_old, old, load_x(row, ~is_old))
 
         def load_token(row: Array) -> tuple[Array, Array, Array]:

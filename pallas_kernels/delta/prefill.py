@@ -122,7 +122,8 @@ def scan_chunks(inputs: DeltaInputs, pool: Array, batch: Batch, rule: Rule) -> t
             return state * chunk.decay + chunk.k_last.write(error)
 
         def run(item: Array) -> None:
-            request, start, end, _ = own = find_span(batch, split.pieces, spans, item)
+            own = find_span(batch, split.pieces, spans, item)
+            request, start, end = own[:3]
             slots = batch.slots(request)
 
             @pl.when(slots.live & (start < end))

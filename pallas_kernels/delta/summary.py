@@ -22,7 +22,9 @@ from pallas_kernels.triton_lib.tiles import block, load, span, store
 _ROWS_PER_SM = 64  # With so many rows of states, a Triton scan keeps an SM busy.
 
 
-def cut_requests(inputs: DeltaInputs, batch: Batch, *, lanes: float, effort: float) -> Pieces | None:
+def cut_requests(
+    inputs: DeltaInputs, batch: Batch, *, lanes: float, effort: float
+) -> Pieces | None:
     key_dim, value_dim = inputs.k.shape[-1], inputs.v.shape[-1]
     floats = (value_dim + key_dim) * key_dim
     return cut(batch, inputs.v, lanes=lanes, effort=effort, effect_floats=floats)
@@ -62,12 +64,14 @@ def summarise(
     ) -> None:
         rest, number = divide(program, blocks)
         piece, head = divide(rest, heads)
-        request, start, end, _ = pieces.summarised(batch, piece, ways)
+        request, start, end = pieces.summarised(batch, piece, ways)[:3]
         columns = block(0, tile_size(key_dim, 16), key_dim)
         # One of these two has no row that exists.
         of_state = span(number * height, height, value_dim)
         is_state = number < state_blocks
-        of_transition = span(jnp.where(is_state, key_dim, (number - state_blocks) * height), height, key_dim)
+        of_transition = span(
+            jnp.where(is_state, key_dim, (number - state_blocks) * height), height, key_dim
+        )
 
         def advance(chunk: PreparedChunk, state: Array) -> Array:
             v = load(inputs.v, chunk.rows, head, of_state)

@@ -92,7 +92,9 @@ def concatenate(tiles: Sequence[Array]) -> Array:
         return jnp.concatenate(tiles, axis=1)
 
     def write(out: list[str], *parts: list[str]) -> str:
-        return "".join(f"mov.b32 {x}, {y};" for x, y in zip(out, itertools.chain(*parts), strict=True))
+        return "".join(
+            f"mov.b32 {x}, {y};" for x, y in zip(out, itertools.chain(*parts), strict=True)
+        )
 
     like = jax.ShapeDtypeStruct((ROWS, sum(x.shape[1] for x in tiles)), tiles[0].dtype)
     return jnp.asarray(assemble(write, *tiles, like=like))

@@ -101,7 +101,7 @@ def load_gmem_row(ref: Ref, first: Array, width: int) -> Array:
 
 
 def load_gmem_rows(ref: Ref, row: Array) -> Array:
-    """Gathers a tile from a 16-bit array that is only read. `row` counts over all but its last axis."""
+    """Gathers a tile from a read-only 16-bit array. `row` counts over all but its last axis."""
     width = ref.shape[-1]
     if not compiling_mosaic():
         return jnp.asarray(ref[...].reshape(-1, width)[row])
@@ -109,7 +109,9 @@ def load_gmem_rows(ref: Ref, row: Array) -> Array:
     def write(out: list[str], memory: str, rows: list[str], column: str) -> str:
         code = ".reg .b64 at;"
         for half, row in enumerate(rows):
-            code += f"mad.wide.s32 at, {row}, {2 * width}, {memory}; mad.wide.s32 at, {column}, 2, at;"
+            code += (
+                f"mad.wide.s32 at, {row}, {2 * width}, {memory}; mad.wide.s32 at, {column}, 2, at;"
+            )
             for i, pair in enumerate(out[half::2]):
                 code += f"ld.global.nc.b32 {pair}, [at + {16 * i}];"
         return code
@@ -178,7 +180,7 @@ def store_gmem_float_rows(ref: Ref, row: Array, tile: Array, first: Array | int 
 
 
 def store_gmem_transposed(ref: Ref, row: Array, first: Array, tile: Array) -> None:
-    """Stores the transpose of a float32 tile to `ref[row:, first:]`. Eight threads fill a sector."""
+    """Stores a float32 tile, transposed, to `ref[row:, first:]`. Eight threads fill a sector."""
     if not compiling_mosaic():
         ref[pl.ds(row, tile.shape[1]), pl.ds(first, ROWS)] = tile.T
         return
@@ -186,7 +188,8 @@ def store_gmem_transposed(ref: Ref, row: Array, first: Array, tile: Array) -> No
 
     def write(_: list[str], memory: str, row: str, column: str, tile: list[str]) -> str:
         code = f"""
-            .reg .b64 at; mad.wide.s32 at, {row}, {pitch}, {memory}; mad.wide.s32 at, {column}, 4, at;
+            .reg .b64 at; mad.wide.s32 at, {row}, {pitch}, {memory}; mad.wide.s32 at, {column}, 4,
+            at;
         """
         for i, x in enumerate(tile):
             code += f"st.global.b32 [at + {(i // 4 * 8 + i % 2) * pitch + i // 2 % 2 * 32}], {x};"

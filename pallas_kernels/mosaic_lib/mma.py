@@ -103,8 +103,7 @@ def _load(strip: Ref, place: Place, width: int, instruction: str) -> Array:
 
     def write(out: list[str], *addresses: str) -> str:
         return "".join(
-            f"ld{instruction} {vector(out[4 * i :][:4])}, [{at}];"
-            for i, at in enumerate(addresses)
+            f"ld{instruction} {vector(out[4 * i :][:4])}, [{at}];" for i, at in enumerate(addresses)
         )
 
     like = jax.ShapeDtypeStruct((ROWS, width), strip.dtype)
@@ -169,7 +168,7 @@ def block_indices() -> tuple[Any, Any]:
 
 
 def where(mask: np.ndarray, chosen: Array | float, other: Array | float) -> Array:
-    """Selects between float32 tiles of 16 × 16 blocks, or numbers, by one mask for all the blocks."""
+    """Selects between float32 tiles of 16 × 16 blocks, or numbers, by one mask for all blocks."""
     if not compiling_mosaic():
         return jnp.where(_traced(mask), chosen, other).astype(jnp.float32)
 
@@ -178,11 +177,13 @@ def where(mask: np.ndarray, chosen: Array | float, other: Array | float) -> Arra
         return _SELECTING + "".join(map(_select, out, _lane_masks(mask), pairs))
 
     choices = (jnp.asarray(x, jnp.float32) for x in (chosen, other))
-    return jnp.asarray(assemble(write, *choices, like=jax.ShapeDtypeStruct((ROWS, BLOCK), jnp.float32)))
+    return jnp.asarray(
+        assemble(write, *choices, like=jax.ShapeDtypeStruct((ROWS, BLOCK), jnp.float32))
+    )
 
 
 def ones_where(mask: np.ndarray, dtype: DTypeLike = jnp.float16) -> Array:
-    """Returns a mask as a 16-bit left operand, whose products are sums of the rows that it picks."""
+    """Returns a mask as a 16-bit left operand, whose products sum the rows that it picks."""
     if not compiling_mosaic():
         return _traced(mask).astype(dtype)
     one, lanes = int(np.ones((), dtype).view(np.uint16)), _lane_masks(mask)
@@ -202,7 +203,7 @@ _SELECTING = ".reg .pred p; .reg .b32 own, bit; mov.b32 own, %lanemask_eq;"
 
 
 def _traced(mask: np.ndarray) -> Array:
-    """Spreads a mask over a tile for the interpreter, in which a kernel can have no constant array."""
+    """Spreads a mask over a tile for the interpreter, where a kernel has no constant arrays."""
     row, column = (lax.broadcasted_iota(jnp.int32, (ROWS, BLOCK), axis) for axis in (0, 1))
     words = (jnp.full_like(row, int(x @ (1 << np.arange(BLOCK)))) for x in mask)
     return (lax.select_n(row % BLOCK, *words) >> column) & 1 != 0
@@ -316,7 +317,9 @@ def matmul_transposed(a: Array | tuple[Array, Array | None], b: Array, total: Ar
     lefts = [x for x in a if x is not None] if isinstance(a, tuple) else [a, a]
     if not compiling_mosaic():
         half = lax.broadcasted_iota(jnp.int32, total.shape, 1) // HALF
-        terms = (jnp.where(half == i, _einsum("ntc,nsc->nts", x, b), 0) for i, x in enumerate(lefts))
+        terms = (
+            jnp.where(half == i, _einsum("ntc,nsc->nts", x, b), 0) for i, x in enumerate(lefts)
+        )
         return sum(terms, total)
 
     def write(out: list[str], right: list[str], sums: list[str], *lefts: list[str]) -> str:

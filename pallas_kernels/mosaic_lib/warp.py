@@ -18,7 +18,15 @@ from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import Index, cdiv, iota
 from pallas_kernels.common.tracing import Ref, compiling_mosaic
 from pallas_kernels.mosaic_lib.operands import ROW_BYTES
-from pallas_kernels.mosaic_lib.ptx import SWIZZLED, WORD, assemble, ptx_type, smem_address, thread, vector
+from pallas_kernels.mosaic_lib.ptx import (
+    SWIZZLED,
+    WORD,
+    assemble,
+    ptx_type,
+    smem_address,
+    thread,
+    vector,
+)
 
 LANES = 32
 

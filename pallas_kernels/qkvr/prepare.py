@@ -62,7 +62,10 @@ def prepare(
             (tiling.kv_programs, functools.partial(convolve, keys)),
             (tiling.kv_programs, functools.partial(convolve, values)),
             (tiling.q_programs, functools.partial(_queries, tiling, inputs, tokens, q)),
-            (tiling.programs, functools.partial(_relative, tiling, inputs, tokens, rel)),  # All the rest.
+            (
+                tiling.programs,
+                functools.partial(_relative, tiling, inputs, tokens, rel),
+            ),  # All the rest.
         ):
             item = program - first
             pl.when((item >= 0) & (item < count))(functools.partial(role, item))
@@ -137,7 +140,9 @@ def _queries(tiling: QKVRTiling, inputs: QKVRInputs, tokens: Tokens, q: Ref, ite
     _store_rows(tiling, tokens, q, (item, tiling.q_rows), dims, compute)
 
 
-def _relative(tiling: QKVRTiling, inputs: QKVRInputs, tokens: Tokens, rel: Ref, item: Array) -> None:
+def _relative(
+    tiling: QKVRTiling, inputs: QKVRInputs, tokens: Tokens, rel: Ref, item: Array
+) -> None:
     """Projects a tile of relative features to logits, if there is a projection, and scales it."""
     sizes = tiling.sizes
     tile, number = divide(item, tiling.rel_blocks)

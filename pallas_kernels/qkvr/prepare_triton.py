@@ -47,7 +47,12 @@ def _rms_norm(x: tl.tensor, gain: tl.tensor, DIM: tl.constexpr, EPS: tl.constexp
 
 @triton.jit
 def _store_scaled(
-    out: tl.tensor, y: tl.tensor, mask: tl.tensor, used: tl.tensor, scaling: tl.tensor, SCALED: tl.constexpr
+    out: tl.tensor,
+    y: tl.tensor,
+    mask: tl.tensor,
+    used: tl.tensor,
+    scaling: tl.tensor,
+    SCALED: tl.constexpr,
 ) -> None:
     """Rounds y, multiplies it by τ if there is one, and stores it rounded again. Padding gets 0."""
     y = y.to(out.dtype.element_ty)
@@ -148,7 +153,9 @@ def qkvr_prep(
     elif program < 2 * S.kv_programs + S.q_programs:
         _queries(program - 2 * S.kv_programs, x, q_norm, log_scaling, q, in_use, S)
     else:
-        _relative(program - 2 * S.kv_programs - S.q_programs, x, rel_proj, log_scaling, rel, in_use, S)
+        _relative(
+            program - 2 * S.kv_programs - S.q_programs, x, rel_proj, log_scaling, rel, in_use, S
+        )
 
 
 @triton.jit
@@ -195,7 +202,9 @@ def _relative(
     real = features < S.features
     inside = (columns < S.rel_dim)[None, :]
     used = token < in_use
-    y = tl.load(x + first[:, None] + features[None, :], mask=used[:, None] & real[None, :], other=0.0)
+    y = tl.load(
+        x + first[:, None] + features[None, :], mask=used[:, None] & real[None, :], other=0.0
+    )
     if S.projects:
         table = rel_proj + features[:, None] * S.rel_dim + columns[None, :]
         weights = tl.load(table, mask=real[:, None] & inside, other=0.0)

@@ -71,7 +71,7 @@ class QKVRTiling:
 
     @property
     def skips_padding(self) -> bool:
-        """Whether a program first asks if it has only padding, which a small launch cannot wait for."""
+        """Whether a program first asks if it has only padding. A small launch cannot wait."""
         return self.sizes.tokens >= _FEW_TOKENS
 
     @functools.cached_property

@@ -61,7 +61,9 @@ def _triton_state_passing(*arrays: Any, **options: Any) -> Array:
 
 
 PREFILL: Backends = {
-    "mosaic": Kernels(_hopper_prefill, _hopper_obstacle, _prefers_hopper, Backward(_hopper_gradients)),
+    "mosaic": Kernels(
+        _hopper_prefill, _hopper_obstacle, _prefers_hopper, Backward(_hopper_gradients)
+    ),
     "pallas": Kernels(prefill, _obstacle, backward=Backward(gradients)),
 }
 DECODE = decode_backends(load_token, _obstacle)

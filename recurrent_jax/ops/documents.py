@@ -122,7 +122,7 @@ class Group(NamedTuple):
 
 
 def traced_once(kernels: Callable[..., Any], starts: Array | None, **options: Any) -> Any:
-    """Gives the kernels their options, so that the first group and the loop share one compilation."""
+    """Gives the kernels their options, so the first group and the loop share one compilation."""
     run = functools.partial(kernels, **options)
     return run if starts is None else jax.jit(run)
 

@@ -62,7 +62,10 @@ def test_pieces_tile_their_requests_and_line_up_with_checkpoints():
     for _ in range(40):
         lengths = (2 ** rng.uniform(0, 14, rng.integers(1, 7))).astype(int)
         offsets = rng.integers(lengths + 1) // 16 * 16
-        saved = {"checkpoint_offsets": offsets, "checkpoint_slots": len(lengths) + np.arange(len(lengths))}
+        saved = {
+            "checkpoint_offsets": offsets,
+            "checkpoint_slots": len(lengths) + np.arange(len(lengths)),
+        }
         table, ends = table_of(lengths, 16.5, **saved), np.cumsum(lengths)
         assert len(table) <= 16
         for request in {request for request, *_ in table}:
@@ -155,7 +158,12 @@ def test_a_cut_request_among_others(backend, gate, heads, dims, dtype, checkpoin
 @pytest.mark.parametrize(
     ("backend", "gate", "heads", "dims", "dtype"),
     [
-        *only(slow, ("pallas", "gdn", 1, (16, 32), BF16), ("pallas", "kda", 2, (24, 20), F32), ("pallas", "ssd", 1, (24, 20), F32)),
+        *only(
+            slow,
+            ("pallas", "gdn", 1, (16, 32), BF16),
+            ("pallas", "kda", 2, (24, 20), F32),
+            ("pallas", "ssd", 1, (24, 20), F32),
+        ),
         *hopper(
             ("gdn", 2, (128, 128), BF16),
             ("bounded", 1, (128, 128), BF16),

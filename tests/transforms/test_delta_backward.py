@@ -81,7 +81,9 @@ WIDE = {"key_dim": 128, "value_dim": 128}
         ("bounded", 1, 1),
         ("kda", 2, 2),
         ("gdn", 4, 1),
-        *only(pytest.mark.gpu, ("bounded", 40, 40), ("kda", 40, 40), ("gdn", 3, 3), ("gdn", 120, 40)),
+        *only(
+            pytest.mark.gpu, ("bounded", 40, 40), ("kda", 40, 40), ("gdn", 3, 3), ("gdn", 120, 40)
+        ),
     ],
 )
 def test_the_hopper_kernel(gate, heads, key_heads):

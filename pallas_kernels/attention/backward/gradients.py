@@ -97,7 +97,9 @@ def _triton_passes(
     tilings = choose_tilings(call)
     assert tilings is not None, "`backends` refuses such a call"
     d: dict[str, Array] = {}
-    d["q"], mean = queries.vjp(call, tilings.queries, operands, normalised.unshifted, terms, batch, None)
+    d["q"], mean = queries.vjp(
+        call, tilings.queries, operands, normalised.unshifted, terms, batch, None
+    )
     for wanted, tiling in tilings.keys.items():
         d |= keys.vjp(call, tiling, operands, normalised.unshifted, mean, batch, wanted, {})
     if normalised.has_shifts is not None:

@@ -97,7 +97,9 @@ def vjp(
                 q = [load(operands.q, rows, part) for part in parts]
                 d_out = load(operands.d_out, rows, columns)
                 log2_sum = load(normalisers.log2_sum, by_head)[None, :]
-                shift = None if normalisers.shift is None else load(normalisers.shift, by_head)[None, :]
+                shift = (
+                    None if normalisers.shift is None else load(normalisers.shift, by_head)[None, :]
+                )
                 mean = load(means, by_head)[None, :]
 
                 scores = products(k, q)
@@ -112,7 +114,9 @@ def vjp(
                 if "v" in d:
                     d_v += dot(rebuilt.p.astype(call.dtype), d_out)
                 if "k" in d:
-                    d_scores = rebuilt.d_scores(with_gain(operands.gain, d_p - mean)).astype(call.dtype)
+                    d_scores = rebuilt.d_scores(with_gain(operands.gain, d_p - mean)).astype(
+                        call.dtype
+                    )
                     d_k = [total + dot(d_scores, x) for total, x in zip(d_k, q, strict=True)]
                 return d_k, d_v
 
@@ -138,7 +142,13 @@ def vjp(
     results = launch(
         kernel,
         name="attention_value_gradients" if wanted == "v" else "attention_key_gradients",
-        inputs={"operands": operands, "normalisers": normalisers, "means": means, "batch": batch, "by_keys": by_keys},
+        inputs={
+            "operands": operands,
+            "normalisers": normalisers,
+            "means": means,
+            "batch": batch,
+            "by_keys": by_keys,
+        },
         outputs={"d": {name: earlier.get(name, shape) for name, shape in shapes.items()}},
         programs=tiles.workers * call.kv_heads,
         warps=tiling.warps,

@@ -103,7 +103,9 @@ def vjp(
                 if is_rounded:
                     rounded += dot(d_scores, jnp.ones((tiling.block, _ONES), call.dtype))
                     added = residue.summands(rebuilt, excess)
-                    sums = [total + jnp.sum(x, axis=1) for total, x in zip(sums, added, strict=True)]
+                    sums = [
+                        total + jnp.sum(x, axis=1) for total, x in zip(sums, added, strict=True)
+                    ]
                 if is_rounded and operands.terms is not None:  # They may hide a row's own key.
                     seen = jnp.where(rebuilt.p > 0, keys.position[None, :], -1)
                     anchor = jnp.maximum(anchor, jnp.max(seen, axis=1))
@@ -112,7 +114,9 @@ def vjp(
 
             anchor = jnp.full_like(queries.position, -1)
             if operands.terms is None:  # The key at the row's own position, or else the nearest.
-                oldest, end = call.mask.visible_range(queries.position, queries.position, queries.keys)
+                oldest, end = call.mask.visible_range(
+                    queries.position, queries.position, queries.keys
+                )
                 anchor = jnp.where(oldest < end, jnp.maximum(queries.position, 0), -1)
             zeros = [jnp.zeros(x.shape, jnp.float32) for x in q]
             sums = [jnp.zeros_like(mean)] * (is_rounded * residue.count_summands(call))
@@ -125,7 +129,10 @@ def vjp(
             for part, total in zip(parts, totals, strict=True):
                 if is_rounded:
                     key = load_f32(operands.k, anchors, kv_head, part)
-                    total -= residue.residue(jnp.sum(rounded, axis=1) / _ONES, sums, expected)[:, None] * key
+                    total -= (
+                        residue.residue(jnp.sum(rounded, axis=1) / _ONES, sums, expected)[:, None]
+                        * key
+                    )
                 store(d_q, rows, part, value=total * final_scale(call, operands.gain))
 
         pl.when(normalisers.is_wanted)(lambda: tiles.visit(batch, worker, run, backwards=True))
@@ -138,7 +145,9 @@ def vjp(
         name="attention_query_gradients",
         inputs={"operands": operands, "normalisers": normalisers, "terms": terms, "batch": batch},
         outputs={
-            "d_q": jax.ShapeDtypeStruct(operands.q.shape, call.dtype) if earlier is None else earlier,
+            "d_q": jax.ShapeDtypeStruct(operands.q.shape, call.dtype)
+            if earlier is None
+            else earlier,
             "means": jax.ShapeDtypeStruct((call.heads * call.tokens,), jnp.float32),
         },
         programs=programs,

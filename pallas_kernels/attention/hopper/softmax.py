@@ -96,7 +96,6 @@ def spread(factor: Array | float, tile: Array) -> Array | float:
 def fold(combine: Callable[[Array, Array], Array], tile: Array) -> Array:
     """Reduces a tile to `FOLDED_COLUMNS` columns, within each thread's own registers."""
     parts = (
-        tile[:, first : first + FOLDED_COLUMNS]
-        for first in range(0, tile.shape[1], FOLDED_COLUMNS)
+        tile[:, first : first + FOLDED_COLUMNS] for first in range(0, tile.shape[1], FOLDED_COLUMNS)
     )
     return functools.reduce(combine, parts)

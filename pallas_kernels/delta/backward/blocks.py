@@ -49,7 +49,8 @@ class Passes(NamedTuple):
 
     Attributes:
         sweep: Takes the inputs, the initial states, the batch, and the cotangents of the output and
-            of the final states. It runs the two scans, and also returns the initial states' cotangent.
+            of the final states. It runs the two scans, and also returns the initial states'
+            cotangent.
         blocks: Returns the gradients of all inputs but v. Those of β and of a scalar gate are with
             respect to the activated values.
     """

@@ -8,7 +8,8 @@ from a request's end to its start:
     D ← D·diag(exp Γ_last) + scale·dOᵀ (q̂·exp Γ) − dVᵀ (k̂·exp Γ)
 
 E and dV do not depend on where chunks end. So S and D are saved only around *blocks* of one or more
-chunks, from which the other gradients are then found. Both scans have the prefill's grid and pieces.
+chunks, from which the other gradients are then found. Both scans have the prefill's grid and
+pieces.
 """
 
 import dataclasses
@@ -102,7 +103,8 @@ class _Sweeps:
             spans = count_spans(batch.count, split.pieces)
 
             def run(item: Array) -> None:
-                request, start, end, _ = own = find_span(batch, split.pieces, spans, item)
+                own = find_span(batch, split.pieces, spans, item)
+                request, start, end = own[:3]
                 first_item = self.blocks.first_item(batch, request)
 
                 def advance(chunk: PreparedChunk, state: Array) -> Array:
@@ -126,19 +128,28 @@ class _Sweeps:
         out = self._launch(kernel, "delta_replay", grid, inputs, {"errors": errors, "saved": saved})
         return out["errors"], out["saved"]
 
-    def backwards(self, d_output: Array, d_final: Array, split: Split) -> tuple[Array, Array, Array]:
+    def backwards(
+        self, d_output: Array, d_final: Array, split: Split
+    ) -> tuple[Array, Array, Array]:
         """Returns dV, and the cotangents of each block's leaving state and of the initial state."""
         grid = scan_grid(d_final, most_spans(self.arrays.batch, split.pieces), self.tiling)
 
         def kernel(
-            program: Array, refs: _Refs, d_output: Ref, split: Split, d_v: Ref, saved: Ref, d_states: Ref
+            program: Array,
+            refs: _Refs,
+            d_output: Ref,
+            split: Split,
+            d_v: Ref,
+            saved: Ref,
+            d_states: Ref,
         ) -> None:
             worker, tile = grid.locate(program, least_columns=16)
             (head, dims, _), batch = tile, refs.batch
             spans = count_spans(batch.count, split.pieces)
 
             def run(item: Array) -> None:
-                request, start, end, _ = own = find_span(batch, split.pieces, spans, item)
+                own = find_span(batch, split.pieces, spans, item)
+                request, start, end = own[:3]
                 first_item = self.blocks.first_item(batch, request)
                 last = cdiv(end - batch.rows(request)[0], self.chunks.size) - 1
 
@@ -146,7 +157,9 @@ class _Sweeps:
                     block, place = self._block(chunk)
                     ends_block = (place == self._chunks_per_block - 1) | (chunk.number == last)
                     pl.when(ends_block)(
-                        lambda: store(saved, first_item + block, *tile, value=d_state.astype(saved.dtype))
+                        lambda: store(
+                            saved, first_item + block, *tile, value=d_state.astype(saved.dtype)
+                        )
                     )
                     d_values, d_state = self._retreat(chunk, d_state, d_output, tile)
                     store(d_v, chunk.rows, head, dims, value=d_values.astype(d_v.dtype).T)
@@ -158,7 +171,13 @@ class _Sweeps:
                     scan = self._scan(refs, request, tile)
                     d_state = scan.run(retreat, d_state, (start, end), backwards=True)
                     d_states.finish_reads()
-                    store(d_states, batch.backwards.slots(request).target, *tile, value=d_state, where=own.is_first(batch))
+                    store(
+                        d_states,
+                        batch.backwards.slots(request).target,
+                        *tile,
+                        value=d_state,
+                        where=own.is_first(batch),
+                    )
 
             for_each(worker, grid.workers, spans, run)
             fill_rows(d_v, batch.tokens, len(d_v), head, dims, worker=worker, workers=grid.workers)
@@ -174,7 +193,7 @@ class _Sweeps:
 
         def kernel(program: Array, refs: _Refs, d_output: Ref, pieces: Pieces, states: Ref) -> None:
             piece, tile = grid.locate(program, least_columns=16)
-            request, start, end, _ = pieces.summarised(refs.batch, piece, BACKWARDS)
+            request, start, end = pieces.summarised(refs.batch, piece, BACKWARDS)[:3]
 
             def retreat(chunk: PreparedChunk, d_state: Array) -> Array:
                 return self._retreat(chunk, d_state, d_output, tile)[1]
@@ -182,12 +201,16 @@ class _Sweeps:
             @pl.when(start < end)
             def _() -> None:
                 zeros = jnp.zeros([len(axis.index) for axis in tile[1:]], jnp.float32)
-                d_state = self._scan(refs, request, tile).run(retreat, zeros, (start, end), backwards=True)
+                d_state = self._scan(refs, request, tile).run(
+                    retreat, zeros, (start, end), backwards=True
+                )
                 store(states, piece, *tile, value=d_state)
 
         inputs = {"d_output": d_output, "pieces": pieces}
         outputs = {"states": Effects.of(pieces, d_final, is_scalar=False).states}
-        return jnp.asarray(self._launch(kernel, "delta_reverse_summary", grid, inputs, outputs)["states"])
+        return jnp.asarray(
+            self._launch(kernel, "delta_reverse_summary", grid, inputs, outputs)["states"]
+        )
 
     def _retreat(
         self, chunk: PreparedChunk, d_state: Array, d_output: Ref, tile: Tile

@@ -59,7 +59,9 @@ class _Backwards(DeltaRecurrence):
 
         read, d_state = optimization_barrier(read.astype(dtype), d_state)
         cotangents = [read] if d_output is None else [read, d_output]
-        d_v = wgmma(None, list(zip(cotangents, smem.solves_of(chunk), strict=False)), transposed=True)
+        d_v = wgmma(
+            None, list(zip(cotangents, smem.solves_of(chunk), strict=False)), transposed=True
+        )
         k_factor = load_row(smem.by_token.at[K_FACTOR], first, BLOCK)
         terms = []
         if d_output is not None:
@@ -146,7 +148,12 @@ class Summary(_Backwards):
         return identity, filled(0, self.strips * STRIP)
 
     def advance(
-        self, smem: DeltaStageSmem, values: Ref, half: Array, tokens: Array, state: tuple[Array, ...]
+        self,
+        smem: DeltaStageSmem,
+        values: Ref,
+        half: Array,
+        tokens: Array,
+        state: tuple[Array, ...],
     ) -> tuple[Array, ...]:
         def step(chunk: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
             transition, total = state

@@ -10,7 +10,7 @@ from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.maths import LOG2_DECAY_FLOOR, widened
 from pallas_kernels.delta.hopper.backwards import Summary
 from pallas_kernels.delta.hopper.forwards import Prefill
-from pallas_kernels.delta.hopper.recurrence import DeltaRecurrence, flatten_heads
+from pallas_kernels.delta.hopper.recurrence import flatten_heads
 from pallas_kernels.delta.inputs import DeltaInputs, Rule
 from pallas_kernels.delta.precision import at_enough_precision
 from pallas_kernels.delta.prefill import scan_chunks

@@ -72,10 +72,14 @@ def _plain_products(smem: DeltaStageSmem) -> list[Products]:
     by_keys, qq = [filled(0, BLOCK) for _ in smem.places], filled(0, BLOCK)
     for strip in range(smem.keys_queries.shape[0]):
         tiles = [mma.load(smem.keys_queries.at[strip], place, STRIP) for place in smem.places]
-        by_keys = [mma.matmul_transposed(x, tiles[0], p) for x, p in zip(tiles, by_keys, strict=True)]
+        by_keys = [
+            mma.matmul_transposed(x, tiles[0], p) for x, p in zip(tiles, by_keys, strict=True)
+        ]
         for q in tiles[1:]:
             qq = mma.matmul_transposed(q, q, qq)
-    return [Products(x, mma.diagonal(own)) for x, own in zip(by_keys, (by_keys[0], qq), strict=False)]
+    return [
+        Products(x, mma.diagonal(own)) for x, own in zip(by_keys, (by_keys[0], qq), strict=False)
+    ]
 
 
 def _one_anchor(smem: DeltaStageSmem) -> list[Products]:
@@ -93,7 +97,9 @@ def _one_anchor(smem: DeltaStageSmem) -> list[Products]:
         decayed = [(x * decay).astype(jnp.bfloat16) for x in tiles]
         undecayed = (tiles[0] * reciprocal(decay)).astype(jnp.bfloat16)
         sums = [
-            Products(mma.matmul_transposed(own, undecayed, by_keys), squares + jnp.sum(x * x, axis=1))
+            Products(
+                mma.matmul_transposed(own, undecayed, by_keys), squares + jnp.sum(x * x, axis=1)
+            )
             for x, own, (by_keys, squares) in zip(tiles, decayed, sums, strict=True)
         ]
         part.store(decayed, undecayed, decay * 2.0**-LOG2_SHIFT)
@@ -106,8 +112,8 @@ def _one_anchor(smem: DeltaStageSmem) -> list[Products]:
 class _NestedSums(NamedTuple):
     """The sums of `_nested_anchors`, in which a product of k shares a tile with any of q.
 
-    In `own` and `inner` then, each half of the columns has the keys of one half of the chunk. The upper
-    rows are that half's keys, and the lower rows its queries.
+    In `own` and `inner` then, each half of the columns has the keys of one half of the chunk. The
+    upper rows are that half's keys, and the lower rows its queries.
     """
 
     own: Array  # With no decay, for the diagonal.
@@ -127,7 +133,7 @@ def _nested_anchors(smem: DeltaStageSmem) -> list[Products]:
     from_start, to_end = mma.ones_where(s <= t), mma.ones_where(s > t)
 
     def within_halves(k: Array, q: Array, total: Array) -> Array:
-        left = k
+        left: Array | tuple[Array, Array] = k
         if has_queries:
             left = mma.stack((k, UPPER), (q, UPPER)), mma.stack((k, LOWER), (q, LOWER))
         return mma.matmul_transposed(left, k, total)
@@ -143,7 +149,9 @@ def _nested_anchors(smem: DeltaStageSmem) -> list[Products]:
 
         own = within_halves(tiles[0], tiles[-1], sums.own)
         qq = mma.matmul_transposed(tiles[1], tiles[1], sums.qq) if has_queries else sums.qq
-        inner = [within_halves(*scaled(h), x) for h, x in zip(_INNER_HALVES, sums.inner, strict=True)]
+        inner = [
+            within_halves(*scaled(h), x) for h, x in zip(_INNER_HALVES, sums.inner, strict=True)
+        ]
         k, q = scaled(HALF)
         later = mma.stack((k, LOWER), (q, LOWER)) if has_queries else k
         across = mma.matmul_transposed((later, None), k, sums.across)
@@ -159,7 +167,8 @@ def _nested_anchors(smem: DeltaStageSmem) -> list[Products]:
     def unpacked(rows: int) -> Array:
         """Gathers each entry of x·kᵀ from its own sum, for the x that has these rows of them."""
         product, *inner, across = (
-            mma.stack((x, rows), (x, rows)) if has_queries else x for x in (sums.own, *sums.inner, sums.across)
+            mma.stack((x, rows), (x, rows)) if has_queries else x
+            for x in (sums.own, *sums.inner, sums.across)
         )
         for half, x in zip((*_INNER_HALVES, HALF), (*inner, across), strict=True):
             product = mma.where(corners(t, s, half), x, product)

@@ -1,9 +1,9 @@
 """What the delta rule's Hopper scans have in common: the work of the producer and the preparer.
 
 They run on `recurrence.hopper.pipeline`, whose stage of 64 tokens is four chunks of 16 here. The
-producer warp fetches q, k and the gate by TMA, and activates β and a scalar gate. The converters activate a gate for each channel. The preparer
-(`hopper.prepare`) finds each chunk's small matrices. Queries and keys stay unnormalised, and their
-norms go into those.
+producer warp fetches q, k and the gate by TMA, and activates β and a scalar gate. The converters
+activate a gate for each channel. The preparer (`hopper.prepare`) finds each chunk's small matrices.
+Queries and keys stay unnormalised, and their norms go into those.
 """
 
 import dataclasses
@@ -17,7 +17,12 @@ from jax import Array, lax
 from pallas_kernels.batch.schedule import for_each
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import cdiv, div, divide
-from pallas_kernels.delta.hopper.gate import LOG2_SHIFT, channel_log2_decay, channel_terms, log2_decay
+from pallas_kernels.delta.hopper.gate import (
+    LOG2_SHIFT,
+    channel_log2_decay,
+    channel_terms,
+    log2_decay,
+)
 from pallas_kernels.delta.hopper.prepare import prepare_stage
 from pallas_kernels.delta.hopper.smem import (
     BETA,
@@ -37,13 +42,17 @@ from pallas_kernels.mosaic_lib.warp import LANES
 from pallas_kernels.recurrence.hopper.pipeline import count_consumers
 from pallas_kernels.recurrence.hopper.stages import CONVERTERS, PREFETCH_TOKENS, Fetch, Stage
 
-_CONVERTED_ROWS, _ROWS_IN_FLIGHT = 8, 4  # A converter's share at a time, and how many it has loaded.
+_CONVERTED_ROWS, _ROWS_IN_FLIGHT = (
+    8,
+    4,
+)  # A converter's share at a time, and how many it has loaded.
 
 
 def flatten_heads(inputs: DeltaInputs) -> DeltaInputs:
     """Makes q, k and the gate `[tokens, columns]` matrices for TMA, and drops v.
 
-    A float16 gate for each channel passes for bfloat16, which is what later takes its place in smem.
+    A float16 gate for each channel passes for bfloat16, which is what later takes its place in
+    smem.
     """
     q, k, gate = (x.reshape(len(x), -1) for x in (inputs.q, inputs.k, inputs.gate))
     gate = lax.bitcast_convert_type(gate, jnp.bfloat16) if inputs.per_channel else gate
@@ -168,7 +177,7 @@ class DeltaRecurrence:
         return self._activate_channels if self.per_channel else None
 
     def _activate_channels(self, smem: DeltaStageSmem, stage: Stage, converter: Array) -> None:
-        """Replaces the raw gate by g, in base 2 and in float16. A lane has two channels of a strip."""
+        """Replaces the raw gate by g, in base 2 and float16. A lane has 2 channels of a strip."""
         strips = self.key_dim // STRIP
 
         def convert_rows(item: Array) -> None:
@@ -182,8 +191,8 @@ class DeltaRecurrence:
             for at in range(0, _CONVERTED_ROWS, _ROWS_IN_FLIGHT):
                 rows = range(at, at + _ROWS_IN_FLIGHT)
                 pairs = [warp.load_pair(gate, first, row, self.gate_dtype) for row in rows]
-                pairs = [list(map(activate, pair, [slope] * 2, offsets)) for pair in pairs]
-                for row, pair in zip(rows, pairs, strict=True):
+                decays = [list(map(activate, pair, [slope] * 2, offsets)) for pair in pairs]
+                for row, pair in zip(rows, decays, strict=True):
                     warp.store_pair(gate, first, row, pair)
 
         for_each(converter, CONVERTERS, cdiv(stage.tokens, _CONVERTED_ROWS) * strips, convert_rows)

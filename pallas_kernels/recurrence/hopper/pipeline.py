@@ -96,9 +96,13 @@ def sweep(
         which only a recurrence that goes backwards updates.
     """
     shape = len(values) // ROWS + batch.requests, *states.shape[1:]
-    saved = {"saved": jax.ShapeDtypeStruct((shape[0] * shape[1] * shape[2], shape[3]), values.dtype)}
+    saved = {
+        "saved": jax.ShapeDtypeStruct((shape[0] * shape[1] * shape[2], shape[3]), values.dtype)
+    }
     own = _by_strips(states)
-    read, written = ({}, saved | {"pool": own}) if recurrence.backwards else ({"initial": own}, saved)
+    read, written = (
+        ({}, saved | {"pool": own}) if recurrence.backwards else ({"initial": own}, saved)
+    )
     results = _scan(recurrence, inputs, values, batch, split, read, written)
     final = results.get("pool", states).reshape(states.shape)
     return results["y"].reshape(values.shape), results["saved"].reshape(shape), final
@@ -113,7 +117,7 @@ def summarise(
     ways: Ways,
     shapes: Any,
 ) -> Any:
-    """Returns arrays of these `shapes`, in which `summary` has stored the pieces that `ways` need."""
+    """Returns arrays of these `shapes`, where `summary` stored the pieces that `ways` need."""
     return _launch(
         summary,
         lambda producer: producer.summarise(ways),
@@ -192,7 +196,9 @@ def _launch(
         outputs=outputs,
         smem=Smem(
             ring=Ring.of(buffers, slots, copies=count_copies(recurrence), readers=consumers),
-            converted=plgpu.Barrier(num_arrivals=converters, num_barriers=slots) if converters else None,
+            converted=plgpu.Barrier(num_arrivals=converters, num_barriers=slots)
+            if converters
+            else None,
             prepared=plgpu.Barrier(num_arrivals=preparers, num_barriers=slots),
             stages=plgpu.SMEM((slots, len(Stage._fields)), jnp.int32),
         ),

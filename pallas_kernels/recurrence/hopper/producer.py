@@ -124,7 +124,9 @@ class Producer(NamedTuple):
             target_at_limit = jnp.where(row < pause, pause_target, unit.target)
             target = jnp.where(row + tokens < limit, NO_TARGET, target_at_limit)
             source = jnp.where(row == start, unit.source, FROM_REGISTERS)
-            self._send(Stage(tokens, row, unit.number, source, target, self._block(unit, row)), sent)
+            self._send(
+                Stage(tokens, row, unit.number, source, target, self._block(unit, row)), sent
+            )
             return row + jnp.maximum(tokens, 1), sent + 1
 
         _, sent = lax.while_loop(lambda carry: carry[0] < stop, send_next, (start, sent))
@@ -186,7 +188,7 @@ class Producer(NamedTuple):
             warp.prefetch(self.gmem.sources.at[stage.source, pl.ds(stage.unit * strips, strips)])
 
     def _stop(self, sent: Array) -> None:
-        """Sends the stage that says stop. It has no copies, so the producer makes their arrivals."""
+        """Sends the stage that says stop. It has no copies, so the producer arrives for them."""
         slot = self.smem.ring.reserve(sent)
         self.smem.stages[slot, Stage._fields.index("tokens")] = jnp.int32(STOP)
         for _ in range(count_copies(self.recurrence) + 1):

@@ -1,4 +1,4 @@
-"""The loops of the Hopper pipeline's roles after the producer, which run until a stage says stop."""
+"""The loops of the pipeline's roles after the producer, which run until a stage says stop."""
 
 import functools
 from collections.abc import Callable
@@ -27,7 +27,7 @@ from pallas_kernels.recurrence.hopper.stages import (
 
 
 def convert(recurrence: Recurrence, smem: Smem, converter: Array) -> None:
-    """A converter warp does its share of each stage that arrives, and passes that to the preparers."""
+    """A converter warp does its share of each stage, and passes that to the preparers."""
     wait_for = functools.partial(smem.await_stage, smem.ring.full)
 
     def run_stage(carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -56,7 +56,9 @@ def prepare(recurrence: Recurrence, smem: Smem, preparer: Array) -> None:
     the mbarriers.
     """
     is_alone = recurrence.consumers == 2
-    wait_for = functools.partial(smem.await_stage, smem.converted if recurrence.convert else smem.ring.full)
+    wait_for = functools.partial(
+        smem.await_stage, smem.converted if recurrence.convert else smem.ring.full
+    )
 
     def run_stage(turn: _Turn) -> _Turn:
         @pl.when(is_alone or turn.waits == 0)

@@ -1,7 +1,8 @@
 """Spreads a long request over the GPU, exactly, whatever its gates are.
 
 A recurrence is linear in its state. So any run of tokens has an *effect*, S ↦ S·Φ + Z, where Φ is
-its transition and Z is the state that it leaves if it starts from zero. A split scan has four steps:
+its transition and Z is the state that it leaves if it starts from zero. A split scan has four
+steps:
 
   1. `pieces` cuts the requests that would leave SMs idle, from their true lengths.
   2. A family's *summary* kernel finds the effects of all the pieces side by side.

@@ -58,7 +58,13 @@ class Split(NamedTuple):
 
 
 def join(
-    effects: Effects, pool: Array, batch: Batch, pieces: Pieces, *, backwards: bool = False, wide: bool = False
+    effects: Effects,
+    pool: Array,
+    batch: Batch,
+    pieces: Pieces,
+    *,
+    backwards: bool = False,
+    wide: bool = False,
 ) -> Split:
     """Starts from each cut request's slot of `pool`. The results take the place of the Z's.
 
@@ -88,7 +94,10 @@ def join(
         def find_sources() -> Array:
             """Returns each turn's slot, `_ZEROS` or `_GOES_ON`. One by one, that would be slow."""
             own = pieces.span(piece_at(numbers))
-            begins, slots = (own.is_last if backwards else own.is_first)(batch), batch.slots(own.request)
+            begins, slots = (
+                (own.is_last if backwards else own.is_first)(batch),
+                batch.slots(own.request),
+            )
             return jnp.where(begins, jnp.where(slots.resumes, slots.source, _ZEROS), _GOES_ON)
 
         def fetch(turn: Array, sources: Array) -> tuple[Array, list[tuple[Array, Array]]]:
@@ -121,7 +130,10 @@ def join(
                 state = [exp2(transitions[last, head]) * x for x in state]
             else:
                 state = [carried(state, last, part) for part in parts]
-            state = [jnp.where(begins, first.astype(jnp.float32), x + z) for x, (first, z) in zip(state, added, strict=True)]
+            state = [
+                jnp.where(begins, first.astype(jnp.float32), x + z)
+                for x, (first, z) in zip(state, added, strict=True)
+            ]
             states.finish_reads()
             for x, part in zip(state, parts, strict=True):
                 store(states, piece_at(turn), head, dims, part, value=x)
@@ -147,7 +159,7 @@ def join(
 
 
 def _dot_in_halves(a: Array, b: Array) -> Array:
-    """a·b from two bfloat16 parts of each. Those come from their bits, since conversions are slow."""
+    """a·b from two bfloat16 parts of each. Those are cut from the bits, as conversions are slow."""
 
     def top_half(bits: Array) -> Array:
         return lax.bitcast_convert_type((bits >> 16).astype(jnp.int16), jnp.bfloat16)

@@ -76,7 +76,7 @@ class Pieces:
         return Span(request, start, end, piece)
 
     def summarised(self, batch: Batch, piece: Array, ways: "Ways") -> Span:
-        """Returns a piece's span, which is empty if no scan that goes these ways needs its effect."""
+        """Returns a piece's span, which is empty if no scan in these `ways` needs its effect."""
         own = self.span(piece)
         wanted = (~own.is_last(batch) & ways.forwards) | (~own.is_first(batch) & ways.backwards)
         return own._replace(end=jnp.where(wanted, own.end, own.start))
@@ -144,7 +144,8 @@ def cut(
             first = _PIECES + i * most
             store(table, span(first, len(column), first + most), value=column)
 
-    # The table does not depend on the layer, so XLA makes it once for all the like layers of a step.
+    # The table does not depend on the layer, so XLA makes it once for all the like layers of a
+    # step.
     results = launch(
         kernel,
         name="cut_requests",
@@ -206,7 +207,9 @@ def _choose_length(batch: Batch, most: int, lanes: float, effort: float) -> Arra
 def _list_pieces(batch: Batch, length: Array, size: int) -> tuple[Array, list[Array]]:
     """Returns the count of pieces, and the requests, starts and ends of the first `size`."""
 
-    def add(requests: Array, n: Array, found: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+    def add(
+        requests: Array, n: Array, found: tuple[Array, list[Array]]
+    ) -> tuple[Array, list[Array]]:
         count, columns = found
         start, end = batch.rows(requests)
         more = batch.field(CHECKPOINT, requests) & (_ALIGNMENT - 1)  # The first piece takes these.

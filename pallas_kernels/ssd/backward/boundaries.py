@@ -67,7 +67,10 @@ def scan(
     floats = 2 * (tiling.dim * tiling.state_size + 1)
     if pieces := cut(batch, inputs.x, lanes=lanes, effort=0.7, effect_floats=floats):
         both = zip(_summarise(tiling, operands, initial, pieces), ends, _DIRECTIONS, strict=True)
-        splits = [join(x, end, (batch, batch.backwards)[backwards], pieces, backwards=backwards) for x, end, backwards in both]
+        splits = [
+            join(x, end, (batch, batch.backwards)[backwards], pieces, backwards=backwards)
+            for x, end, backwards in both
+        ]
 
     def kernel(
         program: Array,
@@ -88,10 +91,18 @@ def scan(
             @pl.when(own.start < own.end)
             def _() -> None:
                 state = splits[backwards].load_state(view, own, states, tile)
-                state, _ = _walk(tiling, operands, own, tile, state, backwards, boundaries[backwards])
+                state, _ = _walk(
+                    tiling, operands, own, tile, state, backwards, boundaries[backwards]
+                )
                 if backwards:
                     d_states.finish_reads()
-                    store(d_states, view.slots(own.request).target, *tile, value=state, where=own.is_first(batch))
+                    store(
+                        d_states,
+                        view.slots(own.request).target,
+                        *tile,
+                        value=state,
+                        where=own.is_first(batch),
+                    )
 
         for backwards in _DIRECTIONS:
             pl.when((direction == backwards) & (item < spans))(functools.partial(run, backwards))
@@ -195,5 +206,7 @@ def _walk(
         return exp2(last) * state + outer_sum(rows, weight, keys), decay + last, *following
 
     zero = jnp.int32(0)
-    state, decay, *_ = lax.fori_loop(zero, count, advance, (state, jnp.float32(0), *load_steps(zero)))
+    state, decay, *_ = lax.fori_loop(
+        zero, count, advance, (state, jnp.float32(0), *load_steps(zero))
+    )
     return state, decay

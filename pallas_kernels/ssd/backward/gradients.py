@@ -8,7 +8,8 @@ Five kernels run in turn:
     across.vjp        gives dB, dC and dD;
     steps.vjp         gives the cotangents of dt, A and dt_bias.
 
-On Hopper, one kernel can take the place of `within` and `across`. Nothing is kept from the forward pass. While this runs, it holds two states for each chunk.
+On Hopper, one kernel can take the place of `within` and `across`. Nothing is kept from the forward
+pass. While this runs, it holds two states for each chunk.
 """
 
 from collections.abc import Callable
@@ -79,7 +80,9 @@ def gradients(
     d_D = None if found.d_D is None or inputs.D is None else total(found.d_D, inputs.D)
     d_dt_bias = None if inputs.dt_bias is None else total(d_bias, inputs.dt_bias)
     d_A = total(d_A, inputs.A)
-    d_inputs = SSDInputs(x=found.d_x, dt=d_dt, A=d_A, B=found.d_B, C=found.d_C, D=d_D, z=d_z, dt_bias=d_dt_bias)
+    d_inputs = SSDInputs(
+        x=found.d_x, dt=d_dt, A=d_A, B=found.d_B, C=found.d_C, D=d_D, z=d_z, dt_bias=d_dt_bias
+    )
     return d_inputs, d_initial, None
 
 

@@ -152,10 +152,7 @@ class _Mamba2:
         strips = [stage.unit * self.consumers + half for half in range(self.consumers)]
         places = [divide(strip, self.dim // ROWS) for strip in strips]
         dts = [
-            [
-                warp.read_tokens(refs.dt, stage.row + step, head, PREFETCH_TOKENS)
-                for step in steps
-            ]
+            [warp.read_tokens(refs.dt, stage.row + step, head, PREFETCH_TOKENS) for step in steps]
             for head, _ in places
         ]
         vectors = [

@@ -1,4 +1,4 @@
-"""A consumer of the backward kernel: the warpgroup that takes 64 of a tile's rows through its blocks.
+"""A consumer of the backward kernel: a warpgroup that takes 64 rows of a tile through its blocks.
 
 A step waits for its own last wgmma. Meanwhile, the other consumer keeps the tensor cores busy.
 """
@@ -6,7 +6,7 @@ A step waits for its own last wgmma. Meanwhile, the other consumer keeps the ten
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -23,7 +23,6 @@ from pallas_kernels.common.indexing import Index, cdiv, div, divide
 from pallas_kernels.common.maths import exp2
 from pallas_kernels.mosaic_lib import mma
 from pallas_kernels.mosaic_lib.fragments import (
-    ROWS,
     broadcast_column,
     column_numbers,
     filled,
@@ -56,7 +55,7 @@ class _Block(NamedTuple):
     pair: Array  # Its number among the program's.
     first: Array  # Its first position.
     member: Array  # Which of `Pass.members` it is.
-    count: Array  # How many of its rows are wanted, if that is not all.
+    wanted: Array  # How many of its rows are wanted, if that is not all.
     is_edge: Array  # Whether it needs a mask or a shift.
 
 
@@ -78,7 +77,7 @@ class Consumer:
             ring.wait(slot)
             return slot, self.smem.read_notes(slot).blocks
 
-        def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        def step(carry: Any) -> Any:
             slot, _, tile, pair = carry
             pair = self._run_tile(slot, pair)
             return *await_tile(tile + 1), tile + 1, pair
@@ -117,7 +116,9 @@ class Consumer:
         sums = 1 + residue.count_summands(tiling.call) if tiling.holds_queries else 0
         gradients = {name: filled(0, dim) for name, dim in tiling.gradient_dims.items()}
         lax.fori_loop(2 * pair, 2 * begin, self._skip, None)
-        totals = lax.fori_loop(begin, end, step, Totals(gradients, [filled(0, FOLDED_COLUMNS)] * sums))
+        totals = lax.fori_loop(
+            begin, end, step, Totals(gradients, [filled(0, FOLDED_COLUMNS)] * sums)
+        )
         lax.fori_loop(2 * end, 2 * stop, self._skip, None)
 
         results = self._results(slot)
@@ -154,8 +155,8 @@ class Consumer:
         for x, y in zip(by_strips(out, dim), by_strips(d_out, dim), strict=True):
             total = mma.matmul_transposed(_load(x), _load(y), total)
         proxy_fence()
-        for x in slots:
-            ring.release(x)
+        for used in slots:
+            ring.release(used)
         return mma.diagonal(total)
 
     def _step(self, tile: _Tile, block: _Block, totals: Totals) -> Totals:
@@ -167,7 +168,9 @@ class Consumer:
         def await_operand(i: int) -> None:
             # A weight of zero would not hide a NaN in a row that is not the request's.
             ring.wait(slots[i])
-            pl.when(block.count < tiling.block)(lambda: zero_outside((streamed[i], 0, block.count)))
+            pl.when(block.wanted < tiling.block)(
+                lambda: zero_outside((streamed[i], 0, block.wanted))
+            )
 
         def start_product(i: int) -> Array:
             pairs = zip(tile.held[i], by_strips(streamed[i], tiling.dims[i]), strict=True)
@@ -232,11 +235,13 @@ class Consumer:
         """Returns P, and the slope of any cap."""
         call = self.tiling.call
         scores = logits.capped(call, products, call.scale)
-        scores = lax.cond(block.is_edge, functools.partial(self._at_edge, tile, block), _same, scores)
+        scores = lax.cond(
+            block.is_edge, functools.partial(self._at_edge, tile, block), _same, scores
+        )
         log2_sum = self._statistic(tile.log2_sum, block, LOG2_SUM)
         p = exp2(scores * logits.log2_scale(call, k_scale=None) - log2_sum)
         # A hidden score is −∞ by now, and its slope must not be.
-        return SoftmaxBlock(p, call.soft_cap and jnp.maximum(1 - scores * scores, 0))
+        return SoftmaxBlock(p, jnp.maximum(1 - scores * scores, 0) if call.soft_cap else None)
 
     def _at_edge(self, tile: _Tile, block: _Block, scores: Array) -> Array:
         """Subtracts any shifts, and sets the scores that the mask hides to −∞."""
@@ -247,7 +252,7 @@ class Consumer:
             scores = lax.cond(normalisers.has_shifts[0] != 0, subtract, _same, scores)
         column, lane_offset = column_numbers(size)
         position = notes.position - block.first + row_numbers()
-        low, high = tiling.mask.visible_range(position, position, block.count)
+        low, high = tiling.mask.visible_range(position, position, block.wanted)
         visible = column < broadcast_column(high - lane_offset, size)
         if tiling.mask.behind is not None:
             visible &= column >= broadcast_column(low - lane_offset, size)
@@ -257,7 +262,9 @@ class Consumer:
         tiling, shift, tokens = self.tiling, self.gmem.normalisers.shift, self.tiling.call.tokens
         if tiling.holds_queries:
             rows = jnp.minimum(notes.row + row_numbers(), tokens - 1)
-            return broadcast_column(load_gmem_column(shift, notes.head * tokens + rows), tiling.block)
+            return broadcast_column(
+                load_gmem_column(shift, notes.head * tokens + rows), tiling.block
+            )
         head: Index = notes.head * tiling.members + block.member
         return load_gmem_row(shift, head * tokens + notes.origin + block.first, tiling.block)
 

@@ -29,18 +29,31 @@ def vjp(
     batch: Batch,
 ) -> tuple[dict[str, Array], Array]:
     """Returns the gradients by name, and each query's mean; see `gradients.Passes`."""
-    q, d_out, out = (x.reshape(call.tokens, call.heads, -1) for x in (operands.q, operands.d_out, terms.out))
+    q, d_out, out = (
+        x.reshape(call.tokens, call.heads, -1) for x in (operands.q, operands.d_out, terms.out)
+    )
     queries, keys = (q, d_out), (operands.k, operands.v)
     common = {"gain": operands.gain, "normalisers": normalisers, "batch": batch}
     by_keys = batch_of_keys(batch, len(operands.k))
 
     first, *others = (Pass.of(call, wanted, len(operands.k)) for wanted in passes_of(call))
-    inputs = {"held": queries, "streamed": keys, "by_tiles": batch, "terms": terms._replace(out=out)}
+    inputs = {
+        "held": queries,
+        "streamed": keys,
+        "by_tiles": batch,
+        "terms": terms._replace(out=out),
+    }
     mean = jax.ShapeDtypeStruct((call.heads * call.tokens,), jnp.float32)
     results = _launch(first, common | inputs, {"mean": mean})
     d, mean = results["gradients"], results["mean"]
     for tiling in others:
-        inputs = {"held": keys, "streamed": queries, "by_tiles": by_keys, "terms": None, "mean": mean}
+        inputs = {
+            "held": keys,
+            "streamed": queries,
+            "by_tiles": by_keys,
+            "terms": None,
+            "mean": mean,
+        }
         for name, x in _launch(tiling, common | inputs, {})["gradients"].items():
             if tiling.parts > 1:  # The kernel leaves the padding rows of partial sums unwritten.
                 x = x.reshape(len(x), call.kv_heads, tiling.parts, -1).sum(axis=2)

@@ -50,7 +50,9 @@ class Producer:
         def send_item(carry: tuple[Array, _Sent]) -> tuple[Array, _Sent]:
             item, sent = carry
             notes = self._locate(item)
-            sent = lax.cond(notes.row < notes.end, lambda: self._send_tile(notes, sent), lambda: sent)
+            sent = lax.cond(
+                notes.row < notes.end, lambda: self._send_tile(notes, sent), lambda: sent
+            )
             return claim(self.gmem.counter, item, self.programs), sent
 
         start = program, _Sent(jnp.int32(0), jnp.int32(0))
@@ -86,7 +88,10 @@ class Producer:
         per_section = jnp.clip(cdiv(_SECTION_WAVES * self.programs, tiles), 1, heads)
         section, place = divide(tiles * heads - 1 - item, per_section * tiles)
         rank, member = divide(place, jnp.minimum(per_section, heads - section * per_section))
-        return section * per_section + member, rank if self.tiling.holds_queries else tiles - 1 - rank
+        return (
+            section * per_section + member,
+            rank if self.tiling.holds_queries else tiles - 1 - rank,
+        )
 
     def _locate(self, item: Array) -> Notes:
         """Describes an item as its first consumer sees it, but with the whole tile's rows."""
@@ -101,7 +106,9 @@ class Producer:
 
             request = bisect_request(by_tiles, first_item, item)
             first, following = map(first_item, (request, request + 1), by_tiles.rows(request))
-            head, tile = self._order(item - first, div(following - first, tiling.heads), tiling.heads)
+            head, tile = self._order(
+                item - first, div(following - first, tiling.heads), tiling.heads
+            )
 
         keys = batch.field(KEY_START, request), batch.field(KEY_END, request)
         sides = batch.rows(request), keys

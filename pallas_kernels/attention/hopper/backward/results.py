@@ -71,7 +71,9 @@ class Results(NamedTuple):
         row = notes.origin + jnp.maximum(jnp.minimum(position, notes.high - 1), 0)
         row = jnp.minimum(row, len(k) - 1) * call.kv_heads + div(notes.head, call.group)
         keys = widen(load_gmem_rows(k, row))
-        expected = residue.expected_sum(mean, *map(self._by_query, (terms.d_lse, terms.sink_weight)))
+        expected = residue.expected_sum(
+            mean, *map(self._by_query, (terms.d_lse, terms.sink_weight))
+        )
         rounded, *sums = (jnp.sum(x, axis=1) for x in sums)
         found = residue.residue(rounded, sums, with_gain(self.gmem.gain, expected))
         return broadcast_column(found, call.qk_dim) * keys

@@ -70,7 +70,9 @@ class BackwardSmem(NamedTuple):
         slots, dtype = CONSUMERS * tiling.held_depth, tiling.call.dtype
         held = [operand(slots, (ROWS,), strips(dim) * STRIP, dtype) for dim in tiling.held_dims]
         streamed = operand(tiling.slots, (tiling.block,), tiling.slot_strips * STRIP, dtype)
-        rows = (slots, 1, ROWS) if tiling.holds_queries else (-(-tiling.slots // 2), 2, tiling.block)
+        rows = (
+            (slots, 1, ROWS) if tiling.holds_queries else (-(-tiling.slots // 2), 2, tiling.block)
+        )
         return cls(
             held=Ring.of(held, slots, copies=sum(map(strips, tiling.held_dims)), readers=1),
             streamed=Ring.of(streamed, tiling.slots, copies=tiling.slot_strips),

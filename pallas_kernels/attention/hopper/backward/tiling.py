@@ -1,7 +1,6 @@
 """The sizes of one pass of the Hopper backward kernel."""
 
 import dataclasses
-import os
 
 from jax.experimental import pallas as pl
 
@@ -17,10 +16,6 @@ _TILE_REGISTERS = 192  # A consumer has so many for its gradients, S, dP and hel
 _RESERVED_BYTES = 3072  # The smem that mbarriers, notes and alignment take, with two statistics.
 _MOST_SLOTS = 8
 _LEAST_ROOMY_SLOTS = 6
-
-
-def tune(self, name, default):
-    return eval(os.environ.get(f"X_{self.wanted.upper()}_{name}", "default"))
 
 
 def passes_of(call: AttentionCall) -> list[str]:
@@ -93,7 +88,7 @@ class Pass:
     @property
     def block(self) -> int:
         """The rows in a streamed block."""
-        return tune(self, "BLOCK", 2 * ROWS if max(self.dims) <= STRIP else ROWS)
+        return 2 * ROWS if max(self.dims) <= STRIP else ROWS
 
     @property
     def in_registers(self) -> int:
@@ -101,7 +96,7 @@ class Pass:
         scores = (1 + self.has_d_scores) * self.block
         free = 2 * _TILE_REGISTERS - sum(self.gradient_dims.values()) - scores
         fitting = sum(sum(self.held_dims[: i + 1]) // 2 <= free for i in range(len(self.held_dims)))
-        return tune(self, "REGS", 0 if self.call.soft_cap and self.holds_queries else fitting)
+        return 0 if self.call.soft_cap and self.holds_queries else fitting
 
     @property
     def overlaps(self) -> bool:
@@ -109,13 +104,13 @@ class Pass:
 
         Otherwise dP comes first. That frees a slot sooner, and keeps no cap's slope in registers.
         """
-        return tune(self, "OVERLAP", self.call.soft_cap is None and self.slots > 3)
+        return self.call.soft_cap is None and self.slots > 3
 
     @property
     def held_depth(self) -> int:
         """The tiles that smem holds at once."""
         are_read_once = self.in_registers == len(self.held_dims) and not self.holds_queries
-        return tune(self, "DEPTH", 1 if are_read_once or self._slots_beside(2) < _LEAST_ROOMY_SLOTS else 2)
+        return 1 if are_read_once or self._slots_beside(2) < _LEAST_ROOMY_SLOTS else 2
 
     @property
     def slots(self) -> int:

@@ -29,7 +29,13 @@ from jax.experimental import pallas as pl
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.indexing import Index
 from pallas_kernels.common.tracing import Ref
-from pallas_kernels.delta.hopper.backward.gates import BoundedGate, ScalarGate, Targets, UnboundedGate, sum_paths
+from pallas_kernels.delta.hopper.backward.gates import (
+    BoundedGate,
+    ScalarGate,
+    Targets,
+    UnboundedGate,
+    sum_paths,
+)
 from pallas_kernels.delta.hopper.backward.schedule import Unit, each_unit
 from pallas_kernels.delta.hopper.backward.smem import (
     ALONG_K,
@@ -160,7 +166,9 @@ class _Stage:
         (reads,) = optimization_barrier(reads - gate.per_gate(self._operand(WRITER) * via_reads))
         d_writer = via_reads + widen(via_state)
 
-        if isinstance(gate, UnboundedGate):  # The operands are spent, and gradients take their place.
+        if isinstance(
+            gate, UnboundedGate
+        ):  # The operands are spent, and gradients take their place.
             for role, tile in enumerate((d_q, d_k, d_writer * gate.write_factor())):
                 mma.store(self.smem.operands.at[role, self.consumer], Place(), tile)
         else:
@@ -177,7 +185,11 @@ class _Stage:
             d_writer *= write_factor
             unit_vector = lambda role: self._operand(role) * write_factor  # noqa: E731
         else:
-            d_q, d_k, d_writer = _narrow(self._operand(QUERY)), _narrow(self._operand(READER)), self._operand(WRITER)
+            d_q, d_k, d_writer = (
+                _narrow(self._operand(QUERY)),
+                _narrow(self._operand(READER)),
+                self._operand(WRITER),
+            )
             kept = list(map(self._raw_unit, (RAW_Q, RAW_K), norms))
             unit_vector = kept.__getitem__
             proxy_fence()
@@ -296,10 +308,14 @@ class _Stage:
             terms = []
             for role in (QUERY, READER):
                 d_scores = mma.load(self.smem.d_scores.at[role], Place.transpose(first), gate.span)
-                terms.append((_off_span(gate, d_scores, span), self._operand_rows(role, first, gate.span)))
+                terms.append(
+                    (_off_span(gate, d_scores, span), self._operand_rows(role, first, gate.span))
+                )
             if total is not None:
                 (total,) = optimization_barrier(total * gate.span_decay(span, _precedes(gate)))
-            if span == spans[0]:  # The last of `d_scores` is in registers, so the next dO may replace it.
+            if (
+                span == spans[0]
+            ):  # The last of `d_scores` is in registers, so the next dO may replace it.
                 proxy_fence()
                 self.smem.d_state_ring.release(SLOT)
             (total,) = wgmma_wait(0, wgmma(total, terms))

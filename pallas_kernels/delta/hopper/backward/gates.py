@@ -1,6 +1,7 @@
 """Where each kind of gate puts a stage's decays, and how its gradient is summed and stored.
 
-A block is cut into *spans* of `span` tokens. All three classes split each decay into the same factors:
+A block is cut into *spans* of `span` tokens. All three classes split each decay into the same
+factors:
 
 - `read_factor` goes into the operands q̂ and k̂, and `write_factor()` into β·k̂.
 - `decay_scores` applies what those leave of the decay between two tokens of a span.
@@ -94,7 +95,7 @@ class ScalarGate:
 
 
 class _ChannelGate:
-    """A gate for each channel. A span is a chunk, and a sum over those takes each one's whole decay."""
+    """A gate for each channel. A span is a chunk, and a sum over those takes each one's decay."""
 
     span = BLOCK
     _by_chunk: Ref
@@ -198,7 +199,8 @@ class UnboundedGate(_ChannelGate):
     def store_gradient(self, out: DeltaInputs, targets: Targets, d_g: Array) -> None:
         """Takes g's gradient through any softplus, and stores the raw gate's and A_log's."""
         exponent, g = self._activate()
-        # Nothing passes the floor, so only rounding is left there, which a large rate would magnify.
+        # Nothing passes the floor, so only rounding is left there, which a large rate would
+        # magnify.
         d_g = jnp.where(g < LOG2_DECAY_FLOOR, 0, d_g)
         d_raw = d_g
         if self._rule.activate_gate:
@@ -213,7 +215,9 @@ class UnboundedGate(_ChannelGate):
         smem, consumer = self._smem, self._consumer
         gate = exponent = widen(mma.load(smem.raw.at[RAW_GATE, consumer], Place(), STRIP))
         if self._rule.activate_gate:
-            exponent = LOG2_E * gate + load_row(smem.by_channel.at[OFFSETS], consumer * STRIP, STRIP)
+            exponent = LOG2_E * gate + load_row(
+                smem.by_channel.at[OFFSETS], consumer * STRIP, STRIP
+            )
             gate = log2_softplus(exponent)
         return exponent, broadcast_column(self._slope, STRIP) * gate
 

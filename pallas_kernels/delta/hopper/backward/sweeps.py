@@ -30,5 +30,7 @@ def sweep(
         d_effects = effects._replace(states=states.reshape(effects.states.shape))
         d_split = join(d_effects, d_final, batch.backwards, pieces, backwards=True)
     error, entering, _ = pipeline.sweep(replay, matrices, inputs.v, initial, batch, split)
-    d_v, d_leaving, d_initial = pipeline.sweep(reverse, matrices, d_output, d_final, batch.backwards, d_split)
+    d_v, d_leaving, d_initial = pipeline.sweep(
+        reverse, matrices, d_output, d_final, batch.backwards, d_split
+    )
     return Swept(d_output, d_v, error, entering, d_leaving), d_initial

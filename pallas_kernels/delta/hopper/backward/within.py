@@ -40,7 +40,9 @@ class ChunkScores(NamedTuple):
     @classmethod
     def load(cls, d_scores: Ref) -> "ChunkScores":
         places = (Place(right=BLOCK, transposed=flipped) for flipped in (False, True))
-        return cls(*(mma.load(d_scores.at[role], x, BLOCK) for x in places for role in (QUERY, READER)))
+        return cls(
+            *(mma.load(d_scores.at[role], x, BLOCK) for x in places for role in (QUERY, READER))
+        )
 
 
 def add_pairs(

@@ -71,7 +71,9 @@ def within(work: Work) -> None:
             store_gmem_rows(gmem.d_x, unit.rows(), d_x.astype(gmem.d_x.dtype), column)
             return total
 
-        total = lax.fori_loop(jnp.int32(0), jnp.int32(work.tiling.tiles), add_stage, filled(0, ROWS))
+        total = lax.fori_loop(
+            jnp.int32(0), jnp.int32(work.tiling.tiles), add_stage, filled(0, ROWS)
+        )
         mma.store(scratch.at[0], Place(), jnp.where(_is_ordered(), total, 0))
         proxy_fence()
         smem.d_scores.publish(0)

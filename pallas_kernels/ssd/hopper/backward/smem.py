@@ -42,7 +42,7 @@ class Stage(NamedTuple):
 
 
 class Gmem(NamedTuple):
-    """The kernel's refs in gmem. Arrays with heads or groups have those merged with their columns."""
+    """The kernel's refs in gmem. Heads and groups are merged with their columns."""
 
     x: Ref
     dy: Ref
