@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, help="save here, and leave the docs alone")
     parser.add_argument("--resume", action="store_true", help="go on with a run that was cut short")
     parser.add_argument(
-        "--keep-peers", action="store_true", help="take the peers' times from the recorded results"
+        "--keep-peers", action="store_true", help="keep the recorded times of PyTorch's peers"
     )
     arguments = parser.parse_args()
     workers.share_the_gpu()
@@ -55,9 +55,8 @@ def main() -> None:
         if recorded["device"] != device.device_kind:
             parser.error(f"the recorded peers ran on {recorded['device']}, not on this device")
         times = {row["workload"]: _peer_of(row) for row in recorded["rows"]}
-        for kind in ("peers", "jax peers"):
-            progress.add(kind, ((name, times.get(name, {})) for name in names))
-        peer_versions = recorded["peer_versions"]
+        progress.add("peers", ((name, times.get(name, {})) for name in names))
+        peer_versions = fetch.VERSIONS | recorded["peer_versions"]
     results = setting | {"peer_versions": peer_versions} | _measure(names, progress)
     print(report.markdown(results))
     if saves:

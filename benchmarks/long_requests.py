@@ -32,6 +32,7 @@ CASES = {
 
 def _call(model: str, shards: int, lengths: list[int]) -> Call:
     make = Builder(shrink(), shards)
+    lengths = [max(length, 2 * shrink()) for length in lengths]  # Or they would shrink to decodes.
     if model in MAMBA_MODELS:
         return make.ssd(lengths, MAMBA_MODELS[model])
     gate, heads = DELTA_MODELS[model]
