@@ -105,7 +105,7 @@ class Batch:
     @property
     def tokens(self) -> Array:
         """The number of token rows in use."""
-        return jnp.asarray(self.table[self.tokens_offset])
+        return self.field(START, self.requests)
 
     @property
     def tokens_offset(self) -> int:

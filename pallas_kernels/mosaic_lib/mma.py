@@ -308,6 +308,32 @@ def matmul(a: Array, b: Array | ByColumns, start: float | Array = 0) -> Array:
     return jnp.asarray(assemble(write, a, right, jnp.asarray(start, jnp.float32), like=like))
 
 
+def sums_within_halves(masks: list[np.ndarray], b: ByColumns) -> list[Array]:
+    """Returns `matmul(ones_where(mask), b)` for masks that never join a block's halves.
+
+    One product of half the depth serves two masks for each half, so no zeros are multiplied.
+    """
+    assert not any(x[:HALF, HALF:].any() or x[HALF:, :HALF].any() for x in masks)
+    right, width = b.registers, b.registers.shape[1]
+    if not compiling_mosaic():
+        return [matmul(ones_where(mask, right.dtype), b) for mask in masks]
+
+    def write(out: list[str], left: list[str], right: list[str], zero: str) -> str:
+        code, second = "", out[len(out) // 2 :]
+        for i, rows in enumerate(right):
+            result = out[2 * i :][:2] + second[2 * i :][:2]
+            code += _mma(b.registers, result, left[i % 2 * 2 :][:2], [rows], [zero] * 4)
+        return code
+
+    like = jax.ShapeDtypeStruct((ROWS, 2 * width), jnp.float32)
+    sums = []
+    for pair in zip(masks[::2], [*masks[1::2], masks[-1]], strict=False):
+        left = ones_where(np.block([[x[:HALF, :HALF], x[HALF:, HALF:]] for x in pair]), right.dtype)
+        both = jnp.asarray(assemble(write, left, right, jnp.float32(0), like=like))
+        sums += [both[:, :width], both[:, width:]]
+    return sums[: len(masks)]
+
+
 def matmul_transposed(a: Array | tuple[Array, Array | None], b: Array, total: Array) -> Array:
     """Returns total + a·bᵀ in float32, block by block. The result's blocks are 16 × 16.
 
@@ -337,7 +363,9 @@ def matmul_transposed(a: Array | tuple[Array, Array | None], b: Array, total: Ar
 def _mma(like: Array, *operands: list[str]) -> str:
     """Writes d = a·b + c for 16 × 8 results, given the registers of d, a, b and c."""
     kind, vectors = ptx_type(like.dtype), ", ".join(map(vector, operands))
-    return f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {vectors};"
+    return (
+        f"mma.sync.aligned.m16n8k{HALF * len(operands[2])}.row.col.f32.{kind}.{kind}.f32 {vectors};"
+    )
 
 
 def _blocks(tile: Array) -> Array:

@@ -385,6 +385,16 @@ def test_other_shapes_fit_hopper(shape):
     assert not kernel.serialised
 
 
+@pytest.mark.parametrize("options", [{}, {"window": 99, "soft_cap": 30}], ids=["no mask", "window"])
+def test_hoppers_attention_gradients_lower_with_no_causal_mask(options):
+    """The interpreter has no layouts, and a bound that no mask moves is the same in all rows."""
+    call = packed_call(96, BF16)
+    call = Builder().backward(dataclasses.replace(call, options=options | {"causal": False}))
+    with tracing_for(H100):
+        program = jax.jit(call.function()).trace(*call.shapes()).lower(lowering_platforms=("cuda",))
+    assert "hopper_attention_dkv" in program.as_text()
+
+
 def test_xla_fuses_no_merge_of_three_heads():
     """Its Triton emitter would pad the three to four, and give most heads the wrong keys."""
     call = Builder().delta([2048] * 4, "scalar", heads=48)

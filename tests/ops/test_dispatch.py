@@ -114,9 +114,8 @@ def test_auto_takes_mosaic_for_recurrent_prefills():
     make = Builder()
     calls = make.ssd([99]), make.delta([99]), make.ssd([37]), make.delta([99], "softplus")
     with tracing_for(H100):
-        assert [chosen_for(x) for x in calls] == ["mosaic", "mosaic", "pallas", "pallas"]
-        long = (make.delta([2048] * 4, heads=heads) for heads in (4, 8))
-        assert [chosen_for(x) for x in long] == ["pallas", "mosaic"]
+        assert [chosen_for(x) for x in calls] == ["mosaic", "mosaic", "pallas", "mosaic"]
+        assert chosen_for(make.delta([16384], heads=4)) == "mosaic"
 
 
 @pytest.mark.mosaic
@@ -195,7 +194,7 @@ def test_a_mosaic_kernel_that_breaks_only_under_grad_gives_way_to_pallas(monkeyp
 
 @pytest.mark.mosaic
 def test_a_broken_mosaic_gradient_kernel_gives_way_to_pallas(monkeypatch):
-    monkeypatch.delattr("pallas_kernels.delta.hopper.backward.kernel.BLOCK_KERNEL")
+    monkeypatch.delattr("pallas_kernels.delta.hopper.backward.kernel.PASSES")
     make = Builder(shrink=4)
     call = make.backward(make.delta([303] * 2, "scalar"))
     with tracing_for(H100), pytest.warns(rj.FallbackWarning, match="delta_rule's gradient"):

@@ -113,6 +113,16 @@ def test_delta_rule(gate, requests, heads, dims, pool_dtype, options):
     delta.check(rj.delta_rule_prefill, "mosaic", requests, tokens, params, pool, **options)
 
 
+@pytest.mark.parametrize("gate", [pytest.param("kda", marks=slow), *only(gpu, ("bounded",))])
+def test_a_float32_gate_for_each_channel(gate):
+    rng, sizes = np.random.default_rng(0), {"key_heads": 1, "heads": 1}
+    sizes |= {"key_dim": 64, "value_dim": 64}
+    tokens, params = delta.operands(rng, gate, sum(SHORT.lengths), dtype=BF16, **sizes)
+    tokens["gate"] = tokens["gate"].astype(F32) * 1.001
+    pool, options = normal(rng, SHORT.capacity.slots, 1, 64, 64), delta.GATES[gate]
+    delta.check(rj.delta_rule_prefill, "mosaic", SHORT, tokens, params, pool, **options)
+
+
 @gpu
 @pytest.mark.parametrize("gate", delta.GATES)
 @pytest.mark.parametrize(("keys", "values"), [(1, 1), (1e6, 1e12), (1e-2, 1e-12)])

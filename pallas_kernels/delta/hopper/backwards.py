@@ -107,7 +107,7 @@ class ReverseSummary(Reverse):
         store_gmem_float_rows(results.at[stage.target], rows, state * (1 / self.gain))
 
 
-class Summary(_Backwards):
+class ForwardSummary(_Backwards):
     """Finds each piece's Φ and Z. A consumer holds 64 rows of Φᵀ, and the same rows of Zᵀ.
 
     A unit has one or two strips of a head's values. Each unit of a head finds the same Φ.

@@ -8,7 +8,7 @@ from jax import Array
 
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.maths import LOG2_DECAY_FLOOR, widened
-from pallas_kernels.delta.hopper.backwards import Summary
+from pallas_kernels.delta.hopper.backwards import ForwardSummary
 from pallas_kernels.delta.hopper.forwards import Prefill
 from pallas_kernels.delta.hopper.recurrence import flatten_heads
 from pallas_kernels.delta.inputs import DeltaInputs, Rule
@@ -73,7 +73,7 @@ def summarise(
     """Finds the effects that scans need which go these ways."""
     shapes = Effects.of(pieces, pool, is_scalar=False)
     merged = jax.tree.map(merge_heads, shapes)
-    summary, matrices = Summary.of(inputs, batch, rule), flatten_heads(inputs)
+    summary, matrices = ForwardSummary.of(inputs, batch, rule), flatten_heads(inputs)
     results = pipeline.summarise(summary, matrices, inputs.v, batch, pieces, ways, merged)
     return Effects(*(x.reshape(like.shape) for x, like in zip(results, shapes, strict=True)))
 

@@ -129,8 +129,8 @@ def _nested_anchors(smem: DeltaStageSmem) -> list[Products]:
     """
     has_queries = len(smem.places) > 1
     t, s = mma.block_indices()
-    to_middles = {half: mma.ones_where(to_middle(t, s, half)) for half in (*_INNER_HALVES, HALF)}
-    from_start, to_end = mma.ones_where(s <= t), mma.ones_where(s > t)
+    masks = [to_middle(t, s, half) for half in _INNER_HALVES]
+    masks += [((t ^ s) < HALF) & x for x in (s <= t, s > t)]
 
     def within_halves(k: Array, q: Array, total: Array) -> Array:
         left: Array | tuple[Array, Array] = k
@@ -142,22 +142,27 @@ def _nested_anchors(smem: DeltaStageSmem) -> list[Products]:
         part = _Part(smem, number * _PART, _PART)
         g, tiles = part.load_g(), part.load_readers()
 
-        def scaled(half: int) -> tuple[Array, Array]:
-            factor = exp2(mma.matmul(to_middles[half], g)).astype(jnp.bfloat16)
-            products = [x * factor for x in tiles]
+        # The last two are the decays from the start of a token's half, and to its end.
+        *factors, before, after = map(exp2, mma.sums_within_halves(masks, g))
+
+        def scaled(factor: Array) -> tuple[Array, Array]:
+            products = [x * factor.astype(jnp.bfloat16) for x in tiles]
             return products[0], products[-1]
 
         own = within_halves(tiles[0], tiles[-1], sums.own)
         qq = mma.matmul_transposed(tiles[1], tiles[1], sums.qq) if has_queries else sums.qq
-        inner = [
-            within_halves(*scaled(h), x) for h, x in zip(_INNER_HALVES, sums.inner, strict=True)
-        ]
-        k, q = scaled(HALF)
+        inner = [within_halves(*scaled(f), x) for f, x in zip(factors, sums.inner, strict=True)]
+        k, q = scaled(mma.stack((after, UPPER), (before, LOWER)))
         later = mma.stack((k, LOWER), (q, LOWER)) if has_queries else k
         across = mma.matmul_transposed((later, None), k, sums.across)
 
-        decay, wide = exp2(mma.matmul(from_start, g)), [widen(x) for x in tiles]
-        part.store([x * decay for x in wide], wide[0] * exp2(mma.matmul(to_end, g)), decay)
+        # Multiplying in the other half's whole decay is faster than another exponential.
+        whole = before * after
+        other = mma.stack((whole, LOWER), (whole, UPPER))
+        decay = mma.stack((before, UPPER), (before * other, LOWER))
+        to_end = mma.stack((after * other, UPPER), (after, LOWER))
+        wide = [widen(x) for x in tiles]
+        part.store([x * decay for x in wide], wide[0] * to_end, decay)
         return _NestedSums(own, inner, across, qq)
 
     zero = filled(0, BLOCK)

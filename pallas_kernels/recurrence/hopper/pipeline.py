@@ -34,7 +34,7 @@ from pallas_kernels.mosaic_lib.launch import REGISTERS, Role, in_one_warp, launc
 from pallas_kernels.mosaic_lib.operands import operand
 from pallas_kernels.mosaic_lib.ring import Ring
 from pallas_kernels.recurrence.hopper import roles
-from pallas_kernels.recurrence.hopper.producer import Producer, count_copies
+from pallas_kernels.recurrence.hopper.producer import StageProducer, count_copies
 from pallas_kernels.recurrence.hopper.stages import (
     CONVERTERS,
     Gmem,
@@ -150,7 +150,7 @@ def _scan(
     y = jax.ShapeDtypeStruct(values.shape, values.dtype)
     return _launch(
         recurrence,
-        Producer.scan,
+        StageProducer.scan,
         roles.scan,
         {"inputs": inputs, "values": values, "batch": batch, "split": split} | read,
         {"y": y, "counter": jnp.zeros(4, jnp.int32)} | written,
@@ -159,7 +159,7 @@ def _scan(
 
 def _launch(
     recurrence: Recurrence,
-    produce: Callable[[Producer], None],
+    produce: Callable[[StageProducer], None],
     consume: Callable[[Any, Smem, Gmem, Array], None],
     inputs: dict[str, Any],
     outputs: dict[str, Any],
@@ -173,7 +173,7 @@ def _launch(
 
     def producer(program: Array, _: Array, smem: Smem, **refs: Any) -> None:
         in_one_warp(
-            lambda: produce(Producer(recurrence, smem, Gmem(**refs), program, programs)),
+            lambda: produce(StageProducer(recurrence, smem, Gmem(**refs), program, programs)),
             others=functools.partial(roles.convert, recurrence, smem) if converters else None,
         )
 

@@ -38,7 +38,7 @@ class _Unit(NamedTuple):
     target: Array  # That of its last.
 
 
-class Producer(NamedTuple):
+class StageProducer(NamedTuple):
     """Its methods take `sent`, the count of the program's stages so far, and return it updated."""
 
     recurrence: Recurrence

@@ -16,7 +16,7 @@ from pallas_kernels.attention import logits
 from pallas_kernels.attention.backward import residue
 from pallas_kernels.attention.backward.weights import SoftmaxBlock, with_gain
 from pallas_kernels.attention.hopper.backward.results import Results, Totals
-from pallas_kernels.attention.hopper.backward.smem import LOG2_SUM, MEAN, BackwardSmem, Gmem, Notes
+from pallas_kernels.attention.hopper.backward.smem import LOG2_SUM, MEAN, Notes, PassGmem, PassSmem
 from pallas_kernels.attention.hopper.backward.tiling import Pass
 from pallas_kernels.attention.hopper.softmax import FOLDED_COLUMNS, fold
 from pallas_kernels.common.indexing import Index, cdiv, div, divide
@@ -60,12 +60,12 @@ class _Block(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Consumer:
+class PassConsumer:
     """The steps of consumer `number`, which is 0 or 1."""
 
     tiling: Pass
-    smem: BackwardSmem
-    gmem: Gmem
+    smem: PassSmem
+    gmem: PassGmem
     number: Array
 
     def run(self) -> None:

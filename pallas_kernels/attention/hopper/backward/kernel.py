@@ -10,9 +10,9 @@ from pallas_kernels.attention.backward.keys import batch_of_keys
 from pallas_kernels.attention.backward.normalisers import Normalisers
 from pallas_kernels.attention.backward.weights import BackwardInputs, QueryTerms
 from pallas_kernels.attention.call import AttentionCall
-from pallas_kernels.attention.hopper.backward.consumer import Consumer
-from pallas_kernels.attention.hopper.backward.producer import Producer
-from pallas_kernels.attention.hopper.backward.smem import BackwardSmem, Gmem
+from pallas_kernels.attention.hopper.backward.consumer import PassConsumer
+from pallas_kernels.attention.hopper.backward.producer import PassProducer
+from pallas_kernels.attention.hopper.backward.smem import PassGmem, PassSmem
 from pallas_kernels.attention.hopper.backward.tiling import Pass, passes_of
 from pallas_kernels.batch.table import Batch
 from pallas_kernels.common.device import current_device
@@ -70,17 +70,17 @@ def _launch(tiling: Pass, inputs: dict[str, Any], outputs: dict[str, Any]) -> di
         for name, dim in tiling.gradient_dims.items()
     }
 
-    def consumer(_: Array, number: Array, smem: BackwardSmem, **refs: Any) -> None:
-        Consumer(tiling, smem, Gmem(**refs), number).run()
+    def consumer(_: Array, number: Array, smem: PassSmem, **refs: Any) -> None:
+        PassConsumer(tiling, smem, PassGmem(**refs), number).run()
 
-    def producer(program: Array, _: Array, smem: BackwardSmem, **refs: Any) -> None:
-        in_one_warp(lambda: Producer(tiling, smem, Gmem(**refs), programs).run(program))
+    def producer(program: Array, _: Array, smem: PassSmem, **refs: Any) -> None:
+        in_one_warp(lambda: PassProducer(tiling, smem, PassGmem(**refs), programs).run(program))
 
     return launch(
         [Role(consumer, warpgroups=CONSUMERS, registers=240), Role(producer, 1, registers=24)],
         name=f"hopper_attention_d{tiling.wanted}",
         inputs=inputs,
         outputs=outputs | {"gradients": gradients, "counter": jnp.zeros(4, jnp.int32)},
-        smem=BackwardSmem.of(tiling),
+        smem=PassSmem.of(tiling),
         programs=programs,
     )

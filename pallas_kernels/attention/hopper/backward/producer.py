@@ -11,9 +11,9 @@ from pallas_kernels.attention.hopper.backward.smem import (
     LOG2_SUM,
     MEAN,
     STOP,
-    BackwardSmem,
-    Gmem,
     Notes,
+    PassGmem,
+    PassSmem,
 )
 from pallas_kernels.attention.hopper.backward.tiling import TILE_ROWS, Pass, strips
 from pallas_kernels.batch.schedule import bisect_request, count_tiles, first_tile
@@ -35,12 +35,12 @@ class _Sent(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Producer:
+class PassProducer:
     """The steps of the producer."""
 
     tiling: Pass
-    smem: BackwardSmem
-    gmem: Gmem
+    smem: PassSmem
+    gmem: PassGmem
     programs: int
 
     def run(self, program: Array) -> None:

@@ -7,11 +7,11 @@ from jax import Array
 
 from pallas_kernels.attention.backward import residue
 from pallas_kernels.attention.backward.weights import final_scale, with_gain
-from pallas_kernels.attention.hopper.backward.smem import Gmem, Notes
+from pallas_kernels.attention.hopper.backward.smem import Notes, PassGmem
 from pallas_kernels.attention.hopper.backward.tiling import Pass
 from pallas_kernels.common.indexing import div
 from pallas_kernels.common.tracing import Ref
-from pallas_kernels.mosaic_lib.fragments import broadcast_column, row_numbers, widen
+from pallas_kernels.mosaic_lib.fragments import broadcast_column, filled, row_numbers, widen
 from pallas_kernels.mosaic_lib.gmem import (
     load_gmem_column,
     load_gmem_rows,
@@ -32,7 +32,7 @@ class Results(NamedTuple):
     """One consumer's rows of one tile."""
 
     tiling: Pass
-    gmem: Gmem
+    gmem: PassGmem
     notes: Notes
 
     def store_mean(self, products: Array) -> Array:
@@ -50,13 +50,14 @@ class Results(NamedTuple):
         tiling, gmem, notes = self.tiling, self.gmem, self.notes
         position = notes.position + row_numbers()
         low, high = tiling.mask.visible_range(position, position, notes.high)
+        has_met = low - high < filled(0, dtype=jnp.int32)  # With no mask, neither has a layout.
         for name, total in totals.gradients.items():
             dim = total.shape[1]
             if mean is not None:
                 total -= self._residue_share(totals.sums, mean, position)
             if name != "v":
                 total *= final_scale(tiling.call, gmem.gain)
-            total = jnp.where(broadcast_column(low < high, dim), total, 0)
+            total = jnp.where(broadcast_column(has_met, dim), total, 0)
             target, column = gmem.gradients[name], notes.head * dim
             if tiling.parts == 1:
                 store_gmem_rows(target, self._rows(), total.astype(target.dtype), column)

@@ -16,7 +16,7 @@ from pallas_kernels.mosaic_lib.fragments import ROWS
 from pallas_kernels.mosaic_lib.operands import STRIP, operand
 from pallas_kernels.mosaic_lib.ring import CONSUMERS, Ring
 
-LOG2_SUM, MEAN = range(2)  # The vectors of `BackwardSmem.statistics`.
+LOG2_SUM, MEAN = range(2)  # The vectors of `PassSmem.statistics`.
 STOP = -1  # As `Notes.blocks`: there are no more tiles.
 
 
@@ -33,7 +33,7 @@ class Notes(NamedTuple):
     origin: Array  # The packed row of streamed position 0.
 
 
-class Gmem(NamedTuple):
+class PassGmem(NamedTuple):
     """The kernel's refs in gmem."""
 
     held: tuple[Ref, Ref]  # [rows, heads, columns], like `streamed`.
@@ -48,7 +48,7 @@ class Gmem(NamedTuple):
     counter: Ref  # Its first element counts the tiles that have been claimed.
 
 
-class BackwardSmem(NamedTuple):
+class PassSmem(NamedTuple):
     """A program's shared memory.
 
     Attributes:
@@ -65,7 +65,7 @@ class BackwardSmem(NamedTuple):
     notes: Ref
 
     @classmethod
-    def of(cls, tiling: Pass) -> "BackwardSmem":
+    def of(cls, tiling: Pass) -> "PassSmem":
         """Describes the memory, for the launch to allocate."""
         slots, dtype = CONSUMERS * tiling.held_depth, tiling.call.dtype
         held = [operand(slots, (ROWS,), strips(dim) * STRIP, dtype) for dim in tiling.held_dims]

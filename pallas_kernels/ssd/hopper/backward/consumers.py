@@ -21,7 +21,15 @@ from pallas_kernels.mosaic_lib.operands import STRIP
 from pallas_kernels.mosaic_lib.smem import load_column, load_row
 from pallas_kernels.mosaic_lib.sync import proxy_fence, sync_warpgroup
 from pallas_kernels.mosaic_lib.wgmma import Columns, by_strips, wgmma, wgmma_wait
-from pallas_kernels.ssd.hopper.backward.smem import DELTA, SKIP, SUMS, UNTIL, Stage, Unit, Work
+from pallas_kernels.ssd.hopper.backward.smem import (
+    DELTA,
+    SKIP,
+    SUMS,
+    UNTIL,
+    GradientStage,
+    GroupChunk,
+    Work,
+)
 
 
 def within(work: Work) -> None:
@@ -29,7 +37,7 @@ def within(work: Work) -> None:
     smem, gmem = work.smem, work.gmem
     scratch = smem.d_scores.buffers.at[0]
 
-    def run_unit(unit: Unit) -> None:
+    def run_unit(unit: GroupChunk) -> None:
         keys_slot, keys = work.await_keys(unit)
         (scores,) = wgmma_wait(0, _start_product(keys.b, keys.c))
         scores = jnp.where(_is_ordered(), scores, 0)
@@ -87,7 +95,7 @@ def across(work: Work) -> None:
     smem, gmem, width = work.smem, work.gmem, work.tiling.state_size
     dtype = gmem.d_x.dtype
 
-    def run_unit(unit: Unit) -> None:
+    def run_unit(unit: GroupChunk) -> None:
         keys_slot, keys = work.await_keys(unit)
 
         def add_stage(i: Array, totals: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -156,9 +164,9 @@ def _load(operand: Ref) -> Array:
     return widen(mma.load(operand.at[0], Place(), STRIP))
 
 
-def _column(stage: Stage, vector: int) -> Array:
+def _column(stage: GradientStage, vector: int) -> Array:
     return load_column(stage.vectors.at[vector])
 
 
-def _spread(stage: Stage, vector: int) -> Array:
+def _spread(stage: GradientStage, vector: int) -> Array:
     return broadcast_column(_column(stage, vector), ROWS)

@@ -29,10 +29,10 @@ from pallas_kernels.ssd.hopper.backward.smem import (
     SKIP,
     SUMS,
     UNTIL,
-    BackwardSmem,
-    Gmem,
+    GradientGmem,
+    GradientSmem,
+    GroupChunk,
     Keys,
-    Unit,
     Work,
     in_slot,
 )
@@ -55,8 +55,8 @@ def vjp(
     flat_share: Any = jax.ShapeDtypeStruct((share.size,), share.dtype)
 
     def role(run: Callable[[Work], None], registers: int) -> Role:
-        def start(program: Array, _: Array, smem: BackwardSmem, **refs: Any) -> None:
-            run(Work(tiling, smem, Gmem(**refs), program, programs))
+        def start(program: Array, _: Array, smem: GradientSmem, **refs: Any) -> None:
+            run(Work(tiling, smem, GradientGmem(**refs), program, programs))
 
         return Role(start, warpgroups=1, registers=registers)
 
@@ -83,7 +83,7 @@ def vjp(
             "within": Within(*[flat_share] * 3),
             "across": Across(*[flat_share] * 2),
         },
-        smem=BackwardSmem.of(tiling.state_size),
+        smem=GradientSmem.of(tiling.state_size),
         programs=programs,
     )
     shares = results["d_skip"], results["within"], results["across"]
@@ -96,7 +96,7 @@ def _produce(work: Work) -> None:
     """Fetches every stage of the program's units, then zeroes its share of the padding rows."""
     tiling, (units, stages, _), gmem = work.tiling, work.smem, work.gmem
 
-    def send_unit(unit: Unit) -> None:
+    def send_unit(unit: GroupChunk) -> None:
         rows = (pl.ds(unit.row, ROWS),)
         slot = units.reserve(unit.number)
         for source, target in zip(gmem.keys, in_slot(units, slot), strict=True):

@@ -18,7 +18,7 @@ from pallas_kernels.mosaic_lib.ring import Ring
 from pallas_kernels.mosaic_lib.smem import zero_outside
 from pallas_kernels.ssd.backward.tiling import Across, Boundaries, ChunkTiling, StepSizes, Within
 
-# The rows of `Stage.vectors`. The first three are those of `StepSizes`, and D goes by dim.
+# The rows of `GradientStage.vectors`. The first three are those of `StepSizes`, and D goes by dim.
 _VECTORS = 4
 DELTA, SUMS, UNTIL, SKIP = range(_VECTORS)
 _UNIT_SLOTS, _STAGE_SLOTS = 2, 3
@@ -31,7 +31,7 @@ class Keys(NamedTuple):
     c: Ref
 
 
-class Stage(NamedTuple):
+class GradientStage(NamedTuple):
     """A stage's operands."""
 
     x: Ref
@@ -41,7 +41,7 @@ class Stage(NamedTuple):
     vectors: Ref
 
 
-class Gmem(NamedTuple):
+class GradientGmem(NamedTuple):
     """The kernel's refs in gmem. Heads and groups are merged with their columns."""
 
     x: Ref
@@ -58,14 +58,14 @@ class Gmem(NamedTuple):
     across: Across
 
 
-class BackwardSmem(NamedTuple):
+class GradientSmem(NamedTuple):
     units: Ring
     stages: Ring
     # One strip, in which `within` leaves a unit's d(B·Cᵀ) for `across`. Until then it is scratch.
     d_scores: Ring
 
     @classmethod
-    def of(cls, state_size: int) -> "BackwardSmem":
+    def of(cls, state_size: int) -> "GradientSmem":
         """Describes the memory, for the launch to allocate."""
 
         def tile(slots: int, width: int) -> Any:
@@ -73,7 +73,7 @@ class BackwardSmem(NamedTuple):
 
         vectors = plgpu.SMEM((_STAGE_SLOTS, _VECTORS, ROWS), jnp.float32)
         widths = STRIP, STRIP, state_size, state_size
-        stage = Stage._make([*(tile(_STAGE_SLOTS, width) for width in widths), vectors])
+        stage = GradientStage._make([*(tile(_STAGE_SLOTS, width) for width in widths), vectors])
         keys = Keys(*[tile(_UNIT_SLOTS, state_size)] * 2)
         return cls(
             units=Ring.of(keys, _UNIT_SLOTS, copies=2 * state_size // STRIP),
@@ -82,7 +82,7 @@ class BackwardSmem(NamedTuple):
         )
 
 
-class Unit(NamedTuple):
+class GroupChunk(NamedTuple):
     number: Array  # Among its program's.
     chunk: Array
     group: Array
@@ -98,12 +98,12 @@ class Work(NamedTuple):
     """What every role of a program knows. Programs take the units in turn."""
 
     tiling: ChunkTiling
-    smem: BackwardSmem
-    gmem: Gmem
+    smem: GradientSmem
+    gmem: GradientGmem
     program: Array
     programs: int
 
-    def each_unit(self, body: Callable[[Unit], None]) -> Array:
+    def each_unit(self, body: Callable[[GroupChunk], None]) -> Array:
         """Calls `body` on the program's units that have tokens, and returns their count."""
         tiling, steps = self.tiling, self.gmem.steps
 
@@ -111,33 +111,35 @@ class Work(NamedTuple):
             chunk, group = divide(self.program + i * self.programs, tiling.groups)
             row = steps.first[chunk]
             tokens = jnp.minimum(steps.end[chunk] - row, ROWS)
-            lax.cond(tokens > 0, lambda: body(Unit(done, chunk, group, row, tokens)), lambda: None)
+            lax.cond(
+                tokens > 0, lambda: body(GroupChunk(done, chunk, group, row, tokens)), lambda: None
+            )
             return done + jnp.where(tokens > 0, jnp.int32(1), 0)
 
         count = cdiv(jnp.maximum(tiling.chunks * tiling.groups - self.program, 0), self.programs)
         return jnp.asarray(lax.fori_loop(jnp.int32(0), count, run, jnp.int32(0)))
 
-    def await_keys(self, unit: Unit) -> tuple[Array, Keys]:
+    def await_keys(self, unit: GroupChunk) -> tuple[Array, Keys]:
         """Waits in a consumer for a unit's operands. Returns their slot too."""
         slot, keys = _await(self.smem.units, unit.number)
         _zero_absent_rows(unit, *keys)
         return slot, keys
 
-    def await_stage(self, unit: Unit, i: Array) -> tuple[Array, Stage]:
+    def await_stage(self, unit: GroupChunk, i: Array) -> tuple[Array, GradientStage]:
         """Waits in a consumer for a unit's stage of this number. Returns its slot too."""
         slot, stage = _await(self.smem.stages, unit.number * self.tiling.tiles + i)
         _zero_absent_rows(unit, stage.x, stage.dy)
         return slot, stage
 
-    def strip(self, unit: Unit, i: Array) -> Array:
+    def strip(self, unit: GroupChunk, i: Array) -> Array:
         """Returns which 64 of the columns of x a stage has."""
         return unit.group * self.tiling.tiles + i
 
-    def place(self, unit: Unit, i: Array) -> Array:
-        """Returns a stage's first row in `Gmem.edges`, and its first entry in a share."""
+    def place(self, unit: GroupChunk, i: Array) -> Array:
+        """Returns a stage's first row in `GradientGmem.edges`, and its first entry in a share."""
         return (unit.chunk * self.tiling.groups * self.tiling.tiles + self.strip(unit, i)) * ROWS
 
-    def store_share(self, ref: Ref, unit: Unit, i: Array, column: Array) -> None:
+    def store_share(self, ref: Ref, unit: GroupChunk, i: Array, column: Array) -> None:
         store_gmem_column(ref, self.place(unit, i) + row_numbers(), column)
 
 
@@ -151,6 +153,6 @@ def _await(ring: Ring, number: Array) -> tuple[Array, Any]:
     return slot, in_slot(ring, slot)
 
 
-def _zero_absent_rows(unit: Unit, *tiles: Ref) -> None:
+def _zero_absent_rows(unit: GroupChunk, *tiles: Ref) -> None:
     """Clears what TMA fetched past a short chunk's end, which may be NaN."""
     pl.when(unit.tokens < ROWS)(lambda: zero_outside(*((x, 0, unit.tokens) for x in tiles)))
