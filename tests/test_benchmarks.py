@@ -5,7 +5,7 @@ import sys
 import jax
 import pytest
 
-from benchmarks import floors, report, scaling, sweeps, timing, workers
+from benchmarks import floors, long_requests, report, scaling, sweeps, timing, workers
 from benchmarks.cliffs import check, limits
 from benchmarks.cliffs.__main__ import main as time_cliffs
 from benchmarks.cliffs.cases import CASES
@@ -208,3 +208,21 @@ def test_the_sweep_beside_the_peer_can_keep_its_times(tmp_path, monkeypatch):
     time_cliffs([name, "--keep-peers", "--output", str(path)])
     (row,) = json.loads(path.read_text()).values()
     assert 0 < row["us"] < row["peer_us"] == 1e9
+
+
+def test_the_long_requests_sweep_names_a_case_past_its_limit(tmp_path, monkeypatch):
+    alone = {"alone, slow decay": 30, "alone, fast decay": 33}
+    rows = {"a/even": alone | {"1": 34, "64": 10}, "a/cliff": alone | {"1": 36, "64": 10}}
+    (fault,) = long_requests.faults(rows)
+    assert fault.startswith("a/cliff: a few requests take 3.60 times")
+    monkeypatch.setattr(report, "LONG_RESULTS", tmp_path / "long.json")
+    report.LONG_RESULTS.write_text(json.dumps(rows))
+    assert "| a | 3.50 | 3.60: cliff | 10% |" in report._long_requests()
+
+
+@pytest.mark.slow
+def test_the_long_requests_sweep_times_every_count(tmp_path):
+    long_requests.main(["Qwen3.5-35B/1k, 1:8", "--output", str(path := tmp_path / "long.json")])
+    (row,) = json.loads(path.read_text()).values()
+    assert list(row)[2:] == ["1", "3", "8", "64"]
+    assert min(row.values()) > 0

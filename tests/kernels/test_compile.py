@@ -40,7 +40,10 @@ SPILL_LIMITS = {
     "ssd_within_gradients": 32,
     "ssd_across_gradients": 64,
     "ssd_step_gradients": 0,
+    "cut_requests": 0,
+    "join_pieces": 0,
     "delta_prepare": 16,
+    "delta_summarise": 256,
     "delta_scan": 32,
     "delta_replay": 32,
     "delta_reverse": 32,
@@ -62,6 +65,7 @@ SPILL_LIMITS = {
     "attention_weights": 0,
     "attention_values": 0,
     "attention_padding": 0,
+    "attention_normalisers": 0,
     "attention_query_gradients": 16,
     "attention_key_gradients": 128,
     "attention_value_gradients": 0,
@@ -75,8 +79,11 @@ SPILL_LIMITS = {
     "sparse_rows": 0,
     "qkvr_prep": 0,
     "hopper_attention_mosaic_gpu_kernel": 32,  # In the dispatcher, between tiles.
+    **{f"hopper_attention_d{x}_mosaic_gpu_kernel": 0 for x in ("q", "kv", "k", "v")},
     "hopper_ssd_mosaic_gpu_kernel": 0,
+    "hopper_ssd_gradients_mosaic_gpu_kernel": 192,
     "hopper_delta_mosaic_gpu_kernel": 0,
+    **{f"hopper_delta_{x}_mosaic_gpu_kernel": 0 for x in ("summary", "replay", "reverse")},
     "hopper_delta_gradients_mosaic_gpu_kernel": 256,
     "hopper_latent_mosaic_gpu_kernel": 32,  # Between tiles.
 }
@@ -85,18 +92,27 @@ FLOAT32_SPILL_LIMITS = {
     "attention_online": 512,
     "ssd_summarise": 0,
     "ssd_prefill": 640,
+    "cut_requests": 0,
+    "join_pieces": 128,
     "delta_prepare": 512,
+    "delta_summarise": 384,
     "delta_scan": 576,
 }
-# Outputs or states of 256 columns or more, the widener of fp8, and the masks of an unbounded gate
-# leave too few registers.
-CRAMPED = "d256-8x2k", "b128x1-4k-h128", "fp8-b4x2048-8k", "state256", "dim128", "softplus"
+# Outputs or states of 256 columns or more, and the widener of fp8, leave too few registers.
+CRAMPED = (
+    *("d256-8x2k", "d256-2x8k", "backward/swa513-8x2k"),
+    *("b128x1-4k-h128", "fp8-b4x2048-8k", "state256", "dim128"),
+)
 CRAMPED_SPILL_LIMITS = {
     "attention_online": 256,
+    "attention_query_gradients": 256,
+    "attention_key_gradients": 192,
+    "attention_value_gradients": 16,
     "ssd_prefill": 384,
+    "join_pieces": 256,
     "hopper_attention_mosaic_gpu_kernel": 96,
+    "hopper_attention_dq_mosaic_gpu_kernel": 16,
     "hopper_ssd_mosaic_gpu_kernel": 64,
-    "hopper_delta_mosaic_gpu_kernel": 64,
 }
 XLA_KERNELS = ("loop_", "input_", "wrapped_", "fusion", "copy")
 
@@ -140,17 +156,15 @@ def test_workload_is_lean_on_an_h100(name, backend):
         assert not (kernel.name in ("ssd_decode", "delta_decode") and kernel.shared_bytes)
         if "mosaic" in kernel.name:
             assert not kernel.serialised, kernel
-            # Gated DeltaNet decays its state while a product is in flight, and gets a wait for it.
-            is_gdn_scan = "gdn" in name and kernel.name.startswith("hopper_delta_mosaic")
-            assert kernel.injected_waits == is_gdn_scan, kernel
+            assert not kernel.injected_waits, kernel
     memory = compiled.memory_analysis()
     assert memory.alias_size_in_bytes == size(state)
     if name.startswith("backward"):  # The initial states are both advanced and kept.
         assert largest_copy(compiled) <= 8 * 128 * 64 * 128
     else:
         assert largest_copy(compiled) <= 2**15 * name.startswith("mla_prefill")  # Its tables.
-    if name.startswith(("kda_prefill", "gdn_prefill", "float32/gdn")):
-        limit = 2 * size(arrays)
+    if name.startswith(("kda_prefill", "gdn_prefill", "float32/gdn")) and backend == "pallas":
+        limit = size(arrays)  # The prepared chunks.
     elif name.startswith("mla_prefill"):
         limit = workspace_bytes(call)
     elif name.endswith("projected"):
@@ -381,8 +395,9 @@ def test_other_shapes_fit(target, shape):
 def test_other_shapes_fit_hopper(shape):
     call = shape[0](*shape[1:])
     _, entries = ptx_for(H100, call.function(), *call.shapes(), donate=(0,))
-    (kernel,) = our_kernels(entry for entry in entries if "mosaic" in entry.name)
-    assert not kernel.serialised
+    kernels = our_kernels(entry for entry in entries if "mosaic" in entry.name)
+    assert kernels
+    assert not any(kernel.serialised for kernel in kernels)
 
 
 @pytest.mark.parametrize("options", [{}, {"window": 99, "soft_cap": 30}], ids=["no mask", "window"])

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import recurrent_jax as rj
+from tests import ssd
 from tests.layers import small
 from tests.layers.stepping import quick_jit
 from tests.support import BF16, F32, assert_close, cases, normal, same_bits
@@ -159,6 +160,28 @@ def test_bfloat16_layers_at_a_models_head_sizes_follow_xla(name, documents):
 
     for got, expected in zip(gradients("auto", BF16), gradients("xla", F32), strict=True):
         assert jnp.linalg.norm(got - expected) < 0.05 * jnp.linalg.norm(expected)
+
+
+@pytest.mark.slow
+@pytest.mark.mosaic
+@pytest.mark.parametrize("name", ["attention", "ssd"])
+def test_hoppers_gradients_over_several_groups_of_documents(name):
+    rng, time = np.random.default_rng(0), 100
+    ids = np.sort(rng.integers(4, size=(1, time)), axis=1)
+    arrays = {name: normal(rng, 1, time, 1, 64, dtype=BF16) for name in "qkv"}
+    op, cotangent = rj.attention, normal(rng, 1, time, 1, 64)
+    if name == "ssd":
+        tokens, params = ssd.operands(rng, 1, time, heads=1, groups=1, dim=64, state=64, dtype=BF16)
+        arrays, op = tokens | params, lambda **x: rj.ssd(**x, dt_softplus=True)[0]
+
+    def loss(arrays, backend):
+        return jnp.sum(op(**arrays, segment_ids=ids, backend=backend) * cotangent)
+
+    got, expected = (
+        jax.jit(jax.grad(loss), static_argnums=1)(arrays, x) for x in ("mosaic", "xla")
+    )
+    for key in arrays:
+        assert_close(got[key][None], expected[key][None], BF16)
 
 
 @pytest.mark.parametrize(
