@@ -124,6 +124,15 @@ def _families(path: Path) -> dict[str, dict[str, Any]]:
     return families
 
 
+def _timed_sweeps() -> dict[str, dict[str, Any]]:
+    """The cases that have a time for the backend that `auto` takes, which a new rule may change."""
+    families = {
+        family: {name: row for name, row in rows.items() if row["auto"] in row["us"]}
+        for family, rows in _families(SWEEP_RESULTS).items()
+    }
+    return {family: rows for family, rows in families.items() if rows}
+
+
 def _sweeps() -> str:
     def summary(family: str, rows: dict[str, Any]) -> tuple[str, ...]:
         times = {name: row["us"][row["auto"]] for name, row in rows.items()}
@@ -139,12 +148,12 @@ def _sweeps() -> str:
             f"{large[worst]:.0%}: {worst}" if worst else "",
         )
 
-    if not _families(SWEEP_RESULTS):
+    if not _timed_sweeps():
         return "\n## Sweeps\n\nNone is recorded.\n"
     header = "Family", "Cases", "`auto` ÷ best, at most", "`xla` ÷ `auto`, at least"
     table = _table(
         (*header, "Median share of floor", "Least share"),
-        (summary(*family) for family in _families(SWEEP_RESULTS).items()),
+        (summary(*family) for family in _timed_sweeps().items()),
     )
     return (
         f"\n## Sweeps\n\n![Each case's time against its floor](sweeps.png)\n\n{table}\n"
@@ -251,7 +260,7 @@ def main() -> None:
     compared = ((row, fastest_peer(results, row)) for row in results["rows"])
     speedups = {row["workload"]: (peer[0], peer[1] / row["us"]) for row, peer in compared if peer}
     plots.speedups(speedups, results["device"], PAGE.with_name("speedups.png"))
-    if families := _families(SWEEP_RESULTS):
+    if families := _timed_sweeps():
         plots.sweeps(families, PAGE.with_name("sweeps.png"))
 
 

@@ -138,7 +138,8 @@ def test_the_sweeps_table(tmp_path, monkeypatch):
         "b/small": {"auto": "pallas", "floor_us": 1, "us": {"pallas": 4, "xla": 2}},
     }
     monkeypatch.setattr(report, "SWEEP_RESULTS", tmp_path / "sweeps.json")
-    report.SWEEP_RESULTS.write_text(json.dumps(rows))
+    untimed = {"auto": "mosaic", "floor_us": 30, "error": 0, "us": {"pallas": 40, "xla": 90}}
+    report.SWEEP_RESULTS.write_text(json.dumps(rows | {"new rule/untimed": untimed}))
     table = "| a | 1 | 1.00 | 3.0 | 50% | 50%: large |\n| b | 1 | 2.00 | 0.5 |  |  |\n"
     assert table in report._sweeps()
 

@@ -29,7 +29,10 @@ QUOTED = {
     "backward/kda-8x2k": Quote("cuDNN", "frontend 1.35.1", 3511, "given activated inputs"),
     "backward/kda-8x2k-softplus": Quote(*_JLA, 8218, _ACTIVATED),
     "backward/gdn-8x2k": Quote("FlashQLA", "0.1.3", 1863),
+    "backward/gdn-1x32k-h8": Quote(*_JLA, 1312, _ACTIVATED),
     "backward/causal-8x2k": Quote(*_JLA, 2116),
+    "backward/causal-2x8k": Quote(*_JLA, 7111),
+    "backward/d64-8x2k": Quote(*_JLA, 1434),
     "backward/swa513-8x2k": Quote(*_FA4, 6417),
     "float32/attention-8x2k": Quote("`jax.nn`", "JAX 0.11.2", 9721, "TF32 products"),
 }
