@@ -71,6 +71,8 @@ class _Writer:
         match equation.primitive.name:
             case "optimization_barrier":  # Triton keeps the casts that XLA would drop.
                 return operands
+            case "reshard":  # Under a mesh, JAX uses it to make the types of operands agree.
+                return operands
             case "cond":
                 return self._cond(equation, operands)
             case "while":

@@ -49,6 +49,19 @@ def shapes(*dims, dtype=BF16):
     return [jax.ShapeDtypeStruct(shape, dtype) for shape in dims]
 
 
+@pytest.mark.parametrize("backend", ["pallas", "mosaic"])
+def test_a_long_sequence_with_sharded_heads_trains_in_pieces(backend):
+    def gradient(q, beta):
+        return jax.grad(
+            lambda q: rj.delta_rule(q, q, q, beta, beta, backend=backend)[0].astype(F32).sum()
+        )(q)
+
+    heads, args = P(None, None, "x"), shapes((1, 8192, 2, 128), (1, 8192, 2))
+    compiled = compile_on_two(gradient, *args, specs=(heads, heads), out_specs=heads)
+    assert "join_pieces" in compiled.as_text()
+    assert collectives(compiled) == []
+
+
 def test_a_cut_sequence_takes_the_kernels():
     def both(q, beta):
         A = -np.ones(32, F32)
