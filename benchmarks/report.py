@@ -148,12 +148,12 @@ def _sweeps() -> str:
             f"{large[worst]:.0%}: {worst}" if worst else "",
         )
 
-    if not _timed_sweeps():
+    if not (families := _timed_sweeps()):
         return "\n## Sweeps\n\nNone is recorded.\n"
     header = "Family", "Cases", "`auto` ÷ best, at most", "`xla` ÷ `auto`, at least"
     table = _table(
         (*header, "Median share of floor", "Least share"),
-        (summary(*family) for family in _timed_sweeps().items()),
+        (summary(*family) for family in families.items()),
     )
     return (
         f"\n## Sweeps\n\n![Each case's time against its floor](sweeps.png)\n\n{table}\n"

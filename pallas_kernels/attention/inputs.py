@@ -127,6 +127,11 @@ class Mask:
             return keys
         return min(keys, self.behind + queries + self.ahead)
 
+    @property
+    def mirrored(self) -> "Mask":
+        """The mask that says which queries a key is seen by."""
+        return Mask(behind=self.ahead, ahead=self.behind)
+
     def visible_range(self, oldest: Array, newest: Array, keys: Index) -> tuple[Array, Array]:
         """The keys [low, high), out of `keys`, that any query from `oldest` to `newest` sees.
 

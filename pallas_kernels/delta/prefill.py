@@ -111,7 +111,7 @@ def scan_chunks(inputs: DeltaInputs, pool: Array, batch: Batch, rule: Rule) -> t
     ) -> None:
         worker, tile = grid.locate(program, least_columns=16)
         head, dims, _ = tile
-        spans = count_spans(batch.count, split.pieces)
+        spans = count_spans(batch, split.pieces)
 
         def advance(chunk: PreparedChunk, state: Array) -> Array:
             entering = state.astype(dtype)

@@ -188,8 +188,8 @@ def store_gmem_transposed(ref: Ref, row: Array, first: Array, tile: Array) -> No
 
     def write(_: list[str], memory: str, row: str, column: str, tile: list[str]) -> str:
         code = f"""
-            .reg .b64 at; mad.wide.s32 at, {row}, {pitch}, {memory}; mad.wide.s32 at, {column}, 4,
-            at;
+            .reg .b64 at; mad.wide.s32 at, {row}, {pitch}, {memory};
+            mad.wide.s32 at, {column}, 4, at;
         """
         for i, x in enumerate(tile):
             code += f"st.global.b32 [at + {(i // 4 * 8 + i % 2) * pitch + i // 2 % 2 * 32}], {x};"

@@ -4,7 +4,7 @@ They treat a tile as four *blocks* of 16 rows, each of which one warp holds and 
 own. So they compute four independent small products, where wgmma would compute one of 64 rows.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.common.indexing import Index
 from pallas_kernels.common.tracing import Ref, compiling_mosaic
-from pallas_kernels.mosaic_lib.fragments import ROWS
+from pallas_kernels.mosaic_lib.fragments import ROWS, filled
 from pallas_kernels.mosaic_lib.ptx import (
     SWIZZLED,
     assemble,
@@ -358,6 +358,14 @@ def matmul_transposed(a: Array | tuple[Array, Array | None], b: Array, total: Ar
         return code
 
     return jnp.asarray(assemble(write, b, total, *lefts, like=total))
+
+
+def row_products(parts: Iterable[tuple[Array, Array]]) -> Array:
+    """Returns each row's Σⱼ aᵢⱼ·bᵢⱼ, as the diagonal of a·bᵀ, from the tiles' parts of columns."""
+    total = filled(0, BLOCK)
+    for a, b in parts:
+        total = matmul_transposed(a, b, total)
+    return diagonal(total)
 
 
 def _mma(like: Array, *operands: list[str]) -> str:

@@ -124,7 +124,7 @@ def prefill(
         """A program takes one tile through its worker's spans."""
         worker, number = divide(program, tiles.count)
         head, dims, _ = tiles.whole(number)
-        spans = count_spans(batch.count, split.pieces)
+        spans = count_spans(batch, split.pieces)
 
         def run(item: Array) -> None:
             request, start, end, _ = own = find_span(batch, split.pieces, spans, item)

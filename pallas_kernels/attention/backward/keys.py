@@ -22,7 +22,7 @@ from pallas_kernels.attention.backward.weights import (
     with_gain,
 )
 from pallas_kernels.attention.call import AttentionCall, KeyBlock
-from pallas_kernels.attention.inputs import Mask, key_count
+from pallas_kernels.attention.inputs import key_count
 from pallas_kernels.attention.terms import with_terms
 from pallas_kernels.batch.schedule import Tiles
 from pallas_kernels.batch.table import COUNT, END, KEY_END, KEY_START, START, Batch
@@ -52,7 +52,6 @@ def vjp(
     key_tokens = len(operands.k)
     by_keys = batch_of_keys(batch, key_tokens)
     tiles = normalisers.tiles(Tiles.of(by_keys, key_tokens, tiling.held, 1), call.kv_heads)
-    mirrored = Mask(behind=call.mask.ahead, ahead=call.mask.behind)  # The queries that a key sees.
 
     def kernel(
         program: Array,
@@ -83,7 +82,7 @@ def vjp(
             v = load(operands.v, seen, kv_head, columns)
 
             last = jnp.minimum(first + tiling.held, count) - 1
-            low, high = mirrored.visible_range(first - origin, last - origin, end - start)
+            low, high = call.mask.mirrored.visible_range(first - origin, last - origin, end - start)
 
             def add_block(i: Array, totals: _Totals) -> _Totals:
                 d_k, d_v = totals

@@ -100,7 +100,7 @@ class _Sweeps:
         ) -> None:
             worker, tile = grid.locate(program, least_columns=16)
             (head, dims, _), batch = tile, refs.batch
-            spans = count_spans(batch.count, split.pieces)
+            spans = count_spans(batch, split.pieces)
 
             def run(item: Array) -> None:
                 own = find_span(batch, split.pieces, spans, item)
@@ -145,7 +145,7 @@ class _Sweeps:
         ) -> None:
             worker, tile = grid.locate(program, least_columns=16)
             (head, dims, _), batch = tile, refs.batch
-            spans = count_spans(batch.count, split.pieces)
+            spans = count_spans(batch, split.pieces)
 
             def run(item: Array) -> None:
                 own = find_span(batch, split.pieces, spans, item)

@@ -42,10 +42,8 @@ from pallas_kernels.mosaic_lib.warp import LANES
 from pallas_kernels.recurrence.hopper.pipeline import count_consumers
 from pallas_kernels.recurrence.hopper.stages import CONVERTERS, PREFETCH_TOKENS, Fetch, Stage
 
-_CONVERTED_ROWS, _ROWS_IN_FLIGHT = (
-    8,
-    4,
-)  # A converter's share at a time, and how many it has loaded.
+_CONVERTED_ROWS = 8  # A converter's share at a time.
+_ROWS_IN_FLIGHT = 4  # It loads so many of those before it stores any.
 
 
 def flatten_heads(inputs: DeltaInputs) -> DeltaInputs:

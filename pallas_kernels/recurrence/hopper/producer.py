@@ -50,7 +50,7 @@ class StageProducer(NamedTuple):
     def scan(self) -> None:
         """Sends units until none is left to claim, and then stops the other roles."""
         batch, pieces = self.gmem.batch, self.gmem.split.pieces
-        spans = count_spans(batch.count, pieces)
+        spans = count_spans(batch, pieces)
 
         def send_item(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             item, sent = carry

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.batch.table import CHECKPOINT, Batch
-from pallas_kernels.common.indexing import Index, cdiv, iota, tile_size
+from pallas_kernels.common.indexing import cdiv, iota, tile_size
 from pallas_kernels.common.tracing import Ref
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import span, store
@@ -96,9 +96,9 @@ def most_spans(batch: Batch, pieces: Pieces | None) -> int:
     return batch.requests + (0 if pieces is None else pieces.most)
 
 
-def count_spans(requests: Index, pieces: Pieces | None) -> Array:
-    """Counts the items of `find_span`, for a scan that visits the first so many requests."""
-    return jnp.asarray(requests if pieces is None else requests + pieces.count, jnp.int32)
+def count_spans(batch: Batch, pieces: Pieces | None) -> Array:
+    """Counts the items of `find_span`."""
+    return batch.count if pieces is None else batch.count + pieces.count
 
 
 def find_span(batch: Batch, pieces: Pieces | None, spans: Array, item: Array) -> Span:

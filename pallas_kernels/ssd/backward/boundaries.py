@@ -82,7 +82,7 @@ def scan(
     ) -> None:
         batch, pieces = operands.batch, splits[0].pieces
         item, direction, tile = _locate(tiling, program)
-        spans = count_spans(batch.count, pieces)
+        spans = count_spans(batch, pieces)
 
         def run(backwards: bool) -> None:
             own = find_span(batch, pieces, spans, item)

@@ -59,8 +59,7 @@ class Pass:
     @property
     def mask(self) -> Mask:
         """Which streamed rows a held row meets."""
-        mask = self.call.mask
-        return mask if self.holds_queries else Mask(behind=mask.ahead, ahead=mask.behind)
+        return self.call.mask if self.holds_queries else self.call.mask.mirrored
 
     @property
     def heads(self) -> int:

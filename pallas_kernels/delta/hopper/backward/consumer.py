@@ -166,9 +166,7 @@ class _Stage:
         (reads,) = optimization_barrier(reads - gate.per_gate(self._operand(WRITER) * via_reads))
         d_writer = via_reads + widen(via_state)
 
-        if isinstance(
-            gate, UnboundedGate
-        ):  # The operands are spent, and gradients take their place.
+        if not gate.has_own_span:  # The operands are spent, and gradients take their place.
             for role, tile in enumerate((d_q, d_k, d_writer * gate.write_factor())):
                 mma.store(self.smem.operands.at[role, self.consumer], Place(), tile)
         else:
@@ -313,9 +311,8 @@ class _Stage:
                 )
             if total is not None:
                 (total,) = optimization_barrier(total * gate.span_decay(span, _precedes(gate)))
-            if (
-                span == spans[0]
-            ):  # The last of `d_scores` is in registers, so the next dO may replace it.
+            if span == spans[0]:
+                # The last of `d_scores` is in registers, so the next dO may replace it.
                 proxy_fence()
                 self.smem.d_state_ring.release(SLOT)
             (total,) = wgmma_wait(0, wgmma(total, terms))
@@ -426,8 +423,5 @@ def _load_f32(strip: Ref, row: int = 0) -> Array:
 
 def _row_squares(tile: Ref) -> Array:
     """Returns each row's sum of squares, as the diagonal of a product on the tensor cores."""
-    total = filled(0, BLOCK)
-    for strip in range(_STRIPS):
-        x = mma.load(tile.at[strip], Place(), STRIP)
-        total = mma.matmul_transposed(x, x, total)
-    return mma.diagonal(total)
+    strips = (mma.load(tile.at[strip], Place(), STRIP) for strip in range(_STRIPS))
+    return mma.row_products((x, x) for x in strips)

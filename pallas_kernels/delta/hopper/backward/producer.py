@@ -47,9 +47,7 @@ def produce(
     key_heads = inputs.k.shape[1] // DIM
     heads_per_key = heads // key_heads
     lane = warp.lane_id()
-    keeps_inputs = (
-        per_channel and rule.lower_bound is None
-    )  # Their ring is then the last to be free.
+    keeps_inputs = per_channel and rule.lower_bound is None  # Their ring is then freed last.
 
     def activate(unit: Unit, head: Array) -> tuple[list[_Store], list[_Store]]:
         """Computes β and the gate's terms, as stores for the input ring and the state ring."""

@@ -16,7 +16,7 @@ from pallas_kernels.mosaic_lib.fragments import (
     widen,
 )
 from pallas_kernels.mosaic_lib.gmem import store_gmem_rows
-from pallas_kernels.mosaic_lib.mma import BLOCK, Place
+from pallas_kernels.mosaic_lib.mma import Place
 from pallas_kernels.mosaic_lib.operands import STRIP
 from pallas_kernels.mosaic_lib.smem import load_column, load_row
 from pallas_kernels.mosaic_lib.sync import proxy_fence, sync_warpgroup
@@ -149,11 +149,10 @@ def _start_product(left: Ref, right: Ref) -> Array:
 
 def _row_products(left: Ref, right: Ref, place: Place) -> Array:
     """Returns Σⱼ aᵢⱼ·bᵢⱼ for two operands, or for their transposes, on the tensor cores."""
-    total = filled(0, BLOCK)
-    for strip in range(left.shape[0]):
-        a, b = (mma.load(x.at[strip], place, STRIP) for x in (left, right))
-        total = mma.matmul_transposed(a, b, total)
-    return mma.diagonal(total)
+    return mma.row_products(
+        (mma.load(left.at[strip], place, STRIP), mma.load(right.at[strip], place, STRIP))
+        for strip in range(left.shape[0])
+    )
 
 
 def _by_rows(tile: Array, operand: Ref) -> Array:
