@@ -19,7 +19,7 @@ from pallas_kernels.mosaic_lib.gmem import store_gmem_rows
 from pallas_kernels.mosaic_lib.mma import Place
 from pallas_kernels.mosaic_lib.operands import STRIP
 from pallas_kernels.mosaic_lib.smem import load_column, load_row
-from pallas_kernels.mosaic_lib.sync import proxy_fence, sync_warpgroup
+from pallas_kernels.mosaic_lib.sync import end_basic_block, proxy_fence, sync_warpgroup
 from pallas_kernels.mosaic_lib.wgmma import Columns, by_strips, wgmma, wgmma_wait
 from pallas_kernels.ssd.hopper.backward.smem import (
     DELTA,
@@ -31,11 +31,18 @@ from pallas_kernels.ssd.hopper.backward.smem import (
     Work,
 )
 
+# This keeps the decay finite where s > t, so that the zero scores there mask it. A mask of its own
+# would spill registers.
+_LARGEST_EXPONENT = 127
+
 
 def within(work: Work) -> None:
     """Stores dx and the shares of `Within`, and hands each unit's d(B·Cᵀ) to `across`."""
     smem, gmem = work.smem, work.gmem
     scratch = smem.d_scores.buffers.at[0]
+    # Row r of a product with this on the left sums over s < r.
+    earlier = jnp.where(_is_ordered(), jnp.float32(0), 1).astype(jnp.bfloat16)
+    (earlier,) = optimization_barrier(earlier)
 
     def run_unit(unit: GroupChunk) -> None:
         keys_slot, keys = work.await_keys(unit)
@@ -48,32 +55,36 @@ def within(work: Work) -> None:
             d_products = _start_product(stage.x, stage.dy)
             from_state = _start_product(keys.b, stage.d_state)
             delta, sums = _spread(stage, DELTA), stage.vectors.at[SUMS]
-            decay = exp2(jnp.where(_is_ordered(), load_row(sums) - _spread(stage, SUMS), 0))
-            mixed = (scores * decay).astype(jnp.bfloat16)
-            d_products, from_state = wgmma_wait(0, d_products, from_state)
+            decay = exp2(jnp.minimum(load_row(sums) - _spread(stage, SUMS), _LARGEST_EXPONENT))
+            (d_products,) = wgmma_wait(1, d_products)
 
-            d_products *= decay * delta
-            mma.store(scratch.at[0], Place(), scores * d_products)  # dyₜ·(what xₛ adds to yₜ)
-            total += d_products
+            mixed, weighted = scores * decay, d_products * delta
+            mma.store(scratch.at[0], Place(), mixed * weighted)  # dyₜ·(what xₛ adds to yₜ)
+            total, d_delta, mixed = optimization_barrier(
+                total + weighted * decay,
+                jnp.sum(mixed * d_products, axis=1),
+                mixed.astype(jnp.bfloat16),
+            )
+            end_basic_block(i)  # Or ptxas would put the sum off, and spill its terms.
+            (from_state,) = wgmma_wait(0, from_state)
             from_state *= _spread(stage, UNTIL)
-            leaving = _by_rows(from_state, stage.x)
+            leaving = jnp.sum(from_state * _load(stage.x), axis=1)
+            from_state, leaving = optimization_barrier(from_state, leaving)
             proxy_fence()
             sync_warpgroup()
 
-            # Row r of the second product sums over s < r.
-            earlier = jnp.where(_is_ordered(), jnp.float32(0), 1).astype(jnp.bfloat16)
-            total, leaving = optimization_barrier(total, leaving)
-            from_state, mixed, earlier = optimization_barrier(from_state, mixed, earlier)
+            flow = wgmma(None, [(earlier, scratch)])
             d_weighted = wgmma(from_state, [(mixed, stage.dy)])  # The cotangent of Δₛ·xₛ.
-            d_weighted, flow = wgmma_wait(0, d_weighted, wgmma(None, [(earlier, scratch)]))
+            (flow,) = wgmma_wait(1, flow)
             crossing = jnp.sum(jnp.where(_is_ordered(), flow, 0), axis=1)
-            d_delta = _by_rows(d_weighted, stage.x)
+            (d_weighted,) = wgmma_wait(0, d_weighted)
             d_x = d_weighted * delta + load_row(stage.vectors.at[SKIP]) * _load(stage.dy)
             proxy_fence()
             smem.stages.release(slot)
             sync_warpgroup()  # Every warp's product has read the scratch.
 
-            for ref, share in zip(gmem.within, (d_delta, leaving, crossing), strict=True):
+            shares = d_delta + leaving, leaving, crossing
+            for ref, share in zip(gmem.within, shares, strict=True):
                 work.store_share(ref, unit, i, share)
             column = work.strip(unit, i) * STRIP
             store_gmem_rows(gmem.d_x, unit.rows(), d_x.astype(gmem.d_x.dtype), column)
@@ -153,10 +164,6 @@ def _row_products(left: Ref, right: Ref, place: Place) -> Array:
         (mma.load(left.at[strip], place, STRIP), mma.load(right.at[strip], place, STRIP))
         for strip in range(left.shape[0])
     )
-
-
-def _by_rows(tile: Array, operand: Ref) -> Array:
-    return jnp.sum(tile * _load(operand), axis=1)
 
 
 def _load(operand: Ref) -> Array:
