@@ -23,7 +23,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.batch.schedule import find_owner
 from pallas_kernels.batch.sums import WHOLE, RowSums
 from pallas_kernels.batch.table import Batch, Slots
-from pallas_kernels.common.indexing import cdiv, divide, tile_size
+from pallas_kernels.common.indexing import cdiv, div, divide, tile_size
 from pallas_kernels.common.maths import activation_slope, fma, sum_of_products
 from pallas_kernels.common.tracing import Ref
 from pallas_kernels.conv.inputs import ConvInputs, Filter
@@ -74,7 +74,7 @@ class _Program:
         out, channels, (taps, bias, activation) = self.out, self.channels, self.convolve
         history, unrolled = len(taps) - 1, _UNROLLED_PRODUCTS // max(len(taps), 4)
 
-        def load_x(row: Array, where: Array) -> Array:
+        def load_x(row: Array, where: Array | None = None) -> Array:
             x = load(self.x, row, channels, where=where)
             return x.astype(self.initial.dtype).astype(jnp.float32)
 
@@ -85,18 +85,16 @@ class _Program:
             )
             return jnp.where(is_old, old, load_x(row, ~is_old))
 
-        def load_token(row: Array) -> tuple[Array, Array, Array]:
-            """Loads x, dy, and the final history's cotangent for the input W − 1 rows earlier."""
-            real, is_final = row < end, (row >= end) & (row < end + history)
-            final = load_f32(self.d_final, slots.target, row - end, channels, where=is_final)
-            return load_x(row, real), load_f32(self.dy, row, channels, where=real), final
+        def take(window: _Window, row: Array, x: Array, dy: Array, final: Array | None) -> _Window:
+            """Finds a token's d_p, which completes d_e for the input W − 1 rows earlier.
 
-        def take(window: _Window, row: Array, x: Array, dy: Array, final: Array) -> _Window:
-            """Finds a token's d_p, which completes d_e for the input W − 1 rows earlier."""
+            A row that may lie past the request's end brings that input's `final` cotangent.
+            """
             e, d_p = [*window.e, x], dy
             if activation is not None:
                 p = sum_of_products(taps, e, start=bias)
-                d_p = jnp.where(row < end, dy * activation_slope(p, activation), 0)
+                d_p = dy * activation_slope(p, activation)
+                d_p = d_p if final is None else jnp.where(row < end, d_p, 0)
             d_ps = [*window.d_p, d_p]
             d_e = sum_of_products(taps, d_ps[::-1], start=final)
 
@@ -113,14 +111,25 @@ class _Program:
 
         def slide(i: Array, window: _Window) -> _Window:
             rows = [first + i * unrolled + j for j in range(unrolled)]
-            for row, token in zip(rows, [load_token(row) for row in rows], strict=True):
-                window = take(window, row, *token)
+            tokens = [(load_x(row), load_f32(self.dy, row, channels)) for row in rows]
+            for row, token in zip(rows, tokens, strict=True):
+                window = take(window, row, *token, final=None)
             return window
+
+        def finish(row: Array, window: _Window) -> _Window:
+            """Takes one row near the request's end. In `slide`, its loads would cost registers."""
+            real = row < end
+            final = load_f32(self.d_final, slots.target, row - end, channels, where=~real)
+            dy = load_f32(self.dy, row, channels, where=real)
+            return take(window, row, load_x(row, real), dy, final)
 
         e = [load_earlier(first - back) for back in range(history, 0, -1)]
         window = _Window(e, [jnp.zeros_like(x) for x in e], shares)
-        turns = jnp.where(first < stop, cdiv(stop - first + history, unrolled), 0)
-        return list(lax.fori_loop(jnp.int32(0), turns, slide, window).shares)
+        limit = jnp.where(first < stop, stop + history, first)
+        whole_turns = div(jnp.maximum(end - first, 0), unrolled)
+        turns = jnp.minimum(cdiv(limit - first, unrolled), whole_turns)
+        window = lax.fori_loop(jnp.int32(0), turns, slide, window)
+        return list(lax.fori_loop(first + turns * unrolled, limit, finish, window).shares)
 
 
 def gradients(
