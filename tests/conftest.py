@@ -14,12 +14,14 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Idle threads spin on other workers' cores.
 
-# On a CPU, compiling is most of a test's time. XLA's older code generator, with LLVM's optimiser
-# off, takes a sixth as long. `FULL_XLA=1` compiles as a user's process does.
+# Compiling is most of a test's time. On a CPU, XLA's older code generator, with LLVM's optimiser
+# off, takes a sixth as long. On a GPU, products go to cuBLAS untuned. `FULL_XLA=1` compiles as a
+# user's process does.
 FULL_XLA = os.environ.get("FULL_XLA") == "1"
 if not FULL_XLA:
     os.environ["XLA_FLAGS"] = (
         "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true "
+        "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false "
         f"--xla_cpu_parallel_codegen_split_count=1 {os.environ.get('XLA_FLAGS', '')}"
     )
 

@@ -9,6 +9,7 @@ block of channels, which loads its filter once and then takes its worker's items
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -67,9 +68,9 @@ def prefill(
     def kernel(program: Array, inputs: ConvInputs, batch: Batch, y: Ref, pool: Ref) -> None:
         worker, number = divide(program, blocks)
         channels = block(number, size, width)
-        convolve = Filter.load(inputs, channels, activation)
+        items = count_tiles(batch, stride)
 
-        def run(item: Array) -> None:
+        def run(convolve: Filter, item: Array) -> None:
             request, tile = find_tile(batch, item, stride)
             start, end = batch.rows(request)
             slots = batch.slots(request)
@@ -118,7 +119,11 @@ def prefill(
 
             fill_rows(y, first, jnp.where(slots.live, first, stop), channels, value=slots.blank)
 
-        for_each(worker, workers, count_tiles(batch, stride), run)
+        @pl.when(worker < items)  # An idle program loads no filter.
+        def _() -> None:
+            convolve = Filter.load(inputs, channels, activation)
+            for_each(worker, workers, items, functools.partial(run, convolve))
+
         fill_rows(y, batch.tokens, tokens, channels, worker=worker, workers=workers)
 
     return _launch(kernel, "conv_prefill", inputs, pool, batch, workers * blocks, tiling)
@@ -130,9 +135,13 @@ def decode(
     batch: Batch,
     *,
     activation: str | None,
+    y: Array | None = None,
 ) -> tuple[Float[Array, "tokens channels"], Float[Array, "slots history channels"]]:
-    """Convolves requests of at most one token, several to a tile, in place in the pool."""
-    tokens, width = inputs.x.shape
+    """Convolves requests of at most one token, several to a tile, in place in the pool.
+
+    Given the `y` of a prefill, it writes only its own requests' rows of that.
+    """
+    (tokens, width), is_mixed = inputs.x.shape, y is not None
     history = inputs.weight.shape[1] - 1
     tiling = DECODE
     size = tile_size(width, most=tiling.channels)
@@ -158,9 +167,10 @@ def decode(
                 store(pool, target, j, channels, value=window[j + 1])
 
         for_each(worker, workers, cdiv(batch.count, tiling.rows), run)
-        fill_rows(y, batch.tokens, tokens, channels, worker=worker, workers=workers)
+        if not is_mixed:
+            fill_rows(y, batch.tokens, tokens, channels, worker=worker, workers=workers)
 
-    return _launch(kernel, "conv_decode", inputs, pool, batch, workers * blocks, tiling)
+    return _launch(kernel, "conv_decode", inputs, pool, batch, workers * blocks, tiling, y)
 
 
 def verify(
@@ -229,13 +239,15 @@ def _launch(
     batch: Batch,
     programs: int,
     tiling: ConvTiling,
+    y: Array | None = None,
 ) -> tuple[Array, Array]:
-    """Launches a kernel that writes y and updates the pool in place."""
+    """Launches a kernel that updates the pool in place, and writes y, which is new unless given."""
+    output = jax.ShapeDtypeStruct(inputs.x.shape, inputs.x.dtype) if y is None else y
     results = launch(
         kernel,
         name=name,
         inputs={"inputs": inputs, "batch": batch},
-        outputs={"y": jax.ShapeDtypeStruct(inputs.x.shape, inputs.x.dtype), "pool": pool},
+        outputs={"y": output, "pool": pool},
         programs=programs,
         warps=tiling.warps,
     )

@@ -23,11 +23,11 @@ _ROWS_PER_SM = 64  # With so many rows of states, a Triton scan keeps an SM busy
 
 
 def cut_requests(
-    inputs: DeltaInputs, batch: Batch, *, lanes: float, effort: float
+    inputs: DeltaInputs, batch: Batch, *, lanes: float, effort: float, tails: bool = False
 ) -> Pieces | None:
     key_dim, value_dim = inputs.k.shape[-1], inputs.v.shape[-1]
     floats = (value_dim + key_dim) * key_dim
-    return cut(batch, inputs.v, lanes=lanes, effort=effort, effect_floats=floats)
+    return cut(batch, inputs.v, lanes=lanes, effort=effort, effect_floats=floats, tails=tails)
 
 
 def cut_for_scan(inputs: DeltaInputs, batch: Batch) -> Pieces | None:

@@ -30,14 +30,15 @@ def decode(
     batch: Batch,
     *,
     rule: Any,
+    y: Array | None = None,
 ) -> tuple[Float[Array, "tokens heads rows"], Float[Array, "slots heads rows columns"]]:
     """Advances each request's state in the pool by one token. Returns the outputs and the pool.
 
     `rule` holds the family's static options. It is passed on to `load_token`, and its `family`
-    names the kernel.
+    names the kernel. Given the `y` of a prefill, it writes only its own requests' rows of that.
     """
-    values = inputs.values
-    grid = StateGrid.of(batch, *pool.shape[1:])
+    values, is_mixed = inputs.values, y is not None
+    grid = StateGrid.of(batch, *pool.shape[1:], is_often_idle=is_mixed)
 
     def kernel(program: Array, inputs: Operands, batch: Batch, y: Ref, pool: Ref) -> None:
         worker, tile = grid.locate(program)
@@ -58,13 +59,15 @@ def decode(
             store_vector(y, row, head, first=first, value=output, where=end > row)
 
         grid.for_each_request(worker, batch, run)
-        fill_rows(y, batch.tokens, len(values), head, rows, worker=worker, workers=grid.workers)
+        if not is_mixed:
+            fill_rows(y, batch.tokens, len(values), head, rows, worker=worker, workers=grid.workers)
 
+    output = y if is_mixed else jax.ShapeDtypeStruct(values.shape, values.dtype)
     results = launch(
         kernel,
         name=f"{rule.family}_decode",
         inputs={"inputs": inputs, "batch": batch},
-        outputs={"y": jax.ShapeDtypeStruct(values.shape, values.dtype), "pool": pool},
+        outputs={"y": output, "pool": pool},
         programs=grid.programs,
         warps=grid.warps,
     )

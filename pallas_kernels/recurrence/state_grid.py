@@ -25,6 +25,7 @@ class _Tuning(NamedTuple):
 _DIRECT = _Tuning(elements=512, interleaved=True)
 _LOOPED = _Tuning(elements=2048, interleaved=False)
 _PROGRAMS_PER_SM = 128
+_IDLE_PROGRAMS_PER_SM = 32  # Even a program that finds no work takes time to launch.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,17 +42,21 @@ class StateGrid:
     workers: int
     warps: int
     interleaved: bool = False  # Neighbouring programs take the same tile of different workers.
+    is_often_idle: bool = False  # The batch may well have no request.
 
     @classmethod
-    def of(cls, batch: Batch, heads: int, rows: int, columns: int) -> "StateGrid":
+    def of(
+        cls, batch: Batch, heads: int, rows: int, columns: int, *, is_often_idle: bool = False
+    ) -> "StateGrid":
         """Chooses the grid for a batch's capacity.
 
         A program is one warp, which needs no smem to sum along a row.
         """
+        per_sm = _IDLE_PROGRAMS_PER_SM if is_often_idle else _PROGRAMS_PER_SM
         for elements, interleaved in (_DIRECT, _LOOPED):
             height = tile_size(rows, most=max(1, elements // tile_size(columns)))
-            workers = count_workers(batch.requests, heads * pl.cdiv(rows, height), _PROGRAMS_PER_SM)
-            grid = cls(heads, rows, columns, height, workers, warps=1, interleaved=interleaved)
+            workers = count_workers(batch.requests, heads * pl.cdiv(rows, height), per_sm)
+            grid = cls(heads, rows, columns, height, workers, 1, interleaved, is_often_idle)
             if workers == batch.requests:
                 break
         return grid
@@ -86,7 +91,7 @@ class StateGrid:
 
     def for_each_request(self, worker: Array, batch: Batch, body: Callable[[Array], None]) -> None:
         """Calls `body` on each of a worker's requests. It must do nothing for an empty one."""
-        if self.workers == batch.requests:
+        if self.workers == batch.requests and not self.is_often_idle:
             body(worker)  # Its loads need not wait for the count.
         else:
             for_each(worker, self.workers, batch.count, body)

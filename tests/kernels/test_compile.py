@@ -40,6 +40,7 @@ SPILL_LIMITS = {
     "ssd_within_gradients": 32,
     "ssd_across_gradients": 64,
     "ssd_step_gradients": 0,
+    "separate_decodes": 0,
     "cut_requests": 0,
     "join_pieces": 0,
     "delta_prepare": 16,
@@ -81,7 +82,7 @@ SPILL_LIMITS = {
     "hopper_attention_mosaic_gpu_kernel": 32,  # In the dispatcher, between tiles.
     **{f"hopper_attention_d{x}_mosaic_gpu_kernel": 0 for x in ("q", "kv", "k", "v")},
     "hopper_ssd_mosaic_gpu_kernel": 0,
-    "hopper_ssd_gradients_mosaic_gpu_kernel": 192,
+    "hopper_ssd_gradients_mosaic_gpu_kernel": 0,
     "hopper_delta_mosaic_gpu_kernel": 0,
     **{f"hopper_delta_{x}_mosaic_gpu_kernel": 0 for x in ("summary", "replay", "reverse")},
     "hopper_delta_gradients_mosaic_gpu_kernel": 256,

@@ -1,6 +1,7 @@
 """Long requests that are cut into pieces. Gates decay slowly here, so that every effect counts."""
 
 import contextlib
+import dataclasses
 import functools
 from unittest import mock
 
@@ -19,31 +20,40 @@ from tests.support import BF16, F32, ON_GPU, TOLERANCE, Requests, distance, norm
 slow, gpu, mosaic = pytest.mark.slow, pytest.mark.gpu, pytest.mark.mosaic
 
 
-def table_of(lengths, lanes, tokens=None, **planned):
+def table_of(lengths, lanes, tokens=None, tails=False, **planned):
     size = len(lengths)
     capacity = rj.Capacity(
         tokens=tokens or 2**17, requests=max(size, 80), slots=2 * size, checkpoints=True
     )
     plan = rj.plan_batch(lengths, **{"slots": range(size)} | planned, capacity=capacity)
     values = jax.ShapeDtypeStruct((capacity.tokens, 1, 128), BF16)
-    return entries(_cut(values, lanes)(batch_of(plan)))
+    return entries(_cut(values, lanes, tails)(batch_of(plan)))
 
 
 @functools.cache
-def _cut(values, lanes):
-    return jax.jit(lambda x: pieces.cut(x, values, lanes=lanes, effort=0.7, effect_floats=2**15))
+def _cut(values, lanes, tails):
+    options = {"lanes": lanes, "effort": 0.7, "effect_floats": 2**15, "tails": tails}
+    return jax.jit(lambda x: pieces.cut(x, values, **options))
 
 
 def entries(found):
     """Each piece's request, start and end."""
     table = np.asarray(found.table)
-    return [tuple(x) for x in table[2:].reshape(3, -1).T[: table[0]].tolist()]
+    *columns, order = table[2:].reshape(4, -1)[:, : table[0]]
+    assert order.tolist() == np.argsort(columns[1] - columns[2], stable=True).tolist()
+    return [tuple(x) for x in np.transpose(columns).tolist()]
 
 
 def test_a_long_request_fills_the_lanes_in_any_capacity():
     assert table_of([16384], 4.1) == [(0, i * 4096, (i + 1) * 4096) for i in range(4)]
     assert len(table_of([1] * 70 + [100_000], 16.5)) == 16
     assert [request for request, *_ in table_of([8192] * 3, 16.5)] == [0] * 5 + [1] * 5 + [2] * 5
+
+
+def test_the_last_pieces_lane_takes_the_tails_of_the_others():
+    lengths = [end - start for _, start, end in table_of([16384], 4.1, tails=True)]
+    assert lengths == [3200, 896] * 3 + [4096]
+    assert table_of([16384, 3000], 4.1, tails=True) == table_of([16384, 3000], 4.1)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +67,8 @@ def test_a_null_request_is_not_cut():
     assert {request for request, *_ in table_of([90_000, 9000], 4.1, slots=[-1, 0])} == {1}
 
 
-def test_pieces_tile_their_requests_and_line_up_with_checkpoints():
+@pytest.mark.parametrize(("lanes", "tails", "most"), [(16.5, False, 16), (6.2, True, 11)])
+def test_pieces_tile_their_requests_and_line_up_with_checkpoints(lanes, tails, most):
     rng, cut = np.random.default_rng(0), 0
     for _ in range(40):
         lengths = (2 ** rng.uniform(0, 14, rng.integers(1, 7))).astype(int)
@@ -66,8 +77,8 @@ def test_pieces_tile_their_requests_and_line_up_with_checkpoints():
             "checkpoint_offsets": offsets,
             "checkpoint_slots": len(lengths) + np.arange(len(lengths)),
         }
-        table, ends = table_of(lengths, 16.5, **saved), np.cumsum(lengths)
-        assert len(table) <= 16
+        table, ends = table_of(lengths, lanes, tails=tails, **saved), np.cumsum(lengths)
+        assert len(table) <= most
         for request in {request for request, *_ in table}:
             starts, stops = np.array([rows for own, *rows in table if own == request]).T
             first = ends[request] - lengths[request]
@@ -95,9 +106,9 @@ def counting_pieces(**settings):
     jax.clear_caches()
 
 
-def short_pieces():
+def short_pieces(shortest=64):
     """The interpreter is slow, so this cuts whatever it can, down to a stage."""
-    return counting_pieces(_SHORTEST=64, _SPLIT_COST=-10_000, _REQUEST_COST=0, _JOIN_COST=0)
+    return counting_pieces(_SHORTEST=shortest, _SPLIT_COST=-10_000, _REQUEST_COST=0, _JOIN_COST=0)
 
 
 def operands(rng, gate, *rows, heads=1, dims=(64, 64), dtype=BF16):
@@ -152,6 +163,21 @@ def test_a_cut_request_among_others(backend, gate, heads, dims, dtype, checkpoin
     with short_pieces() as counts:
         family.check(op, backend, requests, tokens, params, pool, **options)
     assert min(counts) >= 3
+
+
+@mosaic
+@pytest.mark.parametrize(
+    ("gate", "heads", "dim"), [*only(slow, ("gdn", 1, 64)), *only(gpu, ("kda", 2, 128))]
+)
+def test_pieces_with_tails(gate, heads, dim):
+    rng, capacity = np.random.default_rng(0), rj.Capacity(tokens=5 * 4 * dim + 64, requests=1)
+    capacity = dataclasses.replace(capacity, slots=2, checkpoints=True)
+    requests = Requests((300,), (7,), (1,), (1,), capacity, ((0, 208, 0),))
+    tokens, params, options = operands(rng, gate, 300, heads=heads, dims=(dim, dim))
+    pool = normal(rng, 2, heads, dim, dim)
+    with short_pieces(128) as counts:
+        delta.check(rj.delta_rule_prefill, "mosaic", requests, tokens, params, pool, **options)
+    assert counts == [5]
 
 
 @pytest.mark.transforms

@@ -41,7 +41,7 @@ def prefill(inputs: DeltaInputs, pool: Array, batch: Batch, *, rule: Rule) -> tu
 
 def _scan(inputs: DeltaInputs, rule: Rule, pool: Array, batch: Batch) -> tuple[Array, Array]:
     recurrence, split = Prefill.of(inputs, batch, rule), Split()
-    if pieces := cut_for(recurrence, inputs, batch):
+    if pieces := cut_for(recurrence, inputs, batch, tails=True):
         split = join(summarise(inputs, pool, batch, rule, pieces, FORWARDS), pool, batch, pieces)
     return pipeline.scan(recurrence, flatten_heads(inputs), inputs.v, pool, batch, split)
 
@@ -61,10 +61,14 @@ def _with_narrow_gate(inputs: DeltaInputs, rule: Rule) -> tuple[DeltaInputs, Rul
     return inputs._replace(gate=g, A_log=None, dt_bias=None), activated
 
 
-def cut_for(recurrence: Recurrence, inputs: DeltaInputs, batch: Batch) -> Pieces | None:
+def cut_for(
+    recurrence: Recurrence, inputs: DeltaInputs, batch: Batch, *, tails: bool = False
+) -> Pieces | None:
     """Cuts the requests that are too long for this scan to fill the GPU."""
     lanes = pipeline.count_lanes(recurrence, inputs.v)
-    return cut_requests(inputs, batch, lanes=lanes, effort=_EFFORT[recurrence.consumers])
+    return cut_requests(
+        inputs, batch, lanes=lanes, effort=_EFFORT[recurrence.consumers], tails=tails
+    )
 
 
 def summarise(

@@ -153,7 +153,7 @@ def _scan(
         StageProducer.scan,
         roles.scan,
         {"inputs": inputs, "values": values, "batch": batch, "split": split} | read,
-        {"y": y, "counter": jnp.zeros(4, jnp.int32)} | written,
+        {"y": y} | written,
     )
 
 
@@ -193,7 +193,7 @@ def _launch(
         ],
         name=recurrence.name,
         inputs=inputs,
-        outputs=outputs,
+        outputs=outputs | {"counter": jnp.zeros(4, jnp.int32)},
         smem=Smem(
             ring=Ring.of(buffers, slots, copies=count_copies(recurrence), readers=consumers),
             converted=plgpu.Barrier(num_arrivals=converters, num_barriers=slots)

@@ -1,5 +1,6 @@
 """The producer warp of the Hopper pipeline, which cuts units into stages and fetches them."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -48,36 +49,40 @@ class StageProducer(NamedTuple):
     programs: int
 
     def scan(self) -> None:
-        """Sends units until none is left to claim, and then stops the other roles."""
+        """Sends the units of the pieces, and then of the requests that are whole."""
         batch, pieces = self.gmem.batch, self.gmem.split.pieces
         spans = count_spans(batch, pieces)
 
+        def find_unit(order: Array, number: Array) -> _Unit:
+            return self._open(find_span(batch, pieces, spans, order), number)
+
+        sent = self._send_all(spans, find_unit)
+        warp.zero_padding(batch, self.program, self.programs, self.gmem.y)
+        self.smem.ring.drain(sent)
+
+    def summarise(self, ways: Ways) -> None:
+        """Sends the units of the pieces whose effects are needed."""
+        pieces = self.gmem.split.pieces
+        assert pieces is not None
+
+        def find_unit(order: Array, number: Array) -> _Unit:
+            span = pieces.summarised(self.gmem.batch, pieces.ranked(order), ways)
+            return _Unit(span, number, jnp.int32(FROM_ZEROS), span.piece)
+
+        self.smem.ring.drain(self._send_all(pieces.count, find_unit))
+
+    def _send_all(self, spans: Array, find_unit: Callable[[Array, Array], _Unit]) -> Array:
+        """Sends units until none is left to claim, and then stops the other roles."""
+
         def send_item(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             item, sent = carry
-            order, number = divide(item, self._units)
-            sent = self._send_unit(self._open(find_span(batch, pieces, spans, order), number), sent)
+            sent = self._send_unit(find_unit(*divide(item, self._units)), sent)
             return claim(self.gmem.counter, item, self.programs), sent
 
         first = self.program, jnp.int32(0)
         _, sent = lax.while_loop(lambda carry: carry[0] < spans * self._units, send_item, first)
         self._stop(sent)
-        warp.zero_padding(batch, self.program, self.programs, self.gmem.y)
-        self.smem.ring.drain(sent + 1)
-
-    def summarise(self, ways: Ways) -> None:
-        """Sends the program's share of the pieces whose effects are needed."""
-        pieces = self.gmem.split.pieces
-        assert pieces is not None
-
-        def send_item(i: Array, sent: Array) -> Array:
-            piece, number = divide(self.program + i * self.programs, self._units)
-            span = pieces.summarised(self.gmem.batch, piece, ways)
-            return self._send_unit(_Unit(span, number, jnp.int32(FROM_ZEROS), piece), sent)
-
-        items = cdiv(jnp.maximum(pieces.count * self._units - self.program, 0), self.programs)
-        sent = lax.fori_loop(jnp.int32(0), items, send_item, jnp.int32(0))
-        self._stop(sent)
-        self.smem.ring.drain(sent + 1)
+        return sent + 1
 
     @property
     def _units(self) -> int:

@@ -156,7 +156,7 @@ class Gmem(NamedTuple):
     pool: Ref = None  # Those of any other scan.
     y: Ref = None  # It has the shape of `values`.
     saved: Ref = None  # A sweep's states, as [blocks · heads · rows, columns].
-    counter: Ref = None  # Its first element counts the units that a scan has claimed.
+    counter: Ref = None  # Its first element counts the units that have been claimed.
     results: Any = None  # A summary's.
 
     @property

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels.batch.table import CHECKPOINT, Batch
-from pallas_kernels.common.indexing import cdiv, iota, tile_size
+from pallas_kernels.common.indexing import cdiv, div, iota, tile_size
 from pallas_kernels.common.tracing import Ref
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import span, store
@@ -54,7 +54,8 @@ class Pieces:
     """The pieces of a batch's cut requests, in the order of their rows.
 
     Attributes:
-        table: Their count and their length; then their requests, their starts and their ends.
+        table: Their count and their length; then their requests, their starts, their ends, and
+            their numbers from the longest to the shortest.
         most: How many the table can hold.
     """
 
@@ -67,13 +68,17 @@ class Pieces:
 
     @property
     def length(self) -> Array:
-        """The tokens in a middle piece. The requests that are cut are those with more."""
+        """The tokens in a middle piece with its tail. The requests with more are cut."""
         return jnp.asarray(self.table[_LENGTH])
 
     def span(self, piece: Array) -> Span:
         """Reads an entry. Those past `count` are of request 0, and have no rows."""
         request, start, end = (self.table[_PIECES + i * self.most + piece] for i in range(3))
         return Span(request, start, end, piece)
+
+    def ranked(self, rank: Array) -> Array:
+        """Returns the number of the piece that so many longer ones precede."""
+        return jnp.asarray(self.table[_PIECES + 3 * self.most + jnp.minimum(rank, self.most - 1)])
 
     def summarised(self, batch: Batch, piece: Array, ways: "Ways") -> Span:
         """Returns a piece's span, which is empty if no scan in these `ways` needs its effect."""
@@ -113,12 +118,18 @@ def find_span(batch: Batch, pieces: Pieces | None, spans: Array, item: Array) ->
         return Span(request, start, end, jnp.int32(-1))
     is_cut = _tokens(batch, request) > pieces.length
     whole = Span(request, jnp.where(is_cut, end, start), end, jnp.int32(-1))
-    piece = pieces.span(jnp.minimum(item, pieces.most - 1))
+    piece = pieces.span(pieces.ranked(item))
     return Span(*(jnp.where(item < pieces.count, *pair) for pair in zip(piece, whole, strict=True)))
 
 
 def cut(
-    batch: Batch, values: Array, *, lanes: float, effort: float, effect_floats: int
+    batch: Batch,
+    values: Array,
+    *,
+    lanes: float,
+    effort: float,
+    effect_floats: int,
+    tails: bool = False,
 ) -> Pieces | None:
     """Cuts a batch's long requests. It returns None if the capacity shows that none will be.
 
@@ -128,19 +139,27 @@ def cut(
         lanes: How many requests the scan runs side by side, if it fills the GPU.
         effort: The time of a summary, as a multiple of the scan's for as many tokens.
         effect_floats: The size of one head's effect.
+        tails: Whether the summary has at least the scan's lanes, and skips each request's last
+            piece. Its idle lanes can then take the other pieces' tails, as pieces of their own.
     """
     tokens, heads, _ = values.shape
     room = (values.size * values.dtype.itemsize - _TABLE_BYTES) // (4 * heads * effect_floats)
-    most = min(math.floor(lanes), room, tokens // _SHORTEST, _MOST_PIECES)
-    if most < 2 * max(batch.dense_rows, 1) or batch.longest <= 2 * _SHORTEST:
+    room = min(room, tokens // _SHORTEST, _MOST_PIECES)
+    side_by_side = min(math.floor(lanes), room)
+    if side_by_side < 2 * max(batch.dense_rows, 1) or batch.longest <= 2 * _SHORTEST:
         return None
+    most = min(2 * side_by_side - 1, room) if tails else side_by_side
 
     def kernel(_: Array, batch: Batch, table: Ref) -> None:
-        length = _choose_length(batch, most, lanes, effort)
-        count, columns = _list_pieces(batch, length, tile_size(most))
+        length = _choose_length(batch, side_by_side, lanes, effort)
+        tail = jnp.int32(0)
+        if most > side_by_side:
+            tail = _choose_tail(batch, length, most, math.floor(lanes), effort)
+        count, columns = _list_pieces(batch, length, tail, tile_size(most))
+        _, starts, ends = columns
         store(table, _COUNT, value=count)
         store(table, _LENGTH, value=length)
-        for i, column in enumerate(columns):
+        for i, column in enumerate([*columns, _longest_first(ends - starts)]):
             first = _PIECES + i * most
             store(table, span(first, len(column), first + most), value=column)
 
@@ -150,7 +169,7 @@ def cut(
         kernel,
         name="cut_requests",
         inputs={"batch": dataclasses.replace(batch, layer=None)},
-        outputs={"table": jax.ShapeDtypeStruct((_PIECES + 3 * most,), jnp.int32)},
+        outputs={"table": jax.ShapeDtypeStruct((_PIECES + 4 * most,), jnp.int32)},
         programs=1,
         warps=4,
     )
@@ -204,22 +223,65 @@ def _choose_length(batch: Batch, most: int, lanes: float, effort: float) -> Arra
     return jnp.max(jnp.where(time == jnp.min(time), jnp.where(parts > 1, lengths, _NO_LIMIT), 0))
 
 
-def _list_pieces(batch: Batch, length: Array, size: int) -> tuple[Array, list[Array]]:
+def _choose_tail(batch: Batch, length: Array, most: int, lanes: int, effort: float) -> Array:
+    """Returns the tokens of a tail with which all of a summary's lanes end together, or else 0.
+
+    The scan takes the tails after the other pieces, where it would delay a long request that is
+    whole. So there are none beside such a request.
+    """
+
+    def add(requests: Array, n: Array, totals: list[Array]) -> list[Array]:
+        own, _ = _count_pieces(batch, requests, n, length)
+        terms = own, jnp.maximum(own - 1, 0), (own == 0) & (2 * n > length)
+        return [x + jnp.sum(y, dtype=jnp.int32) for x, y in zip(totals, terms, strict=True)]
+
+    count, tails, whole = _over_requests(batch, add, [jnp.int32(0)] * 3, length < _NO_LIMIT)
+    each = cdiv(tails, jnp.maximum(lanes - tails, 1))  # The tails for an idle lane.
+    shared = jnp.clip(length - (each - 1) * _SPLIT_COST, 0, length)
+    tail = div(shared, (each + 1) * _ALIGNMENT) * _ALIGNMENT
+    cost = _SPLIT_COST + _JOIN_COST * tails
+    pays = effort * tail.astype(jnp.float32) > cost.astype(jnp.float32)
+    return jnp.where(pays & (tails > 0) & (whole == 0) & (count + tails <= most), tail, 0)
+
+
+def _count_pieces(batch: Batch, requests: Array, n: Array, length: Array) -> tuple[Array, Array]:
+    """Counts requests' pieces, without tails, and the tokens beyond `length` in their first."""
+    more = batch.field(CHECKPOINT, requests) & (_ALIGNMENT - 1)
+    return jnp.where(n > length, cdiv(n - more, length), 0), more
+
+
+def _longest_first(lengths: Array) -> Array:
+    """Returns the stable order that sorts the lengths downwards."""
+    number = iota(len(lengths))
+    lead = lengths[:, None] - lengths[None, :]
+    precedes = (lead > 0) | ((lead == 0) & (number[:, None] < number[None, :]))
+    rank = jnp.sum(precedes, axis=0, dtype=jnp.int32)
+    return jnp.sum(
+        jnp.where(number[:, None] == rank[None, :], number[None, :], 0), axis=1, dtype=jnp.int32
+    )
+
+
+def _list_pieces(batch: Batch, length: Array, tail: Array, size: int) -> tuple[Array, list[Array]]:
     """Returns the count of pieces, and the requests, starts and ends of the first `size`."""
+    has_tails = (tail > 0).astype(jnp.int32)  # Then they are every other piece.
 
     def add(
         requests: Array, n: Array, found: tuple[Array, list[Array]]
     ) -> tuple[Array, list[Array]]:
         count, columns = found
         start, end = batch.rows(requests)
-        more = batch.field(CHECKPOINT, requests) & (_ALIGNMENT - 1)  # The first piece takes these.
-        own = jnp.where(n > length, cdiv(n - more, length), 0)
+        own, more = _count_pieces(batch, requests, n, length)
+        own += has_tails * jnp.maximum(own - 1, 0)
         place = iota(size)[:, None] - (count + jnp.cumsum(own, dtype=jnp.int32) - own)[None, :]
-        row = (start + more)[None, :] + place * length
+
+        def edge(place: Array) -> Array:
+            tokens = (place >> has_tails) * length + (place & has_tails) * (length - tail)
+            return (start + more)[None, :] + tokens
+
         entries = (
             requests[None, :],
-            jnp.where(place == 0, start[None, :], row),
-            jnp.minimum(row + length, end[None, :]),
+            jnp.where(place == 0, start[None, :], edge(place)),
+            jnp.where(place + 1 == own[None, :], end[None, :], edge(place + 1)),
         )
         holds = (place >= 0) & (place < own[None, :])
         picked = (jnp.sum(jnp.where(holds, x, 0), axis=1, dtype=jnp.int32) for x in entries)

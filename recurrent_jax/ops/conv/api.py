@@ -8,6 +8,7 @@ from jaxtyping import Float, Int
 from pallas_kernels.conv import backends
 from pallas_kernels.conv import kernels as kernels
 from pallas_kernels.conv.inputs import ConvInputs
+from pallas_kernels.recurrence.mixed import mixed_backends
 from recurrent_jax.ops.binding import Binding, Layer
 from recurrent_jax.ops.checks import Shapes, one_of
 from recurrent_jax.ops.conv import formula
@@ -274,7 +275,9 @@ _PACKED, _TRAIN = (formula.packed, formula.packed), "causal_conv or packed_conv"
 _DOCUMENTS = Op(
     "packed_conv", *_PACKED, backends.PREFILL, derivative=formula.packed, every_mode=True
 )
-_PREFILL = Op("conv_prefill", *_PACKED, backends.PREFILL, derivative=_TRAIN)
+_PREFILL = Op(
+    "conv_prefill", *_PACKED, mixed_backends(backends.PREFILL, backends.DECODE), derivative=_TRAIN
+)
 _DECODE = Op("conv_decode", *_PACKED, backends.DECODE, derivative=_TRAIN)
 _VERIFY = Op("conv_verify", formula.verify, formula.verify, backends.VERIFY, derivative=_TRAIN)
 _DENSE = Op(

@@ -10,6 +10,7 @@ from jax import Array
 
 from pallas_kernels.common.backends import Backends, Implementation
 from pallas_kernels.common.maths import widened
+from pallas_kernels.recurrence.mixed import mixed_backends
 from pallas_kernels.recurrence.step import Operands
 from recurrent_jax.ops.binding import Binding
 from recurrent_jax.ops.checks import Shapes
@@ -70,7 +71,9 @@ class Family:
         )
         documents = partial(chunkwise.documents, chunk)
         self._packed = Op(f"packed_{name}", reference, ragged, prefill, derivative=documents)
-        self._prefill = serving(f"{name}_prefill", reference, ragged, prefill)
+        self._prefill = serving(
+            f"{name}_prefill", reference, ragged, mixed_backends(prefill, decode)
+        )
         self._decode = serving(
             f"{name}_decode", reference, partial(tokenwise.decode, token), decode
         )
