@@ -39,7 +39,9 @@ def checked_starts(shapes: Shapes, segment_ids: Any, sequence_axis: Any = None) 
 
 
 def starts_of(segment_ids: Array) -> Array:
-    return jnp.pad(segment_ids[:, 1:] != segment_ids[:, :-1], ((0, 0), (1, 0)))
+    starts = jnp.pad(segment_ids[:, 1:] != segment_ids[:, :-1], ((0, 0), (1, 0)))
+    # With constant ids, XLA would fold the running sums of these, in time quadratic in the tokens.
+    return jnp.asarray(lax.optimization_barrier(starts))
 
 
 def bounds(starts: Array) -> tuple[Array, Array]:

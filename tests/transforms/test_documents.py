@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import recurrent_jax as rj
+from recurrent_jax.ops import documents
 from tests import ssd
 from tests.layers import small
 from tests.layers.stepping import quick_jit
@@ -138,9 +139,9 @@ def test_mapped_examples_each_have_their_own_ids():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("documents", [16, 700])
+@pytest.mark.parametrize("count", [16, 700])
 @pytest.mark.parametrize("name", ["Mamba-2", "KDA", "Gated DeltaNet", "GQA"])
-def test_bfloat16_layers_at_a_models_head_sizes_follow_xla(name, documents):
+def test_bfloat16_layers_at_a_models_head_sizes_follow_xla(name, count):
     sizes = {"hidden": 512, "heads": 8}
     layer = {
         "Mamba-2": rj.layers.Mamba2(**sizes, dim=64, state=128),
@@ -149,7 +150,7 @@ def test_bfloat16_layers_at_a_models_head_sizes_follow_xla(name, documents):
         "GQA": rj.layers.Attention(**sizes, kv_heads=2, dim=128, sinks=True),
     }[name]
     rng = np.random.default_rng(0)
-    ids = np.sort(rng.integers(documents, size=(4, 2048)), axis=1)
+    ids = np.sort(rng.integers(count, size=(4, 2048)), axis=1)
     arrays = small.weights(layer), normal(rng, 4, 2048, 512)
 
     def gradients(backend, dtype):
@@ -216,3 +217,10 @@ def test_ids_are_refused_where_they_have_no_meaning():
         rj.attention(q, q[:, 1:], q[:, 1:], segment_ids=ids)
     with pytest.raises(NotImplementedError, match="together with sequence_axis"):
         rj.causal_conv(q[:, :, 0], q[0, :2, 0].T, segment_ids=ids, sequence_axis="x")
+
+
+def test_the_compiler_does_not_fold_constant_ids():
+    """It would take half a minute for 8k tokens, and hours for 128k."""
+    ids = jnp.asarray(ids_of([7] * 70, [490]))
+    program = jax.jit(lambda x: documents.bounds(documents.starts_of(ids))[0] + x)
+    assert "reduce-window(" in program.lower(0).compile().as_text()
