@@ -275,8 +275,6 @@ def test_an_infinite_ssd_rate_may_meet_a_step_of_0(backend):
     [("kda", GATES["kda"]), *(pytest.param(x, {}, marks=slow) for x in ("kda", "gdn"))],
 )
 def test_later_tokens_change_no_bit_of_earlier_outputs(backend, gate, options):
-    if (backend, gate, options) == ("mosaic", "kda", {}):
-        pytest.skip("`mosaic` refuses an unbounded gate for each channel")
     rng, time = np.random.default_rng(0), 40
     shapes = [(1, time, 1, KEYS)] * (3 + (gate == "kda")) + [(1, time, 1)] * (1 + (gate == "gdn"))
     arrays = [normal(rng, *shape, dtype=BF16) for shape in shapes]

@@ -167,7 +167,7 @@ def test_a_cut_request_among_others(backend, gate, heads, dims, dtype, checkpoin
 
 @mosaic
 @pytest.mark.parametrize(
-    ("gate", "heads", "dim"), [*only(slow, ("gdn", 1, 64)), *only(gpu, ("kda", 2, 128))]
+    ("gate", "heads", "dim"), [*only(slow, ("gdn", 1, 64)), *only(gpu, ("kda", 16, 128))]
 )
 def test_pieces_with_tails(gate, heads, dim):
     rng, capacity = np.random.default_rng(0), rj.Capacity(tokens=5 * 4 * dim + 64, requests=1)

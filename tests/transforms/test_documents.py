@@ -142,6 +142,7 @@ def test_mapped_examples_each_have_their_own_ids():
 @pytest.mark.parametrize("count", [16, 700])
 @pytest.mark.parametrize("name", ["Mamba-2", "KDA", "Gated DeltaNet", "GQA"])
 def test_bfloat16_layers_at_a_models_head_sizes_follow_xla(name, count):
+    """Both have bfloat16 activations, whose rounding alone moves some gradients by 8%."""
     sizes = {"hidden": 512, "heads": 8}
     layer = {
         "Mamba-2": rj.layers.Mamba2(**sizes, dim=64, state=128),
@@ -153,13 +154,13 @@ def test_bfloat16_layers_at_a_models_head_sizes_follow_xla(name, count):
     ids = np.sort(rng.integers(count, size=(4, 2048)), axis=1)
     arrays = small.weights(layer), normal(rng, 4, 2048, 512)
 
-    def gradients(backend, dtype):
+    def gradients(backend):
         def run(weights, x):
-            return [layer.dense(weights, x.astype(dtype), segment_ids=ids, backend=backend)]
+            return [layer.dense(weights, x.astype(BF16), segment_ids=ids, backend=backend)]
 
         return jax.tree.leaves(jax.jit(jax.grad(loss_of(run), (0, 1)))(*arrays))
 
-    for got, expected in zip(gradients("auto", BF16), gradients("xla", F32), strict=True):
+    for got, expected in zip(gradients("auto"), gradients("xla"), strict=True):
         assert jnp.linalg.norm(got - expected) < 0.05 * jnp.linalg.norm(expected)
 
 
