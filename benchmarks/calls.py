@@ -51,6 +51,7 @@ class Call:
     arrays: dict[str, Any]
     state: dict[str, Any] = dataclasses.field(default_factory=dict)
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    compiler_options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def function(self, backend: str = "auto") -> Callable[[Any, Any], tuple[Any, Any]]:
         """(state, arrays) → (state, the other outputs)."""
@@ -69,7 +70,7 @@ class Call:
 
     def compile(self, backend: str = "auto") -> jax.stages.Compiled:
         lowered = jax.jit(self.function(backend), donate_argnums=0).lower(*self.shapes())
-        return lowered.compile(UNTUNED)
+        return lowered.compile(UNTUNED | self.compiler_options)
 
     def backend(self) -> str:
         """What `auto` chooses for the call's first op."""

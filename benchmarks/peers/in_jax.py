@@ -19,6 +19,8 @@ from benchmarks.calls import Call, Random
 from benchmarks.peers import fetch
 
 _KERNELS = "mosaic_gpu"  # Its `impl` that is not plain JAX.
+# cuDNN can fail while a CUDA graph is captured. Graphs do not change the GPU-busy time.
+_NO_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
 # The workloads that jax-linear-attention has kernels for.
 _LINEAR_ATTENTION = (
     *("ssd_prefill/8x2k", "ssd_prefill/1x16k", "ssd_prefill/1x16k-h16"),
@@ -33,7 +35,8 @@ def twins(name: str, call: Call) -> dict[str, Call]:
     """A workload's twins, by their peers' names."""
     found = {}
     if call.options.get("op") is rj.attention:
-        found["cudnn"] = dataclasses.replace(call, options=call.options | {"op": _on_cudnn})
+        options = call.options | {"op": _on_cudnn}
+        found["cudnn"] = dataclasses.replace(call, options=options, compiler_options=_NO_GRAPHS)
     if name in _LINEAR_ATTENTION and (fetch.FOLDER / "jla").is_dir():
         found["jla"] = _linear_attention_twin(call)
     return found

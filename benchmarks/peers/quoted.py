@@ -13,26 +13,16 @@ class Quote(NamedTuple):
     work: str = ""  # How its work differs from ours, if it does.
 
 
-_FA4, _JLA = ("FlashAttention-4", "4.0.0b43"), ("jax-linear-attention", "0.1.0")
-_ACTIVATED = "given activated gates"
+_FA4 = "FlashAttention-4", "4.0.0b43"
 
 QUOTED = {
-    "kda_prefill/8x2k-softplus": Quote(*_JLA, 1414, _ACTIVATED),
     "gdn_prefill/8x2k": Quote("FlashInfer", "0.7.8", 295),
     "gdn_prefill/1x16k": Quote("FlashQLA", "0.1.3", 484, "its approximate split forced on"),
-    "gdn_prefill/1x32k-h8": Quote(*_JLA, 338, _ACTIVATED),
     "flash_attention/swa513-8x2k": Quote(*_FA4, 840),
     "flash_attention/swa4096-1x16k": Quote(*_FA4, 1394),
     "flash_attention/causal-8x2k": Quote("flash-attn3-jax", "0.2.3", 479),
-    "backward/conv-8x2k": Quote(*_JLA, 558),
-    "backward/ssd-8x2k": Quote(*_JLA, 3851, _ACTIVATED),
     "backward/kda-8x2k": Quote("cuDNN", "frontend 1.35.1", 3511, "given activated inputs"),
-    "backward/kda-8x2k-softplus": Quote(*_JLA, 8218, _ACTIVATED),
     "backward/gdn-8x2k": Quote("FlashQLA", "0.1.3", 1863),
-    "backward/gdn-1x32k-h8": Quote(*_JLA, 1312, _ACTIVATED),
-    "backward/causal-8x2k": Quote(*_JLA, 2116),
-    "backward/causal-2x8k": Quote(*_JLA, 7111),
-    "backward/d64-8x2k": Quote(*_JLA, 1434),
     "backward/swa513-8x2k": Quote(*_FA4, 6417),
     "float32/attention-8x2k": Quote("`jax.nn`", "JAX 0.11.2", 9721, "TF32 products"),
 }

@@ -68,7 +68,6 @@ def prefill(
     def kernel(program: Array, inputs: ConvInputs, batch: Batch, y: Ref, pool: Ref) -> None:
         worker, number = divide(program, blocks)
         channels = block(number, size, width)
-        items = count_tiles(batch, stride)
 
         def run(convolve: Filter, item: Array) -> None:
             request, tile = find_tile(batch, item, stride)
@@ -119,10 +118,10 @@ def prefill(
 
             fill_rows(y, first, jnp.where(slots.live, first, stop), channels, value=slots.blank)
 
-        @pl.when(worker < items)  # An idle program loads no filter.
+        @pl.when(worker < count_tiles(batch, stride))  # An idle program loads no filter.
         def _() -> None:
             convolve = Filter.load(inputs, channels, activation)
-            for_each(worker, workers, items, functools.partial(run, convolve))
+            for_each(worker, workers, count_tiles(batch, stride), functools.partial(run, convolve))
 
         fill_rows(y, batch.tokens, tokens, channels, worker=worker, workers=workers)
 

@@ -23,11 +23,20 @@ _ROWS_PER_SM = 64  # With so many rows of states, a Triton scan keeps an SM busy
 
 
 def cut_requests(
-    inputs: DeltaInputs, batch: Batch, *, lanes: float, effort: float, tails: bool = False
+    inputs: DeltaInputs, batch: Batch, *, lanes: float, effort: float, forwards_only: bool = False
 ) -> Pieces | None:
+    """`forwards_only` is for a summary that finds no effect of a request's last piece."""
     key_dim, value_dim = inputs.k.shape[-1], inputs.v.shape[-1]
     floats = (value_dim + key_dim) * key_dim
-    return cut(batch, inputs.v, lanes=lanes, effort=effort, effect_floats=floats, tails=tails)
+    return cut(
+        batch,
+        inputs.v,
+        lanes=lanes,
+        effort=effort,
+        effect_floats=floats,
+        spared_floats=forwards_only * key_dim**2,
+        tails=forwards_only,
+    )
 
 
 def cut_for_scan(inputs: DeltaInputs, batch: Batch) -> Pieces | None:

@@ -9,6 +9,7 @@ from benchmarks.accuracy import distance
 from benchmarks.builders.mla import DEEPSEEK
 from benchmarks.builders.recurrent import Mamba
 from benchmarks.lengths import LENGTHS
+from benchmarks.measure import max_error
 from benchmarks.workloads import Builder, workloads
 
 pytestmark = pytest.mark.gpu
@@ -48,6 +49,9 @@ WORKLOADS = workloads(MAKE) | {
     "eighth/inkling": EIGHTH.inkling([1, 999, 1, 300], 2500, "global", logits=False),
 }
 
+# In bfloat16, one of this layer's gradients is 1.4e-2 from float32 on `xla` too.
+MAX_ERRORS = {"backward/mamba2-layer": max_error("backward/mamba2-layer")}
+
 
 @jax.jit
 def identical(a, b):
@@ -65,7 +69,7 @@ def test_matches_the_reference_on_every_run(name):
     for backend in ("auto", "pallas") if "mosaic" in chosen else ("auto",):
         run = jax.jit(call.function(backend))
         first = run(*arguments)
-        assert distance(first, expected) <= 1e-2, backend
+        assert distance(first, expected) <= MAX_ERRORS.get(name, 1e-2), backend
         assert all(identical(run(*arguments), first) for _ in range(100)), backend
 
 

@@ -71,17 +71,17 @@ def test_mamba2(requests, heads, groups, width, pool_dtype, changes):
         *only(
             gpu,
             (SHORT, (2, 1), 192, 64, True),
-            (CHECKPOINTED, (16, 2), 64, 128, True),
-            (CHECKPOINTED, (16, 2), 64, 256, False),
-            (MIXED, (16, 2), 64, 256, True),
-            (MIXED, (8, 1), 128, 256, False),
-            (MIXED, (6, 3), 192, 128, False),
+            (CHECKPOINTED, (32, 2), 64, 128, True),
+            (CHECKPOINTED, (32, 2), 64, 256, False),
+            (MIXED, (32, 2), 64, 256, True),
+            (MIXED, (16, 1), 128, 256, False),
+            (MIXED, (12, 6), 192, 128, False),
             (DECODES, (3, 3), 128, 64, True),
         ),
     ],
 )
 def test_mamba2_with_z_and_larger_states(requests, heads, dim, width, gated):
-    """D has a value for each dim."""
+    """D has a value for each dim. The larger cases on a GPU have two consumers."""
     rng, sizes = np.random.default_rng(0), {"heads": heads[0], "groups": heads[1], "state": width}
     tokens, params = ssd.operands(rng, sum(requests.lengths), dim=dim, dtype=BF16, **sizes)
     if not gated:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import recurrent_jax as rj
-from benchmarks import accuracy
+from benchmarks import accuracy, offline
 from pallas_kernels.recurrence.split import pieces
 from recurrent_jax.plans.plan import batch_of
 from tests import delta, ssd
@@ -108,7 +108,7 @@ def counting_pieces(**settings):
 
 def short_pieces(shortest=64):
     """The interpreter is slow, so this cuts whatever it can, down to a stage."""
-    return counting_pieces(_SHORTEST=shortest, _SPLIT_COST=-10_000, _REQUEST_COST=0, _JOIN_COST=0)
+    return counting_pieces(_SHORTEST=shortest, _SPLIT_COST=-10_000, REQUEST_COST=0, _JOIN_COST=0)
 
 
 def operands(rng, gate, *rows, heads=1, dims=(64, 64), dtype=BF16):
@@ -262,3 +262,14 @@ def test_128k_tokens_agree_whether_they_are_cut_or_not(gate, kind):
     assert accuracy.distance((y, after), whole) <= TOLERANCE[BF16]
     continued = rest[: length - pause], again[1:]
     assert accuracy.distance(continued, (y[pause:], after[:1])) <= TOLERANCE[BF16]
+
+
+@mosaic
+@pytest.mark.parametrize(("tokens", "consumers"), [(1024, 1), (8192, 1), (16384, 2)])
+def test_a_light_capacity_takes_one_consumer(tokens, consumers):
+    """Its slowest batch is one request, however many it has room for."""
+    from pallas_kernels.recurrence.hopper import pipeline
+
+    batch = batch_of(rj.plan_batch([], capacity=rj.Capacity(tokens=tokens, requests=64)))
+    with offline.tracing_for(offline.H100):
+        assert pipeline.count_consumers(np.empty((tokens, 4, 128), BF16), batch, 128) == consumers

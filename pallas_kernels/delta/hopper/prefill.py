@@ -41,7 +41,7 @@ def prefill(inputs: DeltaInputs, pool: Array, batch: Batch, *, rule: Rule) -> tu
 
 def _scan(inputs: DeltaInputs, rule: Rule, pool: Array, batch: Batch) -> tuple[Array, Array]:
     recurrence, split = Prefill.of(inputs, batch, rule), Split()
-    if pieces := cut_for(recurrence, inputs, batch, tails=True):
+    if pieces := cut_for(recurrence, inputs, batch, forwards_only=True):
         split = join(summarise(inputs, pool, batch, rule, pieces, FORWARDS), pool, batch, pieces)
     return pipeline.scan(recurrence, flatten_heads(inputs), inputs.v, pool, batch, split)
 
@@ -62,12 +62,16 @@ def _with_narrow_gate(inputs: DeltaInputs, rule: Rule) -> tuple[DeltaInputs, Rul
 
 
 def cut_for(
-    recurrence: Recurrence, inputs: DeltaInputs, batch: Batch, *, tails: bool = False
+    recurrence: Recurrence, inputs: DeltaInputs, batch: Batch, *, forwards_only: bool = False
 ) -> Pieces | None:
     """Cuts the requests that are too long for this scan to fill the GPU."""
     lanes = pipeline.count_lanes(recurrence, inputs.v)
     return cut_requests(
-        inputs, batch, lanes=lanes, effort=_EFFORT[recurrence.consumers], tails=tails
+        inputs,
+        batch,
+        lanes=lanes,
+        effort=_EFFORT[recurrence.consumers],
+        forwards_only=forwards_only,
     )
 
 
@@ -75,7 +79,7 @@ def summarise(
     inputs: DeltaInputs, pool: Array, batch: Batch, rule: Rule, pieces: Pieces, ways: Ways
 ) -> Effects:
     """Finds the effects that scans need which go these ways."""
-    shapes = Effects.of(pieces, pool, is_scalar=False)
+    shapes = Effects.of(pieces, pool, is_scalar=False, ways=ways)
     merged = jax.tree.map(merge_heads, shapes)
     summary, matrices = ForwardSummary.of(inputs, batch, rule), flatten_heads(inputs)
     results = pipeline.summarise(summary, matrices, inputs.v, batch, pieces, ways, merged)

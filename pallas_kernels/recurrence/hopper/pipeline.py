@@ -45,10 +45,10 @@ from pallas_kernels.recurrence.hopper.stages import (
     Summary,
 )
 from pallas_kernels.recurrence.split.join import Split
-from pallas_kernels.recurrence.split.pieces import Pieces, Ways
+from pallas_kernels.recurrence.split.pieces import REQUEST_COST, Pieces, Ways
 
 _COMPUTE_WARPGROUPS = 3  # The consumers and the preparers together.
-_LONG_TOKENS = 1536  # With so many tokens of a strip for each SM, pieces can fill the GPU.
+_LONG_TOKENS = 960  # With so many tokens of a strip for each SM, pieces can fill the GPU.
 
 
 def count_consumers(values: Array, batch: Batch, shared_rows: int) -> int:
@@ -60,7 +60,10 @@ def count_consumers(values: Array, batch: Batch, shared_rows: int) -> int:
     sms, per_request = current_device().sm_count, values.size // len(values) // ROWS
     strips = batch.requests * per_request
     is_long = len(values) * per_request >= _LONG_TOKENS * sms
-    are_enough = strips > sms or (2 * strips <= sms and is_long)
+    # If even a full batch is little work, the slowest is one request, which one consumer hastens.
+    most_work = len(values) * per_request + REQUEST_COST * strips
+    is_light = most_work < min(batch.longest, _LONG_TOKENS) * sms
+    are_enough = not is_light if strips > sms else 2 * strips <= sms and is_long
     return 2 if shared_rows % (2 * ROWS) == 0 and are_enough else 1
 
 

@@ -16,7 +16,7 @@ from pallas_kernels.common.device import current_device
 from pallas_kernels.common.indexing import divide, iota, tile_size
 from pallas_kernels.common.maths import dot, exp2
 from pallas_kernels.common.tracing import Ref
-from pallas_kernels.recurrence.split.pieces import Pieces, Span
+from pallas_kernels.recurrence.split.pieces import BOTH_WAYS, Pieces, Span, Ways
 from pallas_kernels.recurrence.state_grid import Tile
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import Axis, block, load, load_f32, store
@@ -32,11 +32,17 @@ class Effects(NamedTuple):
     transitions: Ref  # Φ, as [pieces, heads, columns, columns] or as [pieces, heads].
 
     @classmethod
-    def of(cls, pieces: Pieces, pool: Array, *, is_scalar: bool) -> "Effects":
-        """Returns the shapes to allocate."""
+    def of(
+        cls, pieces: Pieces, pool: Array, *, is_scalar: bool, ways: Ways = BOTH_WAYS
+    ) -> "Effects":
+        """Returns the shapes to allocate. Only a scan that goes backwards needs the last Φ."""
         _, heads, rows, columns = pool.shape
-        sizes = (rows, columns), () if is_scalar else (columns, columns)
-        return cls(*(jax.ShapeDtypeStruct((pieces.most, heads, *x), jnp.float32) for x in sizes))
+        transition = () if is_scalar else (columns, columns)
+        shapes = (
+            (pieces.most, heads, rows, columns),
+            (pieces.most - (not ways.backwards), heads, *transition),
+        )
+        return cls(*(jax.ShapeDtypeStruct(x, jnp.float32) for x in shapes))
 
 
 class Split(NamedTuple):

@@ -26,7 +26,7 @@ _NO_LIMIT = 2**30
 _COUNT, _LENGTH, _PIECES = range(3)  # Where the table's parts begin.
 
 # What a scan spends beside its tokens, as the tokens that it would advance in that time.
-_REQUEST_COST = 112  # To load and store a request's state.
+REQUEST_COST = 112  # To load and store a request's state.
 _SPLIT_COST = 192  # To start a summary, and to store its effect.
 _JOIN_COST = 24  # To apply one effect.
 
@@ -129,6 +129,7 @@ def cut(
     lanes: float,
     effort: float,
     effect_floats: int,
+    spared_floats: int = 0,
     tails: bool = False,
 ) -> Pieces | None:
     """Cuts a batch's long requests. It returns None if the capacity shows that none will be.
@@ -139,14 +140,17 @@ def cut(
         lanes: How many requests the scan runs side by side, if it fills the GPU.
         effort: The time of a summary, as a multiple of the scan's for as many tokens.
         effect_floats: The size of one head's effect.
+        spared_floats: The part of that which the table's last entry goes without.
         tails: Whether the summary has at least the scan's lanes, and skips each request's last
             piece. Its idle lanes can then take the other pieces' tails, as pieces of their own.
     """
     tokens, heads, _ = values.shape
-    room = (values.size * values.dtype.itemsize - _TABLE_BYTES) // (4 * heads * effect_floats)
-    room = min(room, tokens // _SHORTEST, _MOST_PIECES)
+    free = values.size * values.dtype.itemsize - _TABLE_BYTES + 4 * heads * spared_floats
+    room = min(free // (4 * heads * effect_floats), tokens // _SHORTEST, _MOST_PIECES)
     side_by_side = min(math.floor(lanes), room)
     if side_by_side < 2 * max(batch.dense_rows, 1) or batch.longest <= 2 * _SHORTEST:
+        return None
+    if (1 + effort) * batch.longest / side_by_side + _SPLIT_COST >= batch.longest:
         return None
     most = min(2 * side_by_side - 1, room) if tails else side_by_side
 
@@ -212,7 +216,7 @@ def _choose_length(batch: Batch, most: int, lanes: float, effort: float) -> Arra
     def add(_: Array, n: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
         n_by_length, length = jnp.broadcast_arrays(n[None, :], lengths[:, None])
         own_lanes = jnp.where(2 * n_by_length > length, cdiv(n_by_length, length), 0)
-        work = jnp.sum(jnp.where(n > 0, n + _REQUEST_COST, 0), dtype=jnp.int32)
+        work = jnp.sum(jnp.where(n > 0, n + REQUEST_COST, 0), dtype=jnp.int32)
         return totals[0] + jnp.sum(own_lanes, axis=1, dtype=jnp.int32), totals[1] + work
 
     taken, work = _over_requests(batch, add, (jnp.zeros_like(parts), zero), longest > 2 * _SHORTEST)
