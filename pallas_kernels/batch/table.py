@@ -75,6 +75,8 @@ class Batch:
         checkpoints: Whether any request may save a checkpoint.
         layers: The layers in the stack.
         per_layer: The slots or pages in one layer.
+        scratch_slots: So many last slots of a lone pool hold zeros, and nothing reads what is
+            stored there. Kernels may skip both.
         page_size: The tokens in a page; 0 unless this call reads or writes a cache.
         page_stride: The rows from one page to the next; 0 stands for `page_size`.
         source_field, target_field: The fields that hold the slots which a request reads and writes.
@@ -92,6 +94,7 @@ class Batch:
     checkpoints: bool = _static(False)
     layers: int = _static(1)
     per_layer: int = _static(0)
+    scratch_slots: int = _static(0)
     page_size: int = _static(0)
     page_stride: int = _static(0)
     source_field: int = _static(SOURCE)
@@ -174,7 +177,15 @@ class Batch:
         target, writable = self.in_stack(self.field(self.target_field, request))
         live = writable & (end > start)
         resumes = live & readable & (self.field(COMPUTED, request) > 0)
-        return Slots(source, target, resumes, live, self.blank(request))
+        return Slots(
+            source, target, self.unless_scratch(source, resumes), live, self.blank(request)
+        )
+
+    def unless_scratch(self, slot: Array, wanted: Array) -> Array:
+        """Whether to load or store a state that is otherwise `wanted`."""
+        return (
+            wanted & (slot < self.per_layer - self.scratch_slots) if self.scratch_slots else wanted
+        )
 
     def failed(self, request: Index) -> Array:
         """Whether a fault that only the device can see has made a request null.

@@ -28,7 +28,7 @@ def scan_and_store(
     first, stop = rows
     target = batch.slots(request).target
     _, end = batch.rows(request)
-    ends = stop == end
+    ends = batch.unless_scratch(target, stop == end)
 
     def run(state: Array, rows: tuple[Array, Array], slot: Array, wanted: Array) -> Array:
         state = scan(state, rows)

@@ -87,7 +87,9 @@ class Group(NamedTuple):
         start, end = edges[:-1] - edges[0], edges[1:] - edges[0]
         row, opens_row = edges[:-1] // time, edges % time == 0
         batch = dense_batch(capacity, 0)
-        batch = dataclasses.replace(batch, longest=time, dense_rows=size, per_layer=2 * size + 2)
+        batch = dataclasses.replace(
+            batch, longest=time, dense_rows=size, per_layer=2 * size + 2, scratch_slots=2
+        )
         batch = batch.with_fields(
             {
                 **dict.fromkeys((fields.START, fields.KEY_START), start),

@@ -103,7 +103,9 @@ class StageProducer(NamedTuple):
             span._replace(end=jnp.where(slots.live, end, start)),
             number,
             source=jnp.where(piece < 0, source, FROM_PIECES - piece),
-            target=jnp.where(ends, slots.target, NO_TARGET),
+            target=jnp.where(
+                gmem.batch.unless_scratch(slots.target, ends), slots.target, NO_TARGET
+            ),
         )
 
     def _send_unit(self, unit: _Unit, sent: Array) -> Array:

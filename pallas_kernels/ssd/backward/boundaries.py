@@ -96,13 +96,9 @@ def scan(
                 )
                 if backwards:
                     d_states.finish_reads()
-                    store(
-                        d_states,
-                        view.slots(own.request).target,
-                        *tile,
-                        value=state,
-                        where=own.is_first(batch),
-                    )
+                    target = view.slots(own.request).target
+                    wanted = view.unless_scratch(target, own.is_first(batch))
+                    store(d_states, target, *tile, value=state, where=wanted)
 
         for backwards in _DIRECTIONS:
             pl.when((direction == backwards) & (item < spans))(functools.partial(run, backwards))
