@@ -90,7 +90,7 @@ def separate(batch: Batch) -> tuple[Batch, Batch]:
         for i, table in enumerate(tables):
             pl.when(program == i)(functools.partial(gather, batch, table, decodes=i == 1))
 
-    # The tables do not depend on the layer, so XLA makes them once for all the layers of a step.
+    # The tables do not depend on the layer, so XLA makes them once for all unrolled layers.
     tables = launch(
         kernel,
         name="separate_decodes",

@@ -14,7 +14,7 @@ from benchmarks import offline
 from recurrent_jax.layers import Attention, GatedDeltaNet, Mamba2, Rope, Shards
 from tests.layers import small
 from tests.layers.stepping import quick_jit
-from tests.support import BF16, F32, cases, normal
+from tests.support import BF16, F32, cases, normal, only
 from tests.transforms.cases import CASES, assert_trees_close, family, loss_of
 from tests.transforms.meshes import collectives, mesh_of
 
@@ -201,7 +201,7 @@ def training_step(layer, mesh, dtype, shape, backend="auto"):
     cases([name for name in small.LAYERS if name != "Inkling"], spare=["KDA", "sliding MLA"]),
 )
 def test_a_training_step_on_packed_rows_equals_the_unsharded_one(name, kind):
-    backend = "pallas" if name == "GQA" else "xla"
+    backend = "pallas" if name in ("GQA", "Mamba-2") else "xla"
     layer, mesh = small.LAYERS[name], mesh_of(kind, data=2, model=2)
     step, shapes = training_step(layer, mesh, F32, (2, 20), backend)
     x = normal(np.random.default_rng(0), 2, 20, small.HIDDEN)
@@ -221,9 +221,20 @@ LARGE = {
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("name", cases(LARGE, spare=["delta", "ssd"]))
-def test_compiled_for_four_h100s_a_training_step_gathers_nothing(name):
-    mesh = mesh_of(devices=offline.devices(offline.H100, 4), data=2, model=2)
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        *only(pytest.mark.slow, ("ssd", AxisType.Explicit), ("attention", AxisType.Auto)),
+        *only(
+            [pytest.mark.slow, pytest.mark.spare],
+            *(("delta", kind) for kind in (AxisType.Auto, AxisType.Explicit)),
+            ("ssd", AxisType.Auto),
+            ("attention", AxisType.Explicit),
+        ),
+    ],
+)
+def test_compiled_for_four_h100s_a_training_step_gathers_nothing(name, kind):
+    mesh = mesh_of(kind, devices=offline.devices(offline.H100, 4), data=2, model=2)
     step, shapes = training_step(LARGE[name], mesh, BF16, (4, 1024))
     with jax.set_mesh(mesh):
         compiled = jax.jit(step).lower(*shapes).compile()

@@ -64,4 +64,10 @@ def _on_shapes(test: Callable[..., Any]) -> Callable[..., Any]:
         return _packed(Group.of(starts, inputs.values.shape[:2]), inputs, state)
 
     packed = jax.jit(first_group)  # For its cache of traces.
-    return lambda *arrays, **options: test(*packed.eval_shape(*arrays), **options)
+
+    def run(*arrays: Any, **options: Any) -> Any:
+        # Without their shardings, since an `Explicit` mesh would refuse to pack split rows.
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
+        return test(*packed.eval_shape(*shapes), **options)
+
+    return run
