@@ -57,7 +57,10 @@ def gaps(target):
         entry = described.get(name)
         if entry is None:
             found.append(f"{name} is not described")
-        elif re.search(r"(Float|Int)\[\w+, '[^']", str(parameter.annotation)) and "`[" not in entry:
+        elif (
+            re.search(r"(Float|Int)\[[\w.]+, '[^']", str(parameter.annotation))
+            and "`[" not in entry
+        ):
             found.append(f"{name} has no shape")
         elif parameter.default is not parameter.empty and "default" not in entry:
             found.append(f"{name} has no default")
