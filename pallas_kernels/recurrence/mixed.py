@@ -20,8 +20,8 @@ from pallas_kernels.common.tracing import Ref
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import Axis, store
 
-# Two more launches pay only if a full batch's slots take over so many bytes. A history is small, and
-# the convolution's prefill spends far more on a request than moving it.
+# Two more launches pay only if a full batch's slots take over so many bytes. A history is small,
+# and the convolution's prefill spends far more on a request than moving it.
 _LEAST_STATE_BYTES, _LEAST_HISTORY_BYTES = 32 << 20, 4 << 20
 _COLUMNS = 512  # The table's columns that are sorted at a time.
 
