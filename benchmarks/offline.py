@@ -117,6 +117,7 @@ def ptx_for(
             "xla_dump_to": dump,
             "xla_dump_emitter_re": "ptx",
             "xla_gpu_disable_gpuasm_optimizations": True,  # Its cubins are never read.
+            "xla_gpu_enable_triton_gemm": True,  # XLA's default, which the tests turn off.
         }
         with _mosaic_ptx_to(Path(dump, "mosaic.log")):
             compiled = lowered.compile(options)

@@ -41,6 +41,13 @@ def size(tree):
     return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
+def allowed_copy(name):
+    """The elements of a copy that a serving workload needs, which is never of a pool or of rows."""
+    if name.startswith(("kda_prefill", "gdn_prefill")):
+        return 4  # XLA copies the zeros of one kernel's counter for the other's.
+    return 2**15 * name.startswith("mla_prefill")  # Its tables.
+
+
 def largest_copy(compiled):
     """In elements."""
     shapes = re.findall(r"= \w+\[([\d,]+)\]\S* (?:copy|transpose)\(", compiled.as_text())

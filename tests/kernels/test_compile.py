@@ -18,7 +18,7 @@ from benchmarks.offline import H100, L4, allocate, assemble, ptx_for, tracing_fo
 from benchmarks.workloads import Builder
 from pallas_kernels.common.versions import equations
 from tests import model
-from tests.kernels.programs import ON_MOSAIC, SPARE, WORKLOADS, largest_copy, size
+from tests.kernels.programs import ON_MOSAIC, SPARE, WORKLOADS, allowed_copy, largest_copy, size
 from tests.support import BF16, F16, F32, FP8
 
 pytestmark = [pytest.mark.compiles, pytest.mark.slow]
@@ -163,7 +163,7 @@ def test_workload_is_lean_on_an_h100(name, backend):
     if name.startswith("backward"):  # The initial states are both advanced and kept.
         assert largest_copy(compiled) <= 8 * 128 * 64 * 128
     else:
-        assert largest_copy(compiled) <= 2**15 * name.startswith("mla_prefill")  # Its tables.
+        assert largest_copy(compiled) <= allowed_copy(name)
     if name.startswith(("kda_prefill", "gdn_prefill", "float32/gdn")) and backend == "pallas":
         limit = size(arrays)  # The prepared chunks.
     elif name.startswith("mla_prefill"):

@@ -8,7 +8,7 @@ from jax.sharding import Mesh, NamedSharding
 
 import recurrent_jax as rj
 from benchmarks import offline
-from tests.kernels.programs import ON_MOSAIC, WORKLOADS, largest_copy, size
+from tests.kernels.programs import ON_MOSAIC, WORKLOADS, allowed_copy, largest_copy, size
 from tests.support import BF16, F32
 from tests.transforms.meshes import collectives
 
@@ -42,7 +42,7 @@ def test_a_sharded_pool_is_updated_in_place_and_never_gathered(name):
     assert ("mosaic_gpu" if name in ON_MOSAIC else "triton") in compiled.as_text()
     assert collectives(compiled) == []
     assert compiled.memory_analysis().alias_size_in_bytes == size(state)
-    assert largest_copy(compiled) <= 2**15 * name.startswith("mla_prefill")
+    assert largest_copy(compiled) <= allowed_copy(name)
 
 
 def shapes(*dims, dtype=BF16):
