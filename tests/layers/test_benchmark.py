@@ -69,7 +69,8 @@ def test_a_decode_step_compiles_to_one_cuda_graph_that_copies_no_weight_or_pool(
     )
     with offline.tracing_for(offline.H100):
         lowered = jax.jit(program.function, donate_argnums=0).lower(*specs)
-    compiled, launches = programs.compile_for_gpu(lowered, {})
+    # That is XLA's default. Without it, cuBLAS's workspace would count as temporary memory.
+    compiled, launches = programs.compile_for_gpu(lowered, {"xla_gpu_enable_triton_gemm": True})
     assert launches["one_cuda_graph"]
     assert compiled.memory_analysis().temp_size_in_bytes < 2**25  # One projection's weights.
     assert not re.search(r"bf16\[4096,\d+\]\S* concatenate\(", compiled.as_text())
