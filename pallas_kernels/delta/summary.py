@@ -15,7 +15,7 @@ from pallas_kernels.delta.chunks import Chunking, Prepared
 from pallas_kernels.delta.inputs import DeltaInputs
 from pallas_kernels.delta.scan import PreparedChunk, Scan, ScanTiling
 from pallas_kernels.recurrence.split.join import Effects
-from pallas_kernels.recurrence.split.pieces import Pieces, Ways, cut
+from pallas_kernels.recurrence.split.pieces import BOTH_WAYS, Pieces, Ways, cut
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import block, load, span, store
 
@@ -23,9 +23,9 @@ _ROWS_PER_SM = 64  # With so many rows of states, a Triton scan keeps an SM busy
 
 
 def cut_requests(
-    inputs: DeltaInputs, batch: Batch, *, lanes: float, effort: float, forwards_only: bool = False
+    inputs: DeltaInputs, batch: Batch, *, lanes: float, effort: float, ways: Ways = BOTH_WAYS
 ) -> Pieces | None:
-    """`forwards_only` is for a summary that finds no effect of a request's last piece."""
+    """Plans for the effects that `Effects.of` allocates for the same `ways`."""
     key_dim, value_dim = inputs.k.shape[-1], inputs.v.shape[-1]
     floats = (value_dim + key_dim) * key_dim
     return cut(
@@ -34,8 +34,8 @@ def cut_requests(
         lanes=lanes,
         effort=effort,
         effect_floats=floats,
-        spared_floats=forwards_only * key_dim**2,
-        tails=forwards_only,
+        spared_floats=0 if ways.backwards else key_dim**2,
+        tails=not ways.backwards,
     )
 
 

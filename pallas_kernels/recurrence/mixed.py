@@ -20,30 +20,32 @@ from pallas_kernels.common.tracing import Ref
 from pallas_kernels.triton_lib.launch import launch
 from pallas_kernels.triton_lib.tiles import Axis, store
 
-# Two more launches pay only if a full batch's slots take over so many bytes. A history is small,
-# and the convolution's prefill spends far more on a request than moving it.
-_LEAST_STATE_BYTES, _LEAST_HISTORY_BYTES = 32 << 20, 4 << 20
 _COLUMNS = 512  # The table's columns that are sorted at a time.
 
 
-def mixed_backends(prefill: Backends, decode: Backends) -> Backends:
-    """Gives each backend of `prefill` the help of the decode kernel, which must take `y`."""
-    return {
-        name: kernels._replace(run=functools.partial(_run, kernels.run, decode["pallas"].run))
-        for name, kernels in prefill.items()
-    }
+def mixed_backends(prefill: Backends, decode: Backends, *, least_bytes: int) -> Backends:
+    """Gives each backend of `prefill` the help of the decode kernel, which must take `y`.
+
+    That is two more launches, which pay only if a full batch's slots take over `least_bytes`.
+    """
+    run = functools.partial(_run, decode["pallas"].run, least_bytes)
+    return {name: x._replace(run=functools.partial(run, x.run)) for name, x in prefill.items()}
+
+
+def _pays(batch: Batch, pool: Array, least_bytes: int) -> bool:
+    return batch.requests > 1 and batch.requests * (pool.nbytes // len(pool)) > least_bytes
 
 
 def _run(
-    prefill: Implementation,
     decode: Implementation,
+    least_bytes: int,
+    prefill: Implementation,
     inputs: Any,
     pool: Array,
     batch: Batch,
     **options: Any,
 ) -> Any:
-    least = _LEAST_STATE_BYTES if pool.ndim == 4 else _LEAST_HISTORY_BYTES
-    if batch.requests < 2 or batch.requests * (pool.nbytes // len(pool)) <= least:
+    if not _pays(batch, pool, least_bytes):
         return prefill(inputs, pool, batch, **options)
     longer, decodes = separate(batch)
     y, pool = prefill(inputs, pool, longer, **options)

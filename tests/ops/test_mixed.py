@@ -32,7 +32,7 @@ REQUESTS = Requests(
 def at_any_size():
     jax.clear_caches()
     spy = mock.Mock(wraps=mixed.separate)
-    with mock.patch.multiple(mixed, _LEAST_STATE_BYTES=0, _LEAST_HISTORY_BYTES=0, separate=spy):
+    with mock.patch.multiple(mixed, _pays=lambda *_: True, separate=spy):
         yield
     jax.clear_caches()
     assert spy.called

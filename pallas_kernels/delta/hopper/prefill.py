@@ -41,7 +41,7 @@ def prefill(inputs: DeltaInputs, pool: Array, batch: Batch, *, rule: Rule) -> tu
 
 def _scan(inputs: DeltaInputs, rule: Rule, pool: Array, batch: Batch) -> tuple[Array, Array]:
     recurrence, split = Prefill.of(inputs, batch, rule), Split()
-    if pieces := cut_for(recurrence, inputs, batch, forwards_only=True):
+    if pieces := cut_for(recurrence, inputs, batch, FORWARDS):
         split = join(summarise(inputs, pool, batch, rule, pieces, FORWARDS), pool, batch, pieces)
     return pipeline.scan(recurrence, flatten_heads(inputs), inputs.v, pool, batch, split)
 
@@ -61,18 +61,10 @@ def _with_narrow_gate(inputs: DeltaInputs, rule: Rule) -> tuple[DeltaInputs, Rul
     return inputs._replace(gate=g, A_log=None, dt_bias=None), activated
 
 
-def cut_for(
-    recurrence: Recurrence, inputs: DeltaInputs, batch: Batch, *, forwards_only: bool = False
-) -> Pieces | None:
-    """Cuts the requests that are too long for this scan to fill the GPU."""
+def cut_for(recurrence: Recurrence, inputs: DeltaInputs, batch: Batch, ways: Ways) -> Pieces | None:
+    """Cuts the requests that are too long for this scan to fill the GPU, for `summarise`."""
     lanes = pipeline.count_lanes(recurrence, inputs.v)
-    return cut_requests(
-        inputs,
-        batch,
-        lanes=lanes,
-        effort=_EFFORT[recurrence.consumers],
-        forwards_only=forwards_only,
-    )
+    return cut_requests(inputs, batch, lanes=lanes, effort=_EFFORT[recurrence.consumers], ways=ways)
 
 
 def summarise(

@@ -58,12 +58,12 @@ def count_consumers(values: Array, batch: Batch, shared_rows: int) -> int:
     consecutive rows of the states have the same keys and queries.
     """
     sms, per_request = current_device().sm_count, values.size // len(values) // ROWS
-    strips = batch.requests * per_request
-    is_long = len(values) * per_request >= _LONG_TOKENS * sms
-    # If even a full batch is little work, the slowest is one request, which one consumer hastens.
-    most_work = len(values) * per_request + REQUEST_COST * strips
-    is_light = most_work < min(batch.longest, _LONG_TOKENS) * sms
-    are_enough = not is_light if strips > sms else 2 * strips <= sms and is_long
+    strips, work = batch.requests * per_request, len(values) * per_request
+    if strips > sms:
+        # If even a full batch is little work, a lone request is slower, and wants one consumer.
+        are_enough = work + REQUEST_COST * strips >= min(batch.longest, _LONG_TOKENS) * sms
+    else:
+        are_enough = 2 * strips <= sms and work >= _LONG_TOKENS * sms
     return 2 if shared_rows % (2 * ROWS) == 0 and are_enough else 1
 
 

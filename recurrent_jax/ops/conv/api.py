@@ -275,9 +275,9 @@ _PACKED, _TRAIN = (formula.packed, formula.packed), "causal_conv or packed_conv"
 _DOCUMENTS = Op(
     "packed_conv", *_PACKED, backends.PREFILL, derivative=formula.packed, every_mode=True
 )
-_PREFILL = Op(
-    "conv_prefill", *_PACKED, mixed_backends(backends.PREFILL, backends.DECODE), derivative=_TRAIN
-)
+# A history is small, and the prefill kernel spends far more on a request than moving it.
+_MIXED = mixed_backends(backends.PREFILL, backends.DECODE, least_bytes=4 << 20)
+_PREFILL = Op("conv_prefill", *_PACKED, _MIXED, derivative=_TRAIN)
 _DECODE = Op("conv_decode", *_PACKED, backends.DECODE, derivative=_TRAIN)
 _VERIFY = Op("conv_verify", formula.verify, formula.verify, backends.VERIFY, derivative=_TRAIN)
 _DENSE = Op(

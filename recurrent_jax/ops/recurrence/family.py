@@ -71,9 +71,8 @@ class Family:
         )
         documents = partial(chunkwise.documents, chunk)
         self._packed = Op(f"packed_{name}", reference, ragged, prefill, derivative=documents)
-        self._prefill = serving(
-            f"{name}_prefill", reference, ragged, mixed_backends(prefill, decode)
-        )
+        mixed = mixed_backends(prefill, decode, least_bytes=32 << 20)
+        self._prefill = serving(f"{name}_prefill", reference, ragged, mixed)
         self._decode = serving(
             f"{name}_decode", reference, partial(tokenwise.decode, token), decode
         )

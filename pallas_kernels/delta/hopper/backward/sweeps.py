@@ -22,7 +22,7 @@ def sweep(
     matrices = flatten_heads(inputs)
     replay, reverse = Replay.of(inputs, batch, rule), Reverse.of(inputs, batch, rule)
     split = d_split = Split()
-    if pieces := cut_for(replay, inputs, batch):
+    if pieces := cut_for(replay, inputs, batch, BOTH_WAYS):
         effects = summarise(inputs, initial, batch, rule, pieces, BOTH_WAYS)
         split = join(effects, initial, batch, pieces)
         summary, shape = ReverseSummary.of(inputs, batch, rule), merge_heads(effects.states)
